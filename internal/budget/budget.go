@@ -1,0 +1,77 @@
+// Package budget bounds the bytes of messages that a sidecar holds.
+package budget
+
+import (
+	"sync"
+	"sync/atomic"
+)
+
+// floor is what an account may hold whatever the others do, so that one stuck
+// queue cannot stop the rest.
+const floor = 256 << 10
+
+// Budget is the one limit that all accounts share.
+type Budget struct {
+	limit   int64
+	used    atomic.Int64
+	waiting atomic.Bool
+
+	mu    sync.Mutex
+	freed chan struct{}
+}
+
+// New returns a budget of limit bytes.
+func New(limit int64) *Budget { return &Budget{limit: limit, freed: make(chan struct{})} }
+
+// Used returns the bytes held now.
+func (b *Budget) Used() int64 { return b.used.Load() }
+
+// Account opens a share of the budget for one source of messages.
+func (b *Budget) Account() *Account { return &Account{budget: b} }
+
+// Account counts what one source holds. The source waits for room, takes in a
+// message or a batch, and adds its size, so it overshoots by that much at most.
+type Account struct {
+	budget *Budget
+	used   atomic.Int64
+}
+
+// Add charges n bytes, or frees them when n is negative. It never blocks.
+func (a *Account) Add(n int) {
+	b := a.budget
+	a.used.Add(int64(n))
+	b.used.Add(int64(n))
+	if n < 0 && b.waiting.CompareAndSwap(true, false) {
+		b.mu.Lock()
+		close(b.freed)
+		b.freed = make(chan struct{})
+		b.mu.Unlock()
+	}
+}
+
+// HasRoom reports whether the account may take more. No account grows past
+// what it would leave free, so a single one stops at half the budget.
+func (a *Account) HasRoom() bool {
+	used := a.used.Load()
+	return used < floor || used < a.budget.limit-a.budget.used.Load()
+}
+
+// Wait blocks until the account has room, and is false if cancel closed first.
+func (a *Account) Wait(cancel <-chan struct{}) bool {
+	b := a.budget
+	for !a.HasRoom() {
+		b.mu.Lock()
+		freed := b.freed
+		b.mu.Unlock()
+		b.waiting.Store(true)
+		if a.HasRoom() {
+			break
+		}
+		select {
+		case <-freed:
+		case <-cancel:
+			return false
+		}
+	}
+	return true
+}

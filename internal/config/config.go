@@ -1,0 +1,67 @@
+// Package config reads the settings from flags, variables and a YAML file.
+package config
+
+import (
+	"crypto/tls"
+	"log/slog"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Config is a sidecar's checked settings.
+type Config struct {
+	// Listen is the address for apps.
+	Listen string
+	// ListenTLS is nil unless apps connect with TLS.
+	ListenTLS *tls.Config
+	// Admin is the read-only HTTP address, or "" for none.
+	Admin string
+
+	// Brokers has at least one entry. The first one's vhost is the home vhost.
+	Brokers []broker.Endpoint
+	// BrokerTLS returns the current settings for 0-9-1, stream and management
+	// connections to host.
+	BrokerTLS func(host string) (*tls.Config, error)
+	// StreamPort is the stream protocol's port on each broker host.
+	StreamPort int
+	// StreamAddresses, when set, replace the hosts that the cluster advertises.
+	StreamAddresses []string
+	// Management is the management API's URL without credentials, or "".
+	Management string
+	// ManagementUser and ManagementPassword default to the broker account.
+	ManagementUser     string
+	ManagementPassword func() string
+
+	// Name is this member's name; a random suffix makes it unique.
+	Name string
+	// Gossip is host:port. An empty host is the local address that reaches the
+	// broker, and "off" turns gossip off.
+	Gossip string
+	// GossipAdvertise is the address that peers use, when it differs.
+	GossipAdvertise string
+	Join            []string
+
+	// Heartbeat is for the sidecar's own connections.
+	Heartbeat time.Duration
+	// HandoverTimeout is how long a hand-over waits for the app's acks.
+	HandoverTimeout time.Duration
+	// Grace is how long a stopping sidecar goes on serving its apps.
+	Grace time.Duration
+	// Memory is the budget, in bytes, for messages held in the sidecar.
+	Memory int64
+	// MaxConnections limits app connections.
+	MaxConnections int
+
+	LogLevel slog.Level
+	// LogFormat is "text" or "json".
+	LogFormat string
+
+	Policies routing.Policies
+}
+
+// Dialer returns a dialer for the sidecar's own account.
+func (c *Config) Dialer() *broker.Dialer {
+	return &broker.Dialer{Endpoints: c.Brokers, TLSConfig: c.BrokerTLS, Heartbeat: c.Heartbeat, Name: "shardproxy " + c.Name}
+}
