@@ -1,0 +1,180 @@
+// Package rig sets up the real parts that tests, the demo and the benchmarks
+// run against: brokers, sidecar processes and faulty links. All of them are on
+// loopback, and end with the test that asked for them.
+package rig
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// Patience is how long the rig waits for something that should happen soon.
+const Patience = 60 * time.Second
+
+const pollInterval = 20 * time.Millisecond
+
+// T is the part of testing.TB that the rig needs. Run gives programs one.
+type T interface {
+	Helper()
+	Cleanup(func())
+	Logf(format string, args ...any)
+	Errorf(format string, args ...any)
+	Fatalf(format string, args ...any)
+	Failed() bool
+}
+
+// scope is a T outside a test.
+type scope struct {
+	failed   atomic.Bool
+	mu       sync.Mutex
+	cleanups []func()
+}
+
+// process owns what all tests of a process share.
+var process scope
+
+func (s *scope) Helper()      {}
+func (s *scope) Failed() bool { return s.failed.Load() }
+
+func (s *scope) Cleanup(cleanup func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cleanups = append(s.cleanups, cleanup)
+}
+
+func (s *scope) Logf(format string, args ...any) { fmt.Fprintf(os.Stderr, format+"\n", args...) }
+
+func (s *scope) Errorf(format string, args ...any) {
+	s.failed.Store(true)
+	s.Logf(format, args...)
+}
+
+func (s *scope) Fatalf(format string, args ...any) {
+	s.Errorf(format, args...)
+	runtime.Goexit()
+}
+
+// spawn runs work in a goroutine, which Fatalf may end.
+func spawn(work func()) <-chan struct{} {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		work()
+	}()
+	return done
+}
+
+func (s *scope) close() {
+	for {
+		s.mu.Lock()
+		last := len(s.cleanups) - 1
+		if last < 0 {
+			s.mu.Unlock()
+			return
+		}
+		cleanup := s.cleanups[last]
+		s.cleanups = s.cleanups[:last]
+		s.mu.Unlock()
+		<-spawn(cleanup)
+	}
+}
+
+// Main runs a package's tests, stops what they shared, and exits.
+func Main(m *testing.M) {
+	code := m.Run()
+	process.close()
+	os.Exit(code)
+}
+
+// Run runs a program's body like a test, cleans up, also after an interrupt,
+// and returns the exit code.
+func Run(body func(T)) int {
+	interrupted, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	defer process.close()
+	program := &interruptible{interrupted: interrupted}
+	select {
+	case <-spawn(func() { body(program) }):
+	case <-interrupted.Done():
+		process.Logf("interrupted; cleaning up")
+	}
+	program.close()
+	if program.Failed() || interrupted.Err() != nil {
+		return 1
+	}
+	return 0
+}
+
+// interruptible keeps quiet about the failures that an early clean-up causes.
+type interruptible struct {
+	scope
+	interrupted context.Context
+}
+
+func (p *interruptible) Errorf(format string, args ...any) {
+	if p.interrupted.Err() == nil {
+		p.scope.Errorf(format, args...)
+	}
+}
+
+func (p *interruptible) Fatalf(format string, args ...any) {
+	p.Errorf(format, args...)
+	runtime.Goexit()
+}
+
+// step is a T with clean-ups of its own.
+type step struct {
+	T
+	own scope
+}
+
+func (s *step) Cleanup(cleanup func()) { s.own.Cleanup(cleanup) }
+
+// Step runs body and then the clean-ups that it asked for, like a subtest.
+func Step(t T, body func(T)) {
+	s := &step{T: t}
+	t.Cleanup(s.own.close)
+	defer s.own.close()
+	body(s)
+}
+
+// Eventually waits for condition, and fails after Patience.
+func Eventually(t T, what string, condition func() bool) {
+	t.Helper()
+	Within(t, Patience, what, condition)
+}
+
+// Within waits for condition, and fails after limit.
+func Within(t T, limit time.Duration, what string, condition func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(limit); !condition(); time.Sleep(pollInterval) {
+		if time.Now().After(deadline) {
+			t.Fatalf("waited %s in vain: %s", limit, what)
+		}
+	}
+}
+
+// Check fails at once on an error.
+func Check(t T, what string, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatalf("%s: %v", what, err)
+	}
+}
+
+// Missing skips a test that lacks a program. With CI=true it fails instead.
+func Missing(t testing.TB, what string) {
+	t.Helper()
+	if os.Getenv("CI") == "true" {
+		t.Fatalf("%s is missing, and with CI=true no test may skip for that", what)
+	}
+	t.Skipf("%s is missing", what)
+}
