@@ -52,8 +52,12 @@ func Shared(t T) *Broker {
 	t.Helper()
 	shared.Lock()
 	defer shared.Unlock()
-	if shared.broker == nil {
+	switch {
+	case shared.broker != nil:
+	case os.Getenv(urlVariable) != "":
 		shared.broker = namedBroker(t)
+	default:
+		shared.broker = StartNode(sharedBy(t), Options{}).Broker
 	}
 	return shared.broker
 }
@@ -132,8 +136,8 @@ func (b *Broker) NewNamedVHost(t T, name string) *VHost {
 }
 
 // On returns the same vhost as reached through another node of its cluster.
-func (v *VHost) On(node *Broker) *VHost {
-	return &VHost{Name: v.Name, Broker: node, Management: node.Management}
+func (v *VHost) On(node *Node) *VHost {
+	return &VHost{Name: v.Name, Broker: node.Broker, Management: node.Management}
 }
 
 // URL reaches the vhost as the administrator.

@@ -130,17 +130,25 @@ func (p *interruptible) Fatalf(format string, args ...any) {
 	runtime.Goexit()
 }
 
-// step is a T with clean-ups of its own.
+// step is a T whose clean-ups belong to another scope.
 type step struct {
 	T
-	own scope
+	own *scope
 }
 
-func (s *step) Cleanup(cleanup func()) { s.own.Cleanup(cleanup) }
+func (s step) Cleanup(cleanup func()) { s.own.Cleanup(cleanup) }
+
+// lasting is a T for making what outlives its test.
+type lasting struct{ step }
+
+// Failed is false because a test that has ended can print no log.
+func (lasting) Failed() bool { return false }
+
+func sharedBy(t T) T { return lasting{step{t, &process}} }
 
 // Step runs body and then the clean-ups that it asked for, like a subtest.
 func Step(t T, body func(T)) {
-	s := &step{T: t}
+	s := step{t, &scope{}}
 	t.Cleanup(s.own.close)
 	defer s.own.close()
 	body(s)

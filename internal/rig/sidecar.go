@@ -1,0 +1,176 @@
+package rig
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"path/filepath"
+	"syscall"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+	"go.yaml.in/yaml/v3"
+)
+
+// SidecarOptions shape a sidecar.
+type SidecarOptions struct {
+	// Name defaults to a random one.
+	Name string
+	// Policies is the YAML list that goes under the key "policies".
+	Policies string
+	// Settings are top-level YAML keys. They replace the rig's, and a nil value
+	// removes one. The rig sets name, listen, admin, broker, stream_port,
+	// heartbeat (2s) and gossip (a free loopback port).
+	Settings map[string]any
+	// Args follow "run --config FILE".
+	Args []string
+	// Env holds NAME=value entries.
+	Env []string
+	// NoWait returns without waiting for /readyz.
+	NoWait bool
+}
+
+// Sidecar is a "shardproxy run" process. A race report or panic in its log fails
+// the test, and a test that fails prints the log.
+type Sidecar struct {
+	*Process
+	logFile
+	Name string
+	// Address is where apps connect, and AdminAddress serves HTTP.
+	Address, AdminAddress string
+	ConfigFile            string
+
+	vhost   *VHost
+	options SidecarOptions
+}
+
+// StartSidecar starts a sidecar in front of vhost. It is killed when the test ends.
+func StartSidecar(t T, vhost *VHost, options SidecarOptions) *Sidecar {
+	t.Helper()
+	settings := sidecarSettings(t, vhost, options)
+	text, err := yaml.Marshal(settings)
+	Check(t, "encode settings", err)
+	dir := TempDir(t)
+	s := &Sidecar{
+		logFile:      logFile(filepath.Join(dir, "log")),
+		ConfigFile:   writeFile(t, filepath.Join(dir, "shardproxy.yaml"), string(text)),
+		Name:         fmt.Sprint(settings["name"]),
+		Address:      fmt.Sprint(settings["listen"]),
+		AdminAddress: fmt.Sprint(settings["admin"]),
+		vhost:        vhost,
+		options:      options,
+	}
+	s.launch(t)
+	t.Cleanup(func() {
+		s.Kill()
+		checkNoCrash(t, s.Name, s.Log())
+		if t.Failed() {
+			t.Logf("end of the log of %s:\n%s", s.Name, s.tail())
+		}
+	})
+	if !options.NoWait {
+		s.AwaitReady(t)
+	}
+	return s
+}
+
+func sidecarSettings(t T, vhost *VHost, options SidecarOptions) map[string]any {
+	t.Helper()
+	settings := map[string]any{
+		"name":        cmp.Or(options.Name, randomName("sidecar")),
+		"listen":      FreeAddress(t),
+		"admin":       FreeAddress(t),
+		"broker":      []string{vhost.URL()},
+		"stream_port": vhost.StreamPort(),
+		"heartbeat":   "2s",
+		"gossip":      "127.0.0.1:0",
+	}
+	if options.Policies != "" {
+		var policies yaml.Node
+		Check(t, "read the policies", yaml.Unmarshal([]byte(options.Policies), &policies))
+		settings["policies"] = policies.Content[0]
+	}
+	maps.Copy(settings, options.Settings)
+	maps.DeleteFunc(settings, func(_ string, value any) bool { return value == nil })
+	return settings
+}
+
+func (s *Sidecar) launch(t T) {
+	t.Helper()
+	args := append([]string{"run", "--config", s.ConfigFile}, s.options.Args...)
+	s.Process = s.start(t, shardproxy(t, s.options.Env, args...))
+}
+
+// Restart kills the sidecar if it still runs, and starts it on the same addresses.
+func (s *Sidecar) Restart(t T) {
+	t.Helper()
+	s.Kill()
+	s.launch(t)
+	if !s.options.NoWait {
+		s.AwaitReady(t)
+	}
+}
+
+// Stop sends SIGTERM and fails unless the sidecar exits 0. The sidecar waits for
+// its apps to leave, up to its grace period.
+func (s *Sidecar) Stop(t T) {
+	t.Helper()
+	s.Signal(syscall.SIGTERM)
+	if code := s.Wait(t); code != 0 {
+		t.Errorf("%s exited with %d after SIGTERM", s.Name, code)
+	}
+}
+
+// Freeze suspends the sidecar with SIGSTOP.
+func (s *Sidecar) Freeze() { s.Signal(syscall.SIGSTOP) }
+
+// Thaw lets a frozen sidecar go on.
+func (s *Sidecar) Thaw() { s.Signal(syscall.SIGCONT) }
+
+// URL reaches the vhost through the sidecar, as the administrator.
+func (s *Sidecar) URL() string { return s.vhost.URLAt(s.Address) }
+
+// URLAs is URL with another account.
+func (s *Sidecar) URLAs(user User) string { return URL(s.Address, user, s.vhost.Name) }
+
+// Dial connects an app until the test ends.
+func (s *Sidecar) Dial(t T) *amqp.Connection {
+	t.Helper()
+	return Dial(t, s.URL())
+}
+
+// AdminURL is the root of the HTTP server, with no final slash.
+func (s *Sidecar) AdminURL() string { return "http://" + s.AdminAddress }
+
+// Get fetches an admin path such as "/metrics". Any answer but 200 is an error.
+func (s *Sidecar) Get(path string) (string, error) {
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: Patience}
+	response, err := client.Get(s.AdminURL() + path)
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = response.Body.Close() }()
+	body, err := io.ReadAll(response.Body)
+	if err == nil && response.StatusCode != http.StatusOK {
+		err = fmt.Errorf("%s: %s", path, response.Status)
+	}
+	return string(body), err
+}
+
+// Ready reports whether /readyz answers 200.
+func (s *Sidecar) Ready() bool {
+	_, err := s.Get("/readyz")
+	return err == nil
+}
+
+// AwaitReady waits for Ready, and fails at once if the sidecar ends.
+func (s *Sidecar) AwaitReady(t T) {
+	t.Helper()
+	Eventually(t, s.Name+" is ready", func() bool {
+		if s.Exited() {
+			t.Fatalf("%s exited with %d before it was ready", s.Name, s.Wait(t))
+		}
+		return s.Ready()
+	})
+}
