@@ -149,7 +149,7 @@ func (n *Node) configure(t T, options Options, cluster []*Node) {
 	lines := []string{
 		"distribution.listener.interface = 127.0.0.1",
 		"stream.advertised_host = 127.0.0.1",
-		"log.console.use_colors = false",
+		"log.console.use_colors = off",
 		"collect_statistics_interval = 1000",
 	}
 	if n.host.wrapper != nil {
