@@ -1,0 +1,47 @@
+# docs/testing.md explains these targets.
+
+PACKAGES ?= ./...
+TESTFLAGS ?=
+BENCHFLAGS ?=
+FUZZTIME ?= 10s
+GOLANGCI_LINT ?= golangci-lint
+
+# The race detector needs a C compiler.
+RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
+MODULES = $(dir $(shell find . -name go.mod -not -path '*/node_modules/*'))
+BUILDFLAGS = -trimpath -ldflags '-s -w'
+
+.PHONY: build install test demo bench lint fuzz
+
+build:
+	CGO_ENABLED=0 go build $(BUILDFLAGS) -o bin/shardproxy ./cmd/shardproxy
+
+install:
+	CGO_ENABLED=0 go install $(BUILDFLAGS) ./cmd/shardproxy
+
+test:
+	go run ./internal/tools/withbroker go test $(RACE) -count=1 -timeout=20m $(TESTFLAGS) $(PACKAGES)
+
+demo:
+	@go run ./internal/tools/demo
+
+bench:
+	go run ./internal/tools/bench $(BENCHFLAGS)
+ifeq ($(BENCHFLAGS),)
+	go run ./internal/tools/gossipsim
+endif
+
+lint:
+	@unformatted=$$(gofmt -l .); test -z "$$unformatted" || { echo "run gofmt -w on:" $$unformatted; exit 1; }
+	@set -e; for module in $(MODULES); do \
+		echo "lint $$module"; \
+		(cd $$module && go vet ./... && $(GOLANGCI_LINT) run --config $(CURDIR)/.golangci.yml ./...); \
+	done
+
+fuzz:
+	@set -e; grep -r --include='*_test.go' -o '^func Fuzz[A-Za-z0-9_]*' . | while IFS=': ' read -r file _ name; do \
+		echo "fuzz $$name in $$(dirname $$file)"; \
+		go test -C $$(dirname $$file) -run='^$$' -fuzz="^$$name\$$" -fuzztime=$(FUZZTIME); \
+	done
+
+-include deploy/*.mk
