@@ -46,7 +46,7 @@ func StartCluster(t T, size int, options Options) *Cluster {
 		}
 	}
 	host := findHost(t, dir, ports)
-	host.env = append(host.env, erlangEnvironment(t, dir, host.bind)...)
+	host.env = append(host.env, erlangEnvironment(t, dir)...)
 	StartProcess(t, host.command(nil, "epmd"))
 	Eventually(t, "epmd answers", func() bool { return host.command(nil, "epmd", "-names").Run() == nil })
 
@@ -76,20 +76,18 @@ func (c *Cluster) URLs(vhost *VHost) []string {
 }
 
 // erlangEnvironment is what the nodes of one cluster and their tools share.
-func erlangEnvironment(t T, dir, bind string) []string {
+func erlangEnvironment(t T, dir string) []string {
 	t.Helper()
 	// Written here because nodes that boot together would race to make it.
 	writeFile(t, filepath.Join(dir, ".erlang.cookie"), randomName("cookie"))
 	const quiet = "+sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
-	// Stream replicas have no setting of their own for where they listen.
-	listen := " -kernel inet_default_listen_options [{ip,{" + strings.ReplaceAll(bind, ".", ",") + "}}]"
 	return []string{
 		"HOME=" + dir,
 		"LC_ALL=C.UTF-8",
 		"ERL_EPMD_ADDRESS=127.0.0.1",
 		"ERL_EPMD_PORT=" + strconv.Itoa(FreePort(t)),
 		"ERL_CRASH_DUMP_SECONDS=0",
-		"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=" + quiet + listen,
+		"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=" + quiet,
 		"RABBITMQ_CTL_ERL_ARGS=" + quiet,
 		"RABBITMQ_CTL_DIST_PORT_MIN=0",
 		"RABBITMQ_CTL_DIST_PORT_MAX=0",
