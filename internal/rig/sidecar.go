@@ -2,6 +2,7 @@ package rig
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"io"
 	"maps"
@@ -11,6 +12,8 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 	"go.yaml.in/yaml/v3"
+
+	"github.com/shardproxy/shardproxy/internal/status"
 )
 
 // SidecarOptions shape a sidecar.
@@ -173,4 +176,14 @@ func (s *Sidecar) AwaitReady(t T) {
 		}
 		return s.Ready()
 	})
+}
+
+// Status returns the pool as this sidecar sees it.
+func (s *Sidecar) Status(t T) status.Pool {
+	t.Helper()
+	body, err := s.Get("/status.json")
+	Check(t, "get the status of "+s.Name, err)
+	var pool status.Pool
+	Check(t, "decode the status of "+s.Name, json.Unmarshal([]byte(body), &pool))
+	return pool
 }
