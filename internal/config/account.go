@@ -1,0 +1,135 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/url"
+	"regexp"
+	"strings"
+
+	"github.com/shardproxy/shardproxy/internal/broker"
+)
+
+// account is a user and a way to learn the current password.
+type account struct {
+	user     string
+	password func() string
+}
+
+func fixed(password string) func() string { return func() string { return password } }
+
+// parseURL's errors never quote the text: any part of it may be a password.
+func parseURL(v value, plainScheme, example string) (*url.URL, error) {
+	text, err := v.text()
+	if err != nil {
+		return nil, err
+	}
+	parsed, err := url.Parse(text)
+	switch {
+	case err == nil && parsed.Scheme != plainScheme && parsed.Scheme != plainScheme+"s":
+		return nil, fmt.Errorf("the URL must start with %s:// or %[1]ss://", plainScheme)
+	case err != nil || parsed.Hostname() == "" || strings.Contains(parsed.EscapedPath()+parsed.RawQuery+parsed.Fragment, "@"):
+		return nil, fmt.Errorf("the URL is not of the form %s; percent-encode any of / ? # %% @ and space in a password or a vhost", example)
+	case parsed.RawQuery != "":
+		return nil, errors.New("the URL takes no ?parameters; heartbeat and TLS have settings of their own")
+	}
+	return parsed, nil
+}
+
+// A comma parts two URLs only before a scheme, since a password may hold one.
+var nextURL = regexp.MustCompile(`(?i)[,;\s]+(amqps?://)`)
+
+func separateURLs(text string) []string {
+	return strings.Split(nextURL.ReplaceAllString(strings.TrimRight(text, ", "), "\x00$1"), "\x00")
+}
+
+func (d *draft) setBrokers(v value) (err error) {
+	if d.Brokers, err = parseEach(v.items(separateURLs), d.endpoint); err != nil {
+		return err
+	}
+	for _, endpoint := range d.Brokers {
+		if endpoint.TLS != d.Brokers[0].TLS {
+			return errors.New("mixes amqp:// and amqps://; use one for all addresses")
+		}
+		if endpoint.TLS {
+			d.StreamPort = streamTLSPort
+		}
+	}
+	return nil
+}
+
+func (d *draft) endpoint(v value) (broker.Endpoint, error) {
+	parsed, err := parseURL(v, "amqp", "amqp://user:password@host:5672/vhost")
+	if err != nil {
+		return broker.Endpoint{}, err
+	}
+	if parsed.Fragment != "" {
+		return broker.Endpoint{}, errors.New("write # in the URL as %23")
+	}
+	endpoint := broker.Endpoint{TLS: parsed.Scheme == "amqps", VHost: cmp.Or(strings.TrimPrefix(parsed.Path, "/"), "/")}
+	port := amqpPort
+	if endpoint.TLS {
+		port = amqpsPort
+	}
+	if endpoint.Address, err = remoteAddress(port)(v.at(scalar(parsed.Host))); err != nil {
+		return endpoint, errors.New("the URL's host or port is not valid; several brokers need a whole URL each")
+	}
+	// As in the clients, a later URL does not inherit an earlier one's account.
+	own, err := d.account("broker", parsed.User, account{"guest", fixed("guest")})
+	endpoint.User, endpoint.Password = own.user, own.password
+	return endpoint, err
+}
+
+func (d *draft) setManagement(v value) error {
+	parsed, err := parseURL(v, "http", "http://host:15672")
+	if err != nil {
+		return err
+	}
+	inherited := account{"guest", fixed("guest")}
+	if len(d.Brokers) > 0 {
+		inherited = account{d.Brokers[0].User, d.Brokers[0].Password}
+	}
+	own, err := d.account("management", parsed.User, inherited)
+	d.ManagementUser, d.ManagementPassword = own.user, own.password
+	path := strings.TrimSuffix(strings.TrimRight(parsed.EscapedPath(), "/"), "/api")
+	d.Management = parsed.Scheme + "://" + parsed.Host + path
+	return err
+}
+
+// account combines a URL's credentials with the settings that start with its
+// key. Those win, unless the URL comes from a stronger source.
+func (d *draft) account(key string, inURL *url.Userinfo, own account) (account, error) {
+	urlRank := d.given[key].rank
+	password, hasPassword := inURL.Password()
+	own.user = cmp.Or(inURL.Username(), own.user)
+	if hasPassword {
+		own.password = fixed(password)
+	}
+	var err error
+	if user := d.given[key+"_user"]; user.given() && (inURL.Username() == "" || user.rank >= urlRank) {
+		if own.user, err = user.text(); err != nil {
+			return own, user.blame(err)
+		}
+	}
+	literal, file := d.given[key+"_password"], d.given[key+"_password_file"]
+	counts := func(v value) bool { return v.given() && (!hasPassword || v.rank >= urlRank) }
+	switch {
+	case counts(literal) && counts(file) && literal.rank == file.rank:
+		return own, file.errorf("give this or %s, not both", literal.key)
+	case counts(file) && (!counts(literal) || file.rank > literal.rank):
+		own.password, err = renewable(d.offline, passwordInFile, file)
+	case counts(literal):
+		password, err = literal.exactText()
+		own.password, err = fixed(password), literal.blame(err)
+	}
+	return own, err
+}
+
+func passwordInFile(contents [][]byte) (string, error) {
+	password := strings.TrimRight(strings.TrimPrefix(string(contents[0]), "\ufeff"), "\r\n")
+	if password == "" {
+		return "", errors.New("the file is empty")
+	}
+	return password, nil
+}
