@@ -1,5 +1,17 @@
 package consumerpool
 
+import (
+	"slices"
+
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Larger figures count as these, which keeps the arithmetic of Assign within 64 bits.
+const (
+	maxClaimedConsumers = 1 << 16
+	maxLoad             = 1 << 30
+)
+
 // Claim is what one member tells the pool about one unit.
 type Claim struct {
 	// Shards is the number of shards in the unit.
@@ -11,7 +23,8 @@ type Claim struct {
 	Owned []int
 	// Active lists the shards on which the broker delivers to the member.
 	Active []int
-	// Load is messages a second on its Active shards, from a LoadMeter.
+	// Load is messages a second on its Active shards, from a LoadMeter. Figures for shards that it
+	// has lately let go belong here too: they count until the new reader has its own.
 	Load map[int]uint32
 }
 
@@ -26,4 +39,22 @@ type Seat struct {
 	OwnerReady bool
 	// Standby reports that this member should wait behind the owner.
 	Standby bool
+}
+
+func (c Claim) shardCount() int { return min(max(c.Shards, 0), routing.MaxShards) }
+
+func (c Claim) consumerCount() int { return min(max(c.Consumers, 0), maxClaimedConsumers) }
+
+func (c Claim) hasShard(shard int) bool { return shard >= 0 && shard < c.shardCount() }
+
+// shardSet returns the shards that exist, in rising order and once each. It never changes its argument.
+func (c Claim) shardSet(shards []int) []int {
+	for i, shard := range shards {
+		if !c.hasShard(shard) || i > 0 && shard <= shards[i-1] {
+			set := slices.DeleteFunc(slices.Clone(shards), func(s int) bool { return !c.hasShard(s) })
+			slices.Sort(set)
+			return slices.Compact(set)
+		}
+	}
+	return shards
 }

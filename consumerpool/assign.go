@@ -1,0 +1,211 @@
+package consumerpool
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/cespare/xxhash/v2"
+)
+
+// MaxStandbys is the most members that wait behind a shard's owner.
+const MaxStandbys = 2
+
+// Assign returns a seat for each shard of each unit that self has a claim on. The view holds every living
+// member's claims, by name, and members with the same view agree on every owner.
+//
+// It keeps no memory: the claims are the memory. Every choice ranks the options by how strongly they are
+// claimed, then by a fixed hash. Carrying out the answer only strengthens claims that won and weakens claims
+// that lost, so the answer is the same in every view on the way there.
+func Assign(self string, view map[string]Claims) map[string][]Seat {
+	contests := gatherContests(view)
+	var counted []*contest
+	for _, c := range contests {
+		if len(c.bidders) > 0 && !c.shareByLoad() {
+			counted = append(counted, c)
+		}
+	}
+	shareByCount(counted, len(view))
+
+	seats := make(map[string][]Seat, len(view[self]))
+	for _, c := range contests {
+		if claim, ok := view[self][c.unit]; ok {
+			c.place()
+			seats[c.unit] = c.seats(self)[:claim.shardCount()]
+		}
+	}
+	return seats
+}
+
+// grip is how strongly a member claims a shard.
+type grip uint8
+
+const (
+	gripActive grip = 1 << iota
+	gripOwned
+	gripBoth = gripActive | gripOwned
+)
+
+const noBidder = -1
+
+// contest is the assignment of one unit.
+type contest struct {
+	unit      string
+	seed      uint64
+	shards    int
+	consumers int64
+	bidders   []bidder // in name order
+	bids      []bid    // strongest first
+	loads     map[int]loadReading
+	owners    []int // for each shard, an index into bidders or noBidder
+	spare     int   // shards left once every bidder has its least
+}
+
+// bidder is a member that has consumers for a unit.
+type bidder struct {
+	name        string
+	member      int // position among all members
+	seed        uint64
+	consumers   int64
+	least, most int // how many shards place may give it
+	taken       int
+}
+
+// bid is one bidder's claim on one shard.
+type bid struct {
+	shard, bidder int
+	grip          grip
+	affinity      uint64
+}
+
+// gatherContests regroups the view by unit, in an order that does not depend on map iteration.
+func gatherContests(view map[string]Claims) []*contest {
+	byUnit := map[string]*contest{}
+	for member, name := range slices.Sorted(maps.Keys(view)) {
+		seed := xxhash.Sum64String(name)
+		for unit, claim := range view[name] {
+			c := byUnit[unit]
+			if c == nil {
+				c = &contest{unit: unit, seed: scramble(xxhash.Sum64String(unit))}
+				byUnit[unit] = c
+			}
+			c.enter(bidder{name: name, member: member, seed: scramble(seed ^ c.seed)}, claim)
+		}
+	}
+	contests := slices.SortedFunc(maps.Values(byUnit), func(a, b *contest) int { return cmp.Compare(a.unit, b.unit) })
+	for _, c := range contests {
+		c.owners = slices.Repeat([]int{noBidder}, c.shards)
+		slices.SortFunc(c.bids, func(a, b bid) int {
+			return cmp.Or(cmp.Compare(b.grip, a.grip), cmp.Compare(b.affinity, a.affinity))
+		})
+	}
+	return contests
+}
+
+func (c *contest) enter(b bidder, claim Claim) {
+	c.shards = max(c.shards, claim.shardCount())
+	active := claim.shardSet(claim.Active)
+	c.noteLoads(claim, active)
+	if b.consumers = int64(claim.consumerCount()); b.consumers == 0 {
+		return
+	}
+	c.consumers += b.consumers
+	offer := func(shard int, g grip) {
+		c.bids = append(c.bids, bid{shard: shard, bidder: len(c.bidders), grip: g, affinity: b.affinity(shard)})
+	}
+	owned := claim.shardSet(claim.Owned)
+	for _, shard := range owned {
+		if _, both := slices.BinarySearch(active, shard); both {
+			offer(shard, gripBoth)
+		} else {
+			offer(shard, gripOwned)
+		}
+	}
+	for _, shard := range active {
+		if _, both := slices.BinarySearch(owned, shard); !both {
+			offer(shard, gripActive)
+		}
+	}
+	c.bidders = append(c.bidders, b)
+}
+
+// place gives each shard to its strongest claimant that has room, and the rest by affinity.
+func (c *contest) place() {
+	for _, b := range c.bids {
+		if c.owners[b.shard] == noBidder && c.hasRoom(b.bidder) {
+			c.give(b.shard, b.bidder)
+		}
+	}
+	for shard, owner := range c.owners {
+		if owner != noBidder {
+			continue
+		}
+		var best uint64
+		for i := range c.bidders {
+			if affinity := c.bidders[i].affinity(shard); affinity >= best && c.hasRoom(i) {
+				owner, best = i, affinity
+			}
+		}
+		if owner != noBidder {
+			c.give(shard, owner)
+		}
+	}
+}
+
+func (c *contest) hasRoom(i int) bool {
+	b := &c.bidders[i]
+	return b.taken < b.least || b.taken < b.most && c.spare > 0
+}
+
+func (c *contest) give(shard, i int) {
+	b := &c.bidders[i]
+	if b.taken >= b.least {
+		c.spare--
+	}
+	b.taken++
+	c.owners[shard] = i
+}
+
+func (c *contest) seats(self string) []Seat {
+	seats := make([]Seat, c.shards)
+	me := slices.IndexFunc(c.bidders, func(b bidder) bool { return b.name == self })
+	for shard, owner := range c.owners {
+		if owner != noBidder {
+			seats[shard] = Seat{Owner: c.bidders[owner].name, Standby: me >= 0 && c.standsBy(me, shard)}
+		}
+	}
+	for _, b := range c.bids {
+		if b.grip >= gripOwned && c.owners[b.shard] == b.bidder {
+			seats[b.shard].OwnerReady = true
+		}
+	}
+	return seats
+}
+
+// standsBy reports whether a bidder is among those with the most affinity for a shard, its owner aside. They
+// are also the first choice for a shard that nobody claims.
+func (c *contest) standsBy(me, shard int) bool {
+	owner := c.owners[shard]
+	if me == owner {
+		return false
+	}
+	mine, ahead := c.bidders[me].affinity(shard), 0
+	for i := 0; i < len(c.bidders) && ahead < MaxStandbys; i++ {
+		if i != owner && c.bidders[i].affinity(shard) > mine {
+			ahead++
+		}
+	}
+	return ahead < MaxStandbys
+}
+
+// affinity is a fixed, evenly spread score for a member and a shard of a unit.
+func (b *bidder) affinity(shard int) uint64 {
+	return scramble(b.seed + uint64(shard+1)*0x9e3779b97f4a7c15)
+}
+
+// scramble is the SplitMix64 finaliser.
+func scramble(x uint64) uint64 {
+	x = (x ^ x>>30) * 0xbf58476d1ce4e5b9
+	x = (x ^ x>>27) * 0x94d049bb133111eb
+	return x ^ x>>31
+}
