@@ -1,0 +1,278 @@
+// Package consumerpool decides who reads which shard and which consumer gets
+// which message. Its state machines do no I/O and read no clock, so a
+// simulator can drive them. None is safe for concurrent use.
+package consumerpool
+
+import (
+	"slices"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// maxRetryDoublings caps the back-off of a message that keeps failing.
+const maxRetryDoublings = 6
+
+// Host carries out a group's decisions. Its methods never call the group.
+type Host interface {
+	// Open starts a reader, whose events go to the subscription.
+	Open(s *Subscription) backend.Reader
+	// Failed counts a failed delivery in m.Failures.
+	Failed(m *Message, outcome Outcome)
+	// Bury takes a message that the app rejected, or that is out of tries. With
+	// true, the host moves it elsewhere and then calls Group.Buried. With false,
+	// the broker is told to dead-letter it.
+	Bury(m *Message, rejected bool) bool
+	// Freed says that the group is done with a message: it is settled, or it is
+	// back with the broker.
+	Freed(m *Message, settled bool)
+	// Emptied says that all before the end that Shard.WantEnd asked for is settled.
+	Emptied(s *Shard, round int)
+	// ClaimChanged says that Unit.Claim has a new answer.
+	ClaimChanged()
+}
+
+// Settings are fixed for a group's life.
+type Settings struct {
+	// Self is this member's name.
+	Self  string
+	Order routing.Order
+	// HandoverTimeout is how long a planned hand-over waits for acks.
+	HandoverTimeout time.Duration
+}
+
+// Retries says what happens to a message that fails.
+type Retries struct {
+	// MaxDeliveries is 0 for no limit.
+	MaxDeliveries int
+	Delay         time.Duration
+}
+
+// Group is one member's share of one sharded queue's consumers. Change it
+// through its methods and those of its parts, then call Advance.
+type Group struct {
+	Retries Retries
+
+	settings   Settings
+	host       Host
+	dispatcher dispatcher
+	units      []*Unit
+	consumers  []*Consumer
+	suspended  bool
+	// lingerUntil keeps the readers for a moment after the last consumer, since
+	// letting go flags all that they hold as redelivered.
+	lingerUntil time.Time
+
+	sequence uint64
+	// touched lists the shards to look at in the next Advance.
+	touched []*Shard
+}
+
+// NewGroup returns a group with no shards and no consumers.
+func NewGroup(settings Settings, host Host) *Group {
+	return &Group{
+		settings: settings, host: host,
+		dispatcher: dispatcher{strict: settings.Order == routing.OrderStrict, lanes: map[uint64]*lane{}},
+	}
+}
+
+// Attach adds a consumer, or brings back a detached one with the keys it holds.
+func (g *Group) Attach(c *Consumer) {
+	if !c.attached {
+		c.attached = true
+		g.consumers = append(g.consumers, c)
+		g.consumersChanged()
+	}
+	g.Resume(c)
+}
+
+// Detach stops deliveries to a consumer. It keeps its keys until it settles them.
+func (g *Group) Detach(c *Consumer, now time.Time) {
+	if !c.attached {
+		return
+	}
+	c.attached = false
+	g.dispatcher.review(c)
+	g.consumers = slices.DeleteFunc(g.consumers, func(other *Consumer) bool { return other == c })
+	g.lingerUntil = now.Add(lingerTime)
+	g.consumersChanged()
+}
+
+// Resume offers messages again to a consumer that declined one.
+func (g *Group) Resume(c *Consumer) {
+	c.stalled = false
+	g.dispatcher.review(c)
+}
+
+// Suspend makes the member give up its shards in order, or take part again.
+func (g *Group) Suspend(suspended bool) {
+	if g.suspended != suspended {
+		g.suspended = suspended
+		g.touchAll()
+		g.host.ClaimChanged()
+	}
+}
+
+// Consumers counts the attached consumers, and those that hold no message.
+func (g *Group) Consumers() (all, idle int) {
+	for _, c := range g.consumers {
+		if c.unacked == 0 {
+			idle++
+		}
+	}
+	return len(g.consumers), idle
+}
+
+// Sequence is the number of the latest message to arrive.
+func (g *Group) Sequence() uint64 { return g.sequence }
+
+// Idle reports whether the group has no consumer and no reader.
+func (g *Group) Idle() bool {
+	return len(g.consumers) == 0 && !slices.ContainsFunc(g.units, (*Unit).Reading)
+}
+
+func (g *Group) weight() int {
+	if g.suspended {
+		return 0
+	}
+	return len(g.consumers)
+}
+
+func (g *Group) consumersChanged() {
+	if len(g.consumers) <= 1 {
+		g.touchAll()
+	}
+	g.host.ClaimChanged()
+}
+
+func (g *Group) touchAll() {
+	for _, unit := range g.units {
+		for _, shard := range unit.Shards {
+			shard.touch()
+		}
+	}
+}
+
+// Settle ends a delivery.
+func (g *Group) Settle(s Settlement, now time.Time) {
+	m := s.Message
+	subscription := m.subscription
+	if subscription.phase >= closing {
+		// The broker has it back. The app's answer only frees the key.
+		g.dispatcher.release(m, false, 0)
+		g.finish(m, false)
+		return
+	}
+	failed := s.Outcome == Requeued || s.Outcome == Crashed
+	if failed {
+		g.host.Failed(m, s.Outcome)
+	}
+	outOfTries := failed && g.Retries.MaxDeliveries > 0 && m.Failures >= g.Retries.MaxDeliveries
+	switch {
+	case s.Outcome == Acked:
+		g.dispatcher.release(m, false, 0)
+		g.acknowledge(m)
+	case s.Outcome == Rejected, outOfTries:
+		g.dispatcher.release(m, false, 0)
+		g.bury(m, s.Outcome == Rejected)
+	default:
+		var retryAt int64
+		if failed && g.Retries.Delay > 0 {
+			retryAt = now.Add(g.Retries.Delay << min(m.Failures-1, maxRetryDoublings)).UnixNano()
+		}
+		m.Redelivered = true
+		subscription.move(m, waiting)
+		g.dispatcher.release(m, true, retryAt)
+	}
+}
+
+func (g *Group) bury(m *Message, rejected bool) {
+	m.subscription.move(m, burying)
+	if !g.host.Bury(m, rejected) {
+		m.subscription.reader.Reject(m.ID)
+		g.finish(m, true)
+	}
+}
+
+// Buried settles a message that the host has moved elsewhere.
+func (g *Group) Buried(m *Message) {
+	if m.subscription.phase >= closing {
+		g.finish(m, false)
+	} else {
+		g.acknowledge(m)
+	}
+}
+
+func (g *Group) acknowledge(m *Message) {
+	m.subscription.acks = append(m.subscription.acks, m.ID)
+	g.finish(m, true)
+}
+
+func (g *Group) finish(m *Message, settled bool) {
+	m.subscription.move(m, finished)
+	if settled {
+		m.Shard().Settled++
+	}
+	g.host.Freed(m, settled)
+}
+
+// Discard settles the waiting messages that doomed picks, and counts them.
+func (g *Group) Discard(doomed func(*Message) bool) int {
+	discarded := 0
+	for _, unit := range g.units {
+		for _, shard := range unit.Shards {
+			for m := range shard.subscription.inState(waiting) {
+				if doomed(m) {
+					g.dispatcher.withdraw(m)
+					g.acknowledge(m)
+					discarded++
+				}
+			}
+		}
+	}
+	return discarded
+}
+
+// Tick is Advance for the passing of time. Call it several times a second.
+func (g *Group) Tick(now time.Time) {
+	g.dispatcher.wakeDelayed(now.UnixNano())
+	g.touchAll()
+	g.Advance(now)
+}
+
+// Advance acts on all that changed: it flushes acks, opens and closes readers,
+// and delivers what can be delivered.
+func (g *Group) Advance(now time.Time) {
+	for i := 0; i < len(g.touched); i++ {
+		shard := g.touched[i]
+		shard.advance(now)
+		shard.touched = false
+	}
+	clear(g.touched)
+	g.touched = g.touched[:0]
+	g.dispatch(now)
+}
+
+func (g *Group) dispatch(now time.Time) {
+	var checked *Subscription
+	for {
+		consumer, l := g.dispatcher.next()
+		if l == nil {
+			return
+		}
+		m := l.head
+		subscription := m.subscription
+		if subscription != checked && !subscription.reader.Fresh() {
+			subscription.close()
+			continue
+		}
+		checked = subscription
+		if g.dispatcher.offer(consumer, l) {
+			m.since = now.UnixNano()
+			subscription.move(m, unacked)
+			subscription.firstUnseen = max(subscription.firstUnseen, m.ID+1)
+			subscription.shard.Delivered++
+		}
+	}
+}

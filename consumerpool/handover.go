@@ -1,0 +1,274 @@
+package consumerpool
+
+import (
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/status"
+)
+
+const (
+	// lingerTime is how long readers outlast the pool's last consumer.
+	lingerTime = 2 * time.Second
+	// ownerHeadStart is how long a standby lets the owner subscribe first.
+	ownerHeadStart = time.Second
+	// standbyHeadStart lets the other standbys step back before a holder does.
+	standbyHeadStart = 200 * time.Millisecond
+	// promotionGrace is how long a standby that the broker promoted keeps the
+	// shard although the owner seems ready. Gossip needs that long to find it dead.
+	promotionGrace = 8 * time.Second
+
+	reopenDelay  = 50 * time.Millisecond
+	maxDoublings = 6
+)
+
+// Shard is one member's part in one shard. The broker makes the oldest
+// subscriber active, so a shard moves when all others queue up again behind
+// its owner. Whoever is promoted meanwhile dispatches: gossip only balances.
+type Shard struct {
+	Unit  *Unit
+	Index int
+	// The counters run from the unit's start.
+	Delivered, Settled, Handovers uint64
+
+	seat         Seat
+	gateOpen     bool
+	endRound     int
+	sweep        bool
+	subscription *Subscription
+	touched      bool
+
+	// wantedSince is when the member last became a standby without a reader.
+	wantedSince     time.Time
+	reopenAt        time.Time
+	failedOpens     int
+	failedHandovers int
+}
+
+func (s *Shard) group() *Group { return s.Unit.group }
+
+func (s *Shard) touch() {
+	if g := s.group(); !s.touched {
+		s.touched = true
+		g.touched = append(g.touched, s)
+	}
+}
+
+// SetGate says whether the shard may be read.
+func (s *Shard) SetGate(open bool) {
+	s.gateOpen = open
+	s.touch()
+}
+
+// WantEnd has the shard's reader find its end, once for each round above 0.
+func (s *Shard) WantEnd(round int) {
+	s.endRound = round
+	s.touch()
+}
+
+// Sweep has the member find the end although nobody has consumers. It is for a
+// shard that looks empty, and stops as soon as a message shows otherwise.
+func (s *Shard) Sweep() {
+	s.sweep = true
+	s.touch()
+}
+
+// Restart replaces the reader as soon as it can be drained.
+func (s *Shard) Restart() {
+	s.reopenAt = time.Time{}
+	if s.subscription != nil {
+		s.subscription.outdated = true
+	}
+	s.touch()
+}
+
+// Retry ends the wait that follows a failed reader.
+func (s *Shard) Retry() {
+	s.reopenAt = time.Time{}
+	s.touch()
+}
+
+func (s *Shard) isOwner() bool { return s.seat.Owner == s.group().settings.Self }
+
+func (s *Shard) sweeping() bool {
+	return s.sweep && s.endRound > 0 && s.seat.Owner == "" && !s.group().suspended
+}
+
+func (s *Shard) advance(now time.Time) {
+	sub := s.subscription
+	if sub == nil {
+		if s.shouldOpen(now) {
+			s.open()
+		}
+		return
+	}
+	if sub.phase >= closing {
+		return
+	}
+	sub.flushAcks()
+	s.followSeat(sub, now)
+	s.findEnd(sub)
+	switch {
+	case s.mustLeave(now):
+		s.drain(sub)
+	case s.wantsToLeave(sub, now):
+		s.handOver(sub, now)
+	case sub.phase == draining:
+		sub.giveUpAt = time.Time{}
+		sub.setPhase(subscribed)
+	}
+}
+
+func (s *Shard) shouldOpen(now time.Time) bool {
+	seated := s.group().weight() > 0 && (s.isOwner() || s.seat.Standby)
+	if !s.gateOpen || !seated && !s.sweeping() {
+		s.wantedSince = time.Time{}
+		return false
+	}
+	if s.wantedSince.IsZero() {
+		s.wantedSince = now
+	}
+	ownerFirst := s.seat.Standby && !s.seat.OwnerReady && now.Sub(s.wantedSince) < ownerHeadStart
+	return !ownerFirst && !now.Before(s.reopenAt)
+}
+
+func (s *Shard) open() {
+	sub := &Subscription{shard: s, owned: s.isOwner()}
+	if s.seat.OwnerReady {
+		sub.behind = s.seat.Owner
+	}
+	s.subscription = sub
+	sub.reader = s.group().host.Open(sub)
+}
+
+func (s *Shard) readerEnded(failed bool, now time.Time) {
+	s.subscription = nil
+	if failed {
+		s.reopenAt = now.Add(reopenDelay << min(s.failedOpens, maxDoublings))
+		s.failedOpens++
+	}
+	s.touch()
+	s.group().host.ClaimChanged()
+}
+
+// followSeat works out when, if ever, this reader should step behind the owner.
+func (s *Shard) followSeat(sub *Subscription, now time.Time) {
+	if s.isOwner() && !sub.owned {
+		sub.owned = true
+		s.group().host.ClaimChanged()
+	}
+	leaveIn := func(delay time.Duration) {
+		if sub.leaveAt.IsZero() {
+			sub.leaveAt = now.Add(delay)
+		}
+	}
+	switch {
+	case sub.outdated:
+		leaveIn(0)
+	case s.isOwner():
+		sub.behind, sub.leaveAt, s.failedHandovers = "", time.Time{}, 0
+	case !s.seat.OwnerReady:
+		sub.behind, sub.leaveAt = "", time.Time{}
+	case sub.behind != s.seat.Owner && (sub.active || sub.owned):
+		leaveIn(standbyHeadStart)
+	case sub.active:
+		leaveIn(promotionGrace)
+	case sub.behind != s.seat.Owner, !s.seat.Standby:
+		leaveIn(0)
+	}
+}
+
+// mustLeave is true when the member cannot feed an app from this shard.
+func (s *Shard) mustLeave(now time.Time) bool {
+	g := s.group()
+	if s.subscription.counts[waiting] > 0 {
+		s.sweep = false
+	}
+	if !s.gateOpen || g.suspended {
+		return true
+	}
+	lingering := now.Before(g.lingerUntil) && (s.seat.Owner == "" || s.isOwner())
+	return g.weight() == 0 && !lingering && !s.sweeping()
+}
+
+func (s *Shard) wantsToLeave(sub *Subscription, now time.Time) bool {
+	if sub.leaveAt.IsZero() || now.Before(sub.leaveAt) {
+		return false
+	}
+	// An app that has held a message this long will not ack it in time either,
+	// so pausing its shard would be for nothing.
+	since, holds := sub.heldSince()
+	return sub.phase == draining || !holds || now.Sub(since) < s.group().settings.HandoverTimeout
+}
+
+// handOver drains within a time limit. Order outranks balance: when the acks
+// do not come, the shard stays and flows, and the move is tried later.
+func (s *Shard) handOver(sub *Subscription, now time.Time) {
+	timeout := s.group().settings.HandoverTimeout
+	if sub.giveUpAt.IsZero() {
+		sub.giveUpAt = now.Add(timeout)
+	}
+	if sub.held() == 0 || now.Before(sub.giveUpAt) {
+		s.drain(sub)
+		return
+	}
+	sub.leaveAt, sub.giveUpAt = now.Add(timeout<<min(s.failedHandovers, maxDoublings)), time.Time{}
+	s.failedHandovers++
+	sub.setPhase(subscribed)
+}
+
+func (s *Shard) drain(sub *Subscription) {
+	switch {
+	case sub.held() == 0:
+		if sub.active && s.gateOpen && s.seat.Owner != "" && !s.isOwner() {
+			s.Handovers++
+		}
+		s.failedHandovers = 0
+		sub.close()
+	case sub.phase != draining:
+		sub.setPhase(draining)
+	}
+}
+
+func (s *Shard) findEnd(sub *Subscription) {
+	if sub.endReached && (sub.oldest == nil || sub.oldest.sequence > sub.endSequence) {
+		sub.endReached = false
+		s.group().host.Emptied(s, sub.askedRound)
+	}
+	mayBeActive := sub.active || s.isOwner() || s.sweeping()
+	if s.endRound > sub.askedRound && !sub.endPending && !sub.endReached && sub.flowing() && mayBeActive {
+		sub.askedRound, sub.endPending = s.endRound, true
+		sub.reader.FindEnd()
+	}
+}
+
+// Holdings is what a member has of a shard at one moment.
+type Holdings struct {
+	Role              status.Role
+	Buffered, Unacked int
+	// Oldest is the oldest unsettled message, or nil.
+	Oldest *Message
+	// HeldSince is when an app got the oldest unacked message, or zero.
+	HeldSince time.Time
+}
+
+// Holdings describes the shard for a status report.
+func (s *Shard) Holdings() Holdings {
+	sub := s.subscription
+	if sub == nil || sub.phase == opening || sub.phase >= closing {
+		if s.gateOpen {
+			return Holdings{Role: status.RoleNone}
+		}
+		return Holdings{Role: status.RoleGated}
+	}
+	holdings := Holdings{Role: status.RoleStandby, Buffered: sub.counts[waiting], Unacked: sub.held(), Oldest: sub.oldest}
+	holdings.HeldSince, _ = sub.heldSince()
+	switch {
+	case sub.phase == draining:
+		holdings.Role = status.RoleDraining
+	case sub.active:
+		holdings.Role = status.RoleActive
+	case s.isOwner():
+		holdings.Role = status.RoleOwner
+	}
+	return holdings
+}

@@ -1,0 +1,62 @@
+package consumerpool
+
+// lane is the line of one key's messages.
+type lane struct {
+	key        uint64
+	head, tail *Message
+	// holder has the key's unacked messages, and alone may be given more.
+	holder  *Consumer
+	unacked int
+	// retryAt, when not 0, holds the lane back until then.
+	retryAt int64
+
+	// A lane waits in at most one heap, ordered there by rank.
+	waitsIn *heap[*lane]
+	rank    int64
+	index   int
+}
+
+func (l *lane) before(other *lane) bool { return l.rank < other.rank }
+func (l *lane) position() *int          { return &l.index }
+
+// insert keeps the lane in order of arrival, so a requeued message goes ahead
+// of all that came after it.
+func (l *lane) insert(m *Message) {
+	link := &l.head
+	if l.tail != nil && l.tail.sequence < m.sequence {
+		link = &l.tail.nextInLane
+	}
+	for *link != nil && (*link).sequence < m.sequence {
+		link = &(*link).nextInLane
+	}
+	m.nextInLane, *link = *link, m
+	if m.nextInLane == nil {
+		l.tail = m
+	}
+}
+
+func (l *lane) remove(m *Message) {
+	var previous *Message
+	link := &l.head
+	for *link != m {
+		previous = *link
+		link = &previous.nextInLane
+	}
+	*link, m.nextInLane = m.nextInLane, nil
+	if l.tail == m {
+		l.tail = previous
+	}
+}
+
+func (l *lane) waitIn(target *heap[*lane], rank int64) {
+	if l.waitsIn == target && l.rank == rank {
+		return
+	}
+	if l.waitsIn != nil {
+		l.waitsIn.remove(l)
+	}
+	l.waitsIn, l.rank = target, rank
+	if target != nil {
+		target.push(l)
+	}
+}

@@ -1,0 +1,190 @@
+package consumerpool
+
+import (
+	"iter"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+)
+
+type phase uint8
+
+const (
+	opening phase = iota
+	subscribed
+	// draining dispatches nothing and waits for the app's acks.
+	draining
+	closing
+	closed
+)
+
+// Subscription is one reader's life on a shard, with the messages it holds.
+type Subscription struct {
+	shard  *Shard
+	reader backend.Reader
+	phase  phase
+	// active is set by the first delivery, the only sign of it that queues give.
+	active bool
+	// owned is set once the member has been the shard's owner.
+	owned bool
+	// behind is the owner that is known to be ahead of us in the broker's line.
+	behind string
+	// outdated asks for a new reader once this one is drained.
+	outdated bool
+	// leaveAt is when to start a hand-over, and giveUpAt when to stop waiting.
+	leaveAt, giveUpAt time.Time
+
+	oldest, newest *Message
+	counts         [finished]int
+	acks           []uint64
+	firstUnseen    uint64
+
+	// askedRound is the round of the last FindEnd. Once that is answered, all
+	// up to endSequence must be settled.
+	askedRound  int
+	endPending  bool
+	endReached  bool
+	endSequence uint64
+}
+
+// Shard returns the shard that is subscribed to.
+func (s *Subscription) Shard() *Shard { return s.shard }
+
+// Subscribed records that the reader has its place in the broker's line.
+func (s *Subscription) Subscribed() {
+	if s.phase == opening {
+		s.phase = subscribed
+		s.shard.touch()
+		s.shard.group().host.ClaimChanged()
+	}
+}
+
+// Activated records that the broker delivers to this reader.
+func (s *Subscription) Activated() {
+	s.Subscribed()
+	if !s.active {
+		s.active = true
+		s.shard.failedOpens = 0
+		s.shard.touch()
+		s.shard.group().host.ClaimChanged()
+	}
+}
+
+// Receive takes a message from the reader. One that is not to be delivered,
+// because it is undecodable, goes to the host for burial.
+func (s *Subscription) Receive(m *Message, now time.Time) {
+	g := s.shard.group()
+	m.subscription = s
+	if s.phase >= closing {
+		g.host.Freed(m, false)
+		return
+	}
+	g.sequence++
+	m.sequence, m.since, m.older = g.sequence, now.UnixNano(), s.newest
+	if s.newest != nil {
+		s.newest.newer = m
+	} else {
+		s.oldest = m
+	}
+	s.newest = m
+	s.counts[waiting]++
+	if m.Undecodable != nil {
+		g.bury(m, false)
+	} else {
+		g.dispatcher.add(m)
+	}
+}
+
+// ReachedEnd records the answer to FindEnd.
+func (s *Subscription) ReachedEnd() {
+	s.endPending, s.endReached, s.endSequence = false, true, s.shard.group().sequence
+	s.shard.touch()
+}
+
+// Closed records that the reader has ended, asked to or not.
+func (s *Subscription) Closed(failed bool, now time.Time) {
+	s.dropWaiting()
+	s.phase = closed
+	s.shard.readerEnded(failed, now)
+}
+
+func (s *Subscription) flowing() bool { return s.phase == subscribed }
+
+// held counts the messages that must be settled before a hand-over.
+func (s *Subscription) held() int { return s.counts[unacked] + s.counts[burying] }
+
+func (s *Subscription) move(m *Message, to messageState) {
+	s.counts[m.state]--
+	if m.state = to; to != unacked {
+		s.shard.touch()
+	}
+	if to != finished {
+		s.counts[to]++
+		return
+	}
+	if m.older != nil {
+		m.older.newer = m.newer
+	} else {
+		s.oldest = m.newer
+	}
+	if m.newer != nil {
+		m.newer.older = m.older
+	} else {
+		s.newest = m.older
+	}
+	m.older, m.newer = nil, nil
+}
+
+// inState yields messages, oldest first. The loop may finish the one it has.
+func (s *Subscription) inState(state messageState) iter.Seq[*Message] {
+	return func(yield func(*Message) bool) {
+		if s == nil || s.counts[state] == 0 {
+			return
+		}
+		for m := s.oldest; m != nil; {
+			next := m.newer
+			if m.state == state && !yield(m) {
+				return
+			}
+			m = next
+		}
+	}
+}
+
+// heldSince is when the app got the oldest message that it holds.
+func (s *Subscription) heldSince() (since time.Time, holds bool) {
+	for m := range s.inState(unacked) {
+		return m.Since(), true
+	}
+	return time.Time{}, false
+}
+
+// setPhase stops or resumes dispatching.
+func (s *Subscription) setPhase(to phase) {
+	s.phase = to
+	for m := range s.inState(waiting) {
+		s.shard.group().dispatcher.place(m.lane)
+	}
+}
+
+func (s *Subscription) dropWaiting() {
+	g := s.shard.group()
+	for m := range s.inState(waiting) {
+		g.dispatcher.withdraw(m)
+		g.finish(m, false)
+	}
+}
+
+func (s *Subscription) flushAcks() {
+	if len(s.acks) > 0 {
+		s.reader.Ack(s.acks)
+		s.acks = s.acks[:0]
+	}
+}
+
+func (s *Subscription) close() {
+	s.flushAcks()
+	s.phase = closing
+	s.dropWaiting()
+	s.reader.Close(s.firstUnseen)
+}

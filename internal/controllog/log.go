@@ -1,0 +1,201 @@
+// Package controllog keeps a vhost's control log: a small stream, read and
+// written over AMQP 0-9-1, whose order every sidecar agrees on.
+package controllog
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Name is the log's stream, and the exchange through which records must come.
+// Any user of the default exchange can write to any queue, so what arrives
+// that way is ignored.
+const Name = routing.Prefix + "control"
+
+// Options says which log to follow.
+type Options struct {
+	Dialer *broker.Dialer
+	VHost  string
+	// Member is this process's unique name.
+	Member string
+	// Changed is told each new state, before the Append that caused it returns.
+	Changed func(*layout.State)
+	Logger  *slog.Logger
+}
+
+// Log follows one vhost's control log, and appends to it.
+type Log struct {
+	options Options
+	ctx     context.Context
+	cancel  context.CancelFunc
+	tasks   sync.WaitGroup
+
+	state    atomic.Pointer[layout.State]
+	appender appender
+	lease    lease
+	syncs    chan struct{}
+
+	mu sync.Mutex
+	// fold is a copy of the follower's, taken after Changed has returned.
+	fold       layout.Fold
+	connection *broker.Connection
+	failure    error
+	verdicts   map[string]chan error
+	// progress is closed and replaced whenever any of the above changes.
+	progress    chan struct{}
+	syncedFrom  time.Time
+	snapshotted int64
+}
+
+// New returns a log that is not followed until Start.
+func New(options Options) *Log {
+	l := &Log{
+		options: options, verdicts: map[string]chan error{}, progress: make(chan struct{}),
+		syncs: make(chan struct{}, 1),
+	}
+	l.ctx, l.cancel = context.WithCancel(context.Background())
+	l.appender.turn, l.lease.turn = make(chan struct{}, 1), make(chan struct{}, 1)
+	l.lease.start = time.Now()
+	l.state.Store(&layout.State{})
+	return l
+}
+
+// Start follows the log, through any number of reconnections, until Close.
+func (l *Log) Start() { l.tasks.Go(l.follow) }
+
+// Close stops following and gives up the sign of life.
+func (l *Log) Close() {
+	l.cancel()
+	l.appender.close()
+	l.tasks.Wait()
+}
+
+// State returns the latest state, which is empty until the log has been read.
+func (l *Log) State() *layout.State { return l.state.Load() }
+
+var errNotRead = errors.New("the control log has not been read yet")
+
+// Health is nil while the log is being followed, and says why not otherwise.
+func (l *Log) Health() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.health()
+}
+
+func (l *Log) health() error {
+	switch {
+	case l.fold.Newer:
+		return layout.ErrNewer
+	case l.connection != nil:
+		return nil
+	case l.failure != nil:
+		return l.failure
+	}
+	return errNotRead
+}
+
+// Blocked reports whether an alarm on the broker holds appends back.
+func (l *Log) Blocked() bool { return l.appender.blocked.Load() }
+
+// Ready waits until the log is being followed. It gives up at once on a cause
+// that waiting does not mend.
+func (l *Log) Ready(ctx context.Context) error {
+	var health error
+	err := l.await(ctx, func() bool {
+		health = l.health()
+		return health == nil || IsPermanent(health)
+	})
+	if err != nil {
+		return fmt.Errorf("%w: %w", health, err)
+	}
+	return health
+}
+
+// await waits for a condition, which is checked under the lock.
+func (l *Log) await(ctx context.Context, holds func() bool) error {
+	for {
+		l.mu.Lock()
+		done, progress := holds(), l.progress
+		l.mu.Unlock()
+		if done {
+			return nil
+		}
+		select {
+		case <-progress:
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-l.ctx.Done():
+			return l.ctx.Err()
+		}
+	}
+}
+
+func (l *Log) update(change func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	change()
+	close(l.progress)
+	l.progress = make(chan struct{})
+}
+
+// Sync waits until State shows all that was appended before the call. It
+// appends nothing, so it works during an alarm.
+func (l *Log) Sync(ctx context.Context) error {
+	asked := time.Now()
+	if err := l.Ready(ctx); err != nil {
+		return err
+	}
+	select {
+	case l.syncs <- struct{}{}:
+		defer func() { <-l.syncs }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	l.mu.Lock()
+	connection, served := l.connection, l.syncedFrom.After(asked) || l.fold.Next == 0
+	l.mu.Unlock()
+	if served {
+		return nil
+	}
+	if connection == nil {
+		return errNotRead
+	}
+	started := time.Now()
+	end, err := findEnd(ctx, connection)
+	if err != nil {
+		return err
+	}
+	return l.await(ctx, func() bool {
+		if l.fold.Next <= end {
+			return false
+		}
+		l.syncedFrom = started
+		return true
+	})
+}
+
+// Notes is the backend.Notes of one generation.
+type Notes struct {
+	Log        *Log
+	Generation string
+}
+
+// Save implements backend.Notes.
+func (n Notes) Save(ctx context.Context, key string, value []byte) error {
+	return n.Log.Append(ctx, layout.Record{Type: layout.TypeNote, Key: layout.NoteKey(n.Generation, key), Value: value})
+}
+
+// Load implements backend.Notes.
+func (n Notes) Load(ctx context.Context, key string) ([]byte, error) {
+	err := n.Log.Sync(ctx)
+	return n.Log.State().Notes[layout.NoteKey(n.Generation, key)], err
+}

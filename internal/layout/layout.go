@@ -1,0 +1,197 @@
+// Package layout is the control log's meaning: its records, and the pure fold
+// that turns them into the state that every sidecar of a vhost agrees on.
+//
+// A State and all that it points to never change once Apply has returned them.
+package layout
+
+import (
+	"slices"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Spec is what a layout change may set.
+type Spec struct {
+	Kind       routing.Kind       `json:"kind"`
+	Generation routing.Generation `json:"generation"`
+
+	Order routing.Order `json:"order"`
+	// MaxDeliveries is 0 for no limit.
+	MaxDeliveries int           `json:"max_deliveries,omitempty"`
+	RetryDelay    time.Duration `json:"retry_delay,omitempty"`
+
+	// Arguments are the queue's settings as the shards inherit them. Unknown
+	// says that nothing told us them, so some may be missing.
+	Arguments wire.Table `json:"arguments,omitempty"`
+	Unknown   bool       `json:"unknown,omitempty"`
+	// Declared is the app's own queue.declare, once one has been seen.
+	Declared *Declaration `json:"declared,omitempty"`
+
+	// Inlets are the real queues whose messages are forwarded to the shards.
+	Inlets []string `json:"inlets,omitempty"`
+	// ExchangeType is what the broker has for an exchange layout, when known.
+	ExchangeType string `json:"exchange_type,omitempty"`
+}
+
+// Declaration is a queue as an app declared it.
+type Declaration struct {
+	Durable   bool       `json:"durable,omitempty"`
+	Arguments wire.Table `json:"arguments,omitempty"`
+}
+
+// QueueType is the type of queue that the app believes it has, or "".
+func (s *Spec) QueueType() routing.Backend { return routing.Backend(s.Arguments.Text("x-queue-type")) }
+
+// Layout is one sharded queue.
+type Layout struct {
+	Name string `json:"name"`
+	// ID tells the queue from an earlier one of the same name.
+	ID string `json:"id"`
+	Spec
+	// Old is the generation being left. There is one change at a time.
+	Old *Old `json:"old,omitempty"`
+	// Kept lists the super streams of earlier generations, which go only on request.
+	Kept []routing.Generation `json:"kept,omitempty"`
+
+	// Groups holds the groups that have read the stream, each with the epoch of
+	// its saved positions. Resetting them starts a new epoch.
+	Groups map[string]string `json:"groups,omitempty"`
+	// Exclusive is the writer that has an exclusive consumer.
+	Exclusive string `json:"exclusive,omitempty"`
+	Purge     *Purge `json:"purge,omitempty"`
+	// Failures carries the counts of failing messages from reader to reader.
+	Failures []Failure `json:"failures,omitempty"`
+}
+
+// Purge says which messages a queue.purge removed from readers' hands.
+type Purge struct {
+	// Through is, for each member, the last message that it had read.
+	Through map[string]uint64 `json:"through,omitempty"`
+	// Offsets is, for each stream generation, each partition's first survivor.
+	Offsets map[string][]uint64 `json:"offsets,omitempty"`
+}
+
+// Failure counts the failed deliveries of the message with this fingerprint.
+type Failure struct {
+	Fingerprint string `json:"fingerprint"`
+	Count       int    `json:"count"`
+}
+
+// Rounds of reading an old shard to its end.
+const (
+	// Drained opens the gate to the new shards.
+	Drained = 1
+	// Emptied follows the removal of the shard's exchange, and lets the shard go.
+	Emptied = 2
+)
+
+// Old is a generation on its way out.
+type Old struct {
+	Generation routing.Generation `json:"generation"`
+	// Finer says that no new key spans two old keys, so the new one can dispatch
+	// this generation's backlog.
+	Finer bool `json:"finer,omitempty"`
+	// Forced opens the gate at the cost of order.
+	Forced bool `json:"forced,omitempty"`
+	// Writers may still have unconfirmed publishes to it.
+	Writers []string `json:"writers,omitempty"`
+	// Rounds holds, for each group that must finish, each shard's last full round.
+	Rounds map[string][]byte `json:"rounds"`
+	// Cut says that nothing can be published to it any more.
+	Cut bool `json:"cut,omitempty"`
+}
+
+// RoundsFor names the entry of Rounds that a group's readers fill. Only a
+// stream is read by each group for itself.
+func (o *Old) RoundsFor(group string) string {
+	if o.Generation.Backend == routing.Stream {
+		return group
+	}
+	return ""
+}
+
+// Done is the last round that a group has completed on a shard. A group that
+// is new since the change has nothing to wait for.
+func (o *Old) Done(group string, shard int) int {
+	rounds, needed := o.Rounds[o.RoundsFor(group)]
+	if !needed {
+		return Emptied
+	}
+	return int(rounds[shard])
+}
+
+// Round is the round that readers should work on now, or 0.
+func (o *Old) Round() int {
+	switch {
+	case len(o.Writers) > 0:
+		return 0
+	case o.Cut:
+		return Emptied
+	}
+	return Drained
+}
+
+// Reached reports whether every group has completed the round on every shard.
+func (o *Old) Reached(round int) bool {
+	for _, rounds := range o.Rounds {
+		if int(slices.Min(rounds)) < round {
+			return false
+		}
+	}
+	return true
+}
+
+// Finished reports whether the generation can be retired. Borrowed queues live
+// on as inlets, so nothing that arrives in them later is lost.
+func (o *Old) Finished() bool {
+	return o.Reached(Emptied) || o.Generation.Backend.Borrowed() && o.Reached(Drained)
+}
+
+// Gates reports which shards of the current generation a group may read.
+func (l *Layout) Gates(group string) []bool {
+	if l.Old == nil || l.Old.Forced {
+		return slices.Repeat([]bool{true}, l.Generation.Shards)
+	}
+	return routing.Unblocked(&l.Old.Generation, &l.Generation, func(shard int) bool {
+		return l.Old.Done(group, shard) >= Drained
+	})
+}
+
+// Generations lists the live generations, the old one first.
+func (l *Layout) Generations() []*routing.Generation {
+	if l.Old == nil {
+		return []*routing.Generation{&l.Generation}
+	}
+	return []*routing.Generation{&l.Old.Generation, &l.Generation}
+}
+
+// Unsharded reports whether the queue is an ordinary one again.
+func (l *Layout) Unsharded() bool { return l.Generation.Backend == routing.Plain && l.Old == nil }
+
+// HasRealQueue reports whether the broker has a queue of the logical name, and
+// so can answer the app's calls about it.
+func (l *Layout) HasRealQueue() bool {
+	return l.Kind == routing.KindQueue || l.Generation.Backend == routing.Plain || slices.Contains(l.Inlets, l.Name)
+}
+
+// Exchange is the exchange through which apps publish to the queue.
+func (l *Layout) Exchange() string {
+	if l.Kind == routing.KindExchange {
+		return l.Name
+	}
+	return ""
+}
+
+// Forwarded lists the inlets to forward now: not those that consumers read.
+func (l *Layout) Forwarded() []string {
+	if l.Generation.Backend.Borrowed() || l.Old != nil && l.Old.Generation.Backend.Borrowed() {
+		return nil
+	}
+	return l.Inlets
+}
+
+// ParkingQueue takes the messages that are out of tries and have nowhere to go.
+// It outlives the layout, so that deleting a queue loses none of them.
+func ParkingQueue(name string) string { return routing.Stem(name) + "parked" }

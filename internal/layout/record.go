@@ -1,0 +1,211 @@
+package layout
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"time"
+
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Version is the newest format of record that this release reads and writes.
+const Version = 1
+
+// Type says what a record does.
+type Type string
+
+// The types of record, each with the fields that it uses.
+const (
+	// TypeInit gives the vhost its Secret. The first one counts.
+	TypeInit Type = "init"
+	// TypeSnapshot holds the State after the record at offset Through.
+	TypeSnapshot Type = "snapshot"
+	// TypePeer announces a gossip Address.
+	TypePeer Type = "peer"
+	// TypeNote stores Value under Key.
+	TypeNote Type = "note"
+
+	// TypeRegister makes Writer a writer, in place of those in Gone, whose
+	// duties it inherits.
+	TypeRegister Type = "register"
+	// TypeGone removes the writers in Gone, which can no longer publish.
+	TypeGone Type = "gone"
+	// TypeSwitched says that Writer has left Queue's old Generation.
+	TypeSwitched Type = "switched"
+
+	// TypePropose announces a Proposal before its shards are made, so that they
+	// are removed if it never opens.
+	TypePropose Type = "propose"
+	// TypeOpen makes the proposed Generation current.
+	TypeOpen Type = "open"
+	// TypeAbandon gives up the proposed Generation.
+	TypeAbandon Type = "abandon"
+	// TypeRead says that Group has completed Round on Shards of the old Generation.
+	TypeRead Type = "read"
+	// TypeForce opens the gate behind the old Generation.
+	TypeForce Type = "force"
+	// TypeCut says that the old Generation's exchanges are gone.
+	TypeCut Type = "cut"
+	// TypeRetire drops the finished old Generation.
+	TypeRetire Type = "retire"
+	// TypeRelease gives up the kept Generation.
+	TypeRelease Type = "release"
+	// TypeSwept says that the discarded Generation is gone from the broker.
+	TypeSwept Type = "swept"
+	// TypeDelete removes the queue whose layout id is Generation.
+	TypeDelete Type = "delete"
+
+	// TypeAmend replaces the Spec of the current Generation where no message has
+	// to move: inlets, settings, and more queues of the plugin.
+	TypeAmend Type = "amend"
+	// TypeGroup adds Group, or with Key gives it that new epoch.
+	TypeGroup Type = "group"
+	// TypeUngroup forgets Group, so that no change waits for it.
+	TypeUngroup Type = "ungroup"
+	// TypeLock gives Writer the queue's exclusive consumer; TypeUnlock ends that.
+	TypeLock   Type = "lock"
+	TypeUnlock Type = "unlock"
+	// TypePurge records a Purge.
+	TypePurge Type = "purge"
+	// TypeFailures records Failures; a count of 0 forgets one.
+	TypeFailures Type = "failures"
+)
+
+// Record is one entry of the control log. Applying one twice does no harm.
+type Record struct {
+	Version int  `json:"v"`
+	Type    Type `json:"type"`
+	// Nonce lets the appender find its record.
+	Nonce string `json:"nonce,omitempty"`
+	// Optional lets a release that does not know the record skip it.
+	Optional bool `json:"optional,omitempty"`
+
+	Queue      string   `json:"queue,omitempty"`
+	Generation string   `json:"generation,omitempty"`
+	Writer     string   `json:"writer,omitempty"`
+	Gone       []string `json:"gone,omitempty"`
+	Group      string   `json:"group,omitempty"`
+	Round      int      `json:"round,omitempty"`
+	Shards     []int    `json:"shards,omitempty"`
+	Address    string   `json:"address,omitempty"`
+	Key        string   `json:"key,omitempty"`
+	Value      []byte   `json:"value,omitempty"`
+	Secret     []byte   `json:"secret,omitempty"`
+
+	Proposal *Proposal `json:"proposal,omitempty"`
+	Spec     *Spec     `json:"spec,omitempty"`
+	Purge    *Purge    `json:"purge,omitempty"`
+	Failures []Failure `json:"failures,omitempty"`
+
+	Through int64  `json:"through,omitempty"`
+	State   *State `json:"state,omitempty"`
+}
+
+// Proposal is a generation that is being made.
+type Proposal struct {
+	Queue string `json:"queue"`
+	// From is the generation to replace, or "" for a queue's first layout.
+	From string `json:"from,omitempty"`
+	Spec Spec   `json:"spec"`
+	// Before is where a first layout's earlier messages are.
+	Before *routing.Generation `json:"before,omitempty"`
+	Finer  bool                `json:"finer,omitempty"`
+	Forced bool                `json:"forced,omitempty"`
+	At     time.Time           `json:"at"`
+}
+
+// Errors of Decode.
+var (
+	// ErrNewer reports a record that only a newer release can read.
+	ErrNewer = errors.New("the control log has a record from a newer release of shardproxy")
+	// ErrSkip reports bytes that are no record, or one that may be ignored.
+	ErrSkip = errors.New("not a record that matters")
+)
+
+// Encode writes the record in the current format.
+func (r Record) Encode() ([]byte, error) {
+	r.Version = Version
+	return json.Marshal(r)
+}
+
+// Decode reads a record. Every release writes a JSON object with "v", and any
+// version, type or field that this one lacks makes the record a newer one.
+func Decode(data []byte) (Record, error) {
+	var head struct {
+		Version  int  `json:"v"`
+		Optional bool `json:"optional"`
+	}
+	if json.Unmarshal(data, &head) != nil || head.Version < 1 {
+		return Record{}, ErrSkip
+	}
+	var record Record
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.DisallowUnknownFields()
+	if head.Version <= Version && decoder.Decode(&record) == nil && record.understood() {
+		return record, nil
+	}
+	if head.Optional {
+		return Record{}, ErrSkip
+	}
+	return Record{}, ErrNewer
+}
+
+func (r *Record) understood() bool {
+	switch r.Type {
+	case TypeSnapshot:
+		return r.State != nil && r.State.valid()
+	case TypePropose:
+		return r.Proposal != nil && r.Proposal.valid()
+	case TypeAmend:
+		return r.Spec != nil && r.Spec.valid()
+	}
+	return stateRules[r.Type] != nil || layoutRules[r.Type] != nil
+}
+
+func validGeneration(g *routing.Generation) bool {
+	switch g.Backend {
+	case routing.Classic, routing.Quorum, routing.Stream, routing.Plain, routing.Plugin:
+		return g.Validate() == nil && len(g.BindingKeys) <= g.Shards
+	}
+	return false
+}
+
+func (s *Spec) valid() bool {
+	knownKind := s.Kind == routing.KindQueue || s.Kind == routing.KindExchange
+	knownOrder := s.Order == routing.OrderKey || s.Order == routing.OrderStrict || s.Order == routing.OrderNone
+	return knownKind && knownOrder && validGeneration(&s.Generation) && s.Arguments.Validate() == nil
+}
+
+func (p *Proposal) valid() bool {
+	return p.Spec.valid() && (p.Before == nil || validGeneration(p.Before))
+}
+
+func (l *Layout) valid() bool {
+	if l == nil || !l.Spec.valid() {
+		return false
+	}
+	if l.Old == nil {
+		return true
+	}
+	for _, rounds := range l.Old.Rounds {
+		if len(rounds) != l.Old.Generation.Shards {
+			return false
+		}
+	}
+	return validGeneration(&l.Old.Generation)
+}
+
+func (s *State) valid() bool {
+	for _, l := range s.Layouts {
+		if !l.valid() {
+			return false
+		}
+	}
+	for i := range s.Proposals {
+		if !s.Proposals[i].valid() {
+			return false
+		}
+	}
+	return true
+}

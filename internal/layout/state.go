@@ -1,0 +1,326 @@
+package layout
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Limits that keep a snapshot small.
+const (
+	MaxLayouts   = 4096
+	MaxGroups    = 256
+	maxProposals = 256
+	maxPeers     = 32
+	maxFailures  = 64
+	maxNoteBytes = 1 << 20
+)
+
+// Verdicts on records that change nothing.
+var (
+	ErrNoQueue = errors.New("no sharded queue has that name")
+	ErrExists  = errors.New("the queue already has a layout")
+	ErrBusy    = errors.New("another layout change is under way")
+	ErrStale   = errors.New("another layout change came first")
+	ErrLocked  = errors.New("the queue has an exclusive consumer")
+	ErrLimit   = errors.New("a limit of the control log is reached")
+)
+
+// State is what a vhost's control log says.
+type State struct {
+	// Secret is the root of the gossip key and of the seal on forwarded messages.
+	Secret  []byte             `json:"secret,omitempty"`
+	Layouts map[string]*Layout `json:"layouts,omitempty"`
+	// Writers are the sidecars that may publish.
+	Writers []string `json:"writers,omitempty"`
+	// Peers are the latest gossip addresses, the newest last.
+	Peers     []string   `json:"peers,omitempty"`
+	Proposals []Proposal `json:"proposals,omitempty"`
+	// Discarded generations are still to be removed from the broker.
+	Discarded []routing.Generation `json:"discarded,omitempty"`
+	Notes     map[string][]byte    `json:"notes,omitempty"`
+}
+
+// Apply returns the state after a record. A record that it refuses leaves the
+// state as it was, and the error says why.
+func (s *State) Apply(r Record) (*State, error) {
+	next := *s
+	var err error
+	if rule := stateRules[r.Type]; rule != nil {
+		err = rule(&next, r)
+	} else if rule := layoutRules[r.Type]; rule != nil {
+		err = next.edit(r.Queue, func(l *Layout) error { return rule(&next, l, r) })
+	}
+	if err != nil {
+		return s, err
+	}
+	return &next, nil
+}
+
+// Proposal returns the open proposal of a generation, or nil.
+func (s *State) Proposal(generation string) *Proposal {
+	return s.findProposal(func(p *Proposal) bool { return p.Spec.Generation.ID == generation })
+}
+
+// Seed returns the proposal for a queue's first layout, or nil.
+func (s *State) Seed(queue string) *Proposal {
+	return s.findProposal(func(p *Proposal) bool { return p.Queue == queue && p.From == "" })
+}
+
+func (s *State) findProposal(matches func(*Proposal) bool) *Proposal {
+	for i := range s.Proposals {
+		if matches(&s.Proposals[i]) {
+			return &s.Proposals[i]
+		}
+	}
+	return nil
+}
+
+// The rules get a shallow copy, and replace the slices and maps that they change.
+var stateRules = map[Type]func(*State, Record) error{
+	TypeInit:     (*State).initialise,
+	TypePeer:     (*State).addPeer,
+	TypeNote:     (*State).saveNote,
+	TypeRegister: (*State).replaceWriters,
+	TypeGone:     (*State).replaceWriters,
+	TypePropose:  (*State).propose,
+	TypeOpen:     (*State).open,
+	TypeAbandon:  (*State).abandon,
+	TypeSwept:    (*State).swept,
+	TypeDelete:   (*State).deleteQueue,
+}
+
+func without[T any](list []T, unwanted func(T) bool) []T {
+	return slices.DeleteFunc(slices.Clone(list), unwanted)
+}
+
+func plus[T any](list []T, items ...T) []T { return slices.Concat(list, items) }
+
+func with[V any](entries map[string]V, key string, value V) map[string]V {
+	changed := make(map[string]V, len(entries)+1)
+	maps.Copy(changed, entries)
+	changed[key] = value
+	return changed
+}
+
+func lacking[V any](entries map[string]V, key string) map[string]V {
+	changed := maps.Clone(entries)
+	delete(changed, key)
+	return changed
+}
+
+func (s *State) edit(queue string, change func(*Layout) error) error {
+	current := s.Layouts[queue]
+	if current == nil {
+		return ErrNoQueue
+	}
+	edited := *current
+	if current.Old != nil {
+		old := *current.Old
+		edited.Old = &old
+	}
+	if err := change(&edited); err != nil {
+		return err
+	}
+	s.Layouts = with(s.Layouts, queue, &edited)
+	return nil
+}
+
+func (s *State) initialise(r Record) error {
+	if s.Secret == nil {
+		s.Secret = r.Secret
+	}
+	return nil
+}
+
+func (s *State) addPeer(r Record) error {
+	peers := append(without(s.Peers, func(peer string) bool { return peer == r.Address }), r.Address)
+	s.Peers = peers[max(0, len(peers)-maxPeers):]
+	return nil
+}
+
+func (s *State) saveNote(r Record) error {
+	s.Notes = lacking(s.Notes, r.Key)
+	if len(r.Value) == 0 {
+		return nil
+	}
+	size := len(r.Key) + len(r.Value)
+	for key, value := range s.Notes {
+		size += len(key) + len(value)
+	}
+	if size > maxNoteBytes {
+		return fmt.Errorf("%w: notes take more than %d bytes", ErrLimit, maxNoteBytes)
+	}
+	s.Notes = with(s.Notes, r.Key, r.Value)
+	return nil
+}
+
+// replaceWriters removes r.Gone. A registering writer takes their place in the
+// changes under way, since it is the same process with the same publishes.
+func (s *State) replaceWriters(r Record) error {
+	gone := func(writer string) bool { return slices.Contains(r.Gone, writer) }
+	replace := func(writers []string) []string {
+		writers = without(writers, func(writer string) bool { return gone(writer) || writer == r.Writer })
+		if r.Writer != "" {
+			writers = append(writers, r.Writer)
+		}
+		return writers
+	}
+	s.Writers = replace(s.Writers)
+	for name, l := range s.Layouts {
+		awaited := l.Old != nil && slices.ContainsFunc(l.Old.Writers, gone)
+		if !awaited && !gone(l.Exclusive) {
+			continue
+		}
+		_ = s.edit(name, func(l *Layout) error {
+			if awaited {
+				l.Old.Writers = replace(l.Old.Writers)
+			}
+			if gone(l.Exclusive) {
+				l.Exclusive = r.Writer
+			}
+			return nil
+		})
+	}
+	return nil
+}
+
+// admits says why the proposal cannot open now.
+func (s *State) admits(p *Proposal) error {
+	current := s.Layouts[p.Queue]
+	switch {
+	case p.From == "" && current != nil:
+		return ErrExists
+	case p.From == "" && len(s.Layouts) >= MaxLayouts:
+		return fmt.Errorf("%w: %d sharded queues in one vhost", ErrLimit, MaxLayouts)
+	case p.From == "":
+		return nil
+	case current == nil:
+		return ErrNoQueue
+	case current.Generation.ID != p.From:
+		return ErrStale
+	case current.Old != nil:
+		return ErrBusy
+	}
+	return nil
+}
+
+func (s *State) propose(r Record) error {
+	p := r.Proposal
+	if s.Proposal(p.Spec.Generation.ID) != nil {
+		return nil
+	}
+	if err := s.admits(p); err != nil {
+		return err
+	}
+	if p.From == "" && s.Seed(p.Queue) != nil {
+		return ErrBusy
+	}
+	if len(s.Proposals) >= maxProposals {
+		return fmt.Errorf("%w: %d layouts are being made", ErrLimit, maxProposals)
+	}
+	s.Proposals = plus(s.Proposals, *p)
+	return nil
+}
+
+func (s *State) open(r Record) error {
+	p := s.Proposal(r.Generation)
+	if p == nil {
+		return ErrStale
+	}
+	if err := s.admits(p); err != nil {
+		return err
+	}
+	opened, before := Layout{Name: p.Queue, ID: r.Generation}, p.Before
+	if current := s.Layouts[p.Queue]; current != nil {
+		opened, before = *current, &current.Generation
+	}
+	opened.Spec = p.Spec
+	if before != nil {
+		opened.Old = &Old{Generation: *before, Finer: p.Finer, Forced: p.Forced, Writers: s.Writers, Rounds: opened.newRounds(before)}
+	}
+	s.Layouts = with(s.Layouts, p.Queue, &opened)
+	s.Proposals = without(s.Proposals, func(other Proposal) bool { return other.Spec.Generation.ID == r.Generation })
+	s.dropProposals(func(rival *Proposal) bool { return rival.Queue == p.Queue })
+	return nil
+}
+
+func (l *Layout) newRounds(g *routing.Generation) map[string][]byte {
+	rounds := map[string][]byte{}
+	if g.Backend == routing.Stream {
+		for group := range l.Groups {
+			rounds[group] = make([]byte, g.Shards)
+		}
+	}
+	if len(rounds) == 0 {
+		rounds[""] = make([]byte, g.Shards)
+	}
+	return rounds
+}
+
+func (s *State) abandon(r Record) error {
+	s.dropProposals(func(p *Proposal) bool { return p.Spec.Generation.ID == r.Generation })
+	return nil
+}
+
+func (s *State) dropProposals(dropped func(*Proposal) bool) {
+	s.Proposals = without(s.Proposals, func(p Proposal) bool {
+		if !dropped(&p) {
+			return false
+		}
+		s.discard(p.Spec.Generation)
+		if p.From == "" && p.Before != nil {
+			s.discardInlets(p.Before.ID, p.Spec.Inlets)
+		}
+		return true
+	})
+}
+
+// discard marks a generation for removal, if its name says that it is ours alone.
+func (s *State) discard(g routing.Generation) {
+	if strings.HasPrefix(g.Base, routing.Prefix) && !g.Attached {
+		s.Discarded = plus(s.Discarded, g)
+	}
+}
+
+func (s *State) discardInlets(id string, inlets []string) {
+	ours := without(inlets, func(inlet string) bool { return !strings.HasPrefix(inlet, routing.Prefix) })
+	if len(ours) > 0 {
+		s.Discarded = plus(s.Discarded, routing.Generation{ID: id, Backend: routing.Plain, Shards: len(ours), Queues: ours})
+	}
+}
+
+func (s *State) swept(r Record) error {
+	s.Discarded = without(s.Discarded, func(g routing.Generation) bool { return g.ID == r.Generation })
+	return nil
+}
+
+func (s *State) deleteQueue(r Record) error {
+	l := s.Layouts[r.Queue]
+	if l == nil || l.ID != r.Generation {
+		return ErrNoQueue
+	}
+	s.Layouts = lacking(s.Layouts, r.Queue)
+	for _, g := range l.Generations() {
+		s.discard(*g)
+		s.dropNotes(g.ID)
+	}
+	for _, g := range l.Kept {
+		s.discard(g)
+	}
+	s.discardInlets(l.ID+".inlets", l.Inlets)
+	s.dropProposals(func(p *Proposal) bool { return p.Queue == r.Queue })
+	return nil
+}
+
+// NoteKey files a note under its generation, with which it goes.
+func NoteKey(generation, key string) string { return generation + "/" + key }
+
+func (s *State) dropNotes(generation string) {
+	s.Notes = maps.Clone(s.Notes)
+	maps.DeleteFunc(s.Notes, func(key string, _ []byte) bool { return strings.HasPrefix(key, NoteKey(generation, "")) })
+}

@@ -1,0 +1,123 @@
+// Package origin carries, across a sidecar's own republishing, what the broker
+// would otherwise drop or refuse: the exchange, user_id, the redelivered flag
+// and the dead-letter history.
+//
+// They travel in one reserved header with a seal, because any user can put any
+// header on a message that reaches an inlet or a shard without a sidecar.
+package origin
+
+import (
+	"bytes"
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/binary"
+	"strings"
+
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Header holds a version byte, the seal and a field table.
+const Header = routing.HeaderPrefix + "origin"
+
+const (
+	version  = 1
+	sealSize = 16
+
+	fieldExchange    = "exchange"
+	fieldUserID      = "user-id"
+	fieldRedelivered = "redelivered"
+	fieldHistory     = "history"
+	// fieldCounted says that the history already counts the queue's own rejection.
+	fieldCounted = "counted"
+)
+
+// Carrier wraps and unwraps the messages of one sharded queue.
+type Carrier struct {
+	Secret []byte
+	Queue  string
+	// Exchange is the one through which apps publish to the queue.
+	Exchange string
+}
+
+func (c Carrier) seal(fields wire.Table, body []byte) []byte {
+	mac := hmac.New(sha256.New, c.Secret)
+	mac.Write(binary.BigEndian.AppendUint32([]byte(Header), uint32(len(fields))))
+	mac.Write(fields)
+	mac.Write(body)
+	return mac.Sum(nil)[:sealSize]
+}
+
+func (c Carrier) open(headers wire.Table, body []byte) wire.Table {
+	sealed, _ := headers.Get(Header)
+	if len(sealed.Data) < 1+sealSize || sealed.Data[0] != version {
+		return nil
+	}
+	fields := wire.Table(sealed.Data[1+sealSize:])
+	if !hmac.Equal(sealed.Data[1:1+sealSize], c.seal(fields, body)) {
+		return nil
+	}
+	return fields
+}
+
+func isReserved(name []byte) bool { return bytes.HasPrefix(name, []byte(routing.HeaderPrefix)) }
+
+// Strip removes the reserved headers, and reports whether there were any.
+func Strip(properties *wire.Properties) bool {
+	if !properties.Headers().HasPrefixed(routing.HeaderPrefix) {
+		return false
+	}
+	setHeaders(properties, properties.Headers().Filter(func(name []byte) bool { return !isReserved(name) }))
+	return true
+}
+
+func setHeaders(properties *wire.Properties, headers wire.Table) {
+	if properties[wire.Headers] = headers; len(headers) == 0 {
+		properties[wire.Headers] = nil
+	}
+}
+
+// Wrap changes the properties so that a sidecar can republish the message, and
+// Unwrap can restore it.
+func (c Carrier) Wrap(m *wire.Message, properties *wire.Properties, redelivered bool) {
+	c.wrap(m, properties, wire.Table{}.Append(fieldRedelivered, wire.Bool(redelivered)))
+}
+
+func (c Carrier) wrap(m *wire.Message, properties *wire.Properties, fields wire.Table) {
+	fields = fields.Append(fieldExchange, wire.String(m.Exchange))
+	if user := properties[wire.UserID]; user != nil {
+		fields = fields.Append(fieldUserID, wire.String(string(user)))
+		properties[wire.UserID] = nil
+	}
+	if history := properties.Headers().Filter(isHistory); len(history) > 0 {
+		fields = fields.Append(fieldHistory, wire.Nested(history))
+	}
+	sealed := append(append([]byte{version}, c.seal(fields, m.Body)...), fields...)
+	headers := properties.Headers().Filter(func(name []byte) bool { return !isHistory(name) && !isReserved(name) })
+	properties[wire.Headers] = headers.Append(Header, wire.Bytes(sealed))
+}
+
+// Unwrap restores a message that was read from a shard or an inlet, and drops
+// its reserved headers. On one from an inlet, the broker's exchange stands.
+func (c Carrier) Unwrap(m *wire.Message, properties *wire.Properties, fromInlet bool) (redelivered, changed bool) {
+	fields := c.open(properties.Headers(), m.Body)
+	changed = Strip(properties)
+	if fields != nil && !fromInlet {
+		m.Exchange, redelivered = fields.Text(fieldExchange), fields.Flag(fieldRedelivered)
+	}
+	if user, carried := fields.Get(fieldUserID); carried && properties[wire.UserID] == nil {
+		properties[wire.UserID] = user.Data
+	}
+	carried, _ := fields.Get(fieldHistory)
+	if _, died := properties.Headers().Get(deathsHeader); carried.Data != nil || died && fromInlet {
+		properties[wire.Headers] = c.mergeHistory(carried.Data, properties.Headers(), fields.Flag(fieldCounted))
+		changed = true
+	}
+	return redelivered, changed
+}
+
+// owns reports whether a name is one of the queue's shards, or their exchanges.
+func (c Carrier) owns(name string) bool {
+	rest, found := strings.CutPrefix(name, routing.Stem(c.Queue))
+	return found && !strings.Contains(rest, ".")
+}
