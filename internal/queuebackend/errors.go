@@ -1,0 +1,49 @@
+// Package queuebackend keeps shards in classic and quorum queues.
+package queuebackend
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/amqpconn"
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/wire"
+)
+
+var (
+	// ErrUnroutable reports a message that reached no queue.
+	ErrUnroutable = errors.New("the message reached no queue")
+	// ErrNacked reports a message that a queue refused, as a full one may.
+	ErrNacked = errors.New("the broker refused the message")
+	// ErrUnfit reports a message that no retry can send.
+	ErrUnfit = amqpconn.ErrUnfit
+	// ErrClosed reports work that a Close has cut short.
+	ErrClosed = amqpconn.ErrClosed
+)
+
+// refusal turns amqp091-go's form of a broker's refusal into a *wire.Error.
+func refusal(err error) error {
+	var reason *amqp.Error
+	if errors.As(err, &reason) && reason.Server {
+		return &wire.Error{Code: uint16(reason.Code), Text: reason.Reason}
+	}
+	return err
+}
+
+// mentions reports whether err is a refusal whose text holds these words.
+func mentions(err error, words string) bool {
+	var reason *wire.Error
+	return errors.As(err, &reason) && strings.Contains(reason.Text, words)
+}
+
+// markGone adds backend.ErrGone to the refusal for a queue that does not exist.
+// A queue whose node is down gets a 404 too, but still has its messages.
+func markGone(err error) error {
+	if wire.HasCode(err, wire.NotFound) && mentions(err, "NOT_FOUND - no queue ") {
+		return fmt.Errorf("%w: %w", backend.ErrGone, err)
+	}
+	return err
+}

@@ -1,0 +1,118 @@
+package queuebackend
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/amqpconn"
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// fencePoll is how often a standby counts the queue's consumers.
+	fencePoll = 200 * time.Millisecond
+	// fenceRetry is how often it tries the fence although there are some, which
+	// may be apps. The broker logs each refusal.
+	fenceRetry = 5 * time.Second
+	// fenceYield lets a standby elsewhere take a fence that was given up here.
+	fenceYield = 3 * fencePoll
+)
+
+// turn lets one reader of a source at a time at a shard's fence, since an
+// exclusive queue does not keep out its own connection.
+type turn struct {
+	taken    semaphore
+	released time.Time
+}
+
+// fenceName must be the same in every release.
+func fenceName(queue string) string {
+	sum := sha256.Sum256([]byte(queue))
+	return routing.Prefix + "fence." + hex.EncodeToString(sum[:16])
+}
+
+func (r *reader) readFenced() error {
+	r.tell(nil)
+	if err := r.turn.taken.acquire(r.ctx); err != nil {
+		return err
+	}
+	defer r.turn.taken.release()
+	if err := sleep(r.ctx, fenceYield-time.Since(r.turn.released)); err != nil {
+		return err
+	}
+	contested, err := r.takeFence()
+	if err != nil {
+		return err
+	}
+	defer r.dropFence()
+	if contested {
+		// A holder's fence can vanish just before its messages are back in the queue.
+		if err := sleep(r.ctx, fencePoll); err != nil {
+			return err
+		}
+	}
+	r.tell(func(sink backend.Sink) { sink.Deliver(nil) })
+	return r.read()
+}
+
+// takeFence waits for the fence, and says whether the queue had consumers then.
+func (r *reader) takeFence() (contested bool, err error) {
+	for due := time.Now(); ; due = time.Now().Add(fenceRetry) {
+		err = r.onSideChannel(func(channel *amqpconn.Channel) error {
+			if contested, err = r.awaitChance(channel, due); err != nil {
+				return err
+			}
+			return channel.Call(&wire.QueueDeclare{
+				Queue: fenceName(r.queue), Exclusive: true,
+				Arguments: wire.Table{}.Append("x-queue-type", wire.String("classic")),
+			}, wire.QueueDeclareOKID)
+		})
+		if !fenceIsTaken(err, r.queue) {
+			return contested, err
+		}
+		if err := sleep(r.ctx, fencePoll); err != nil {
+			return false, err
+		}
+	}
+}
+
+// fenceIsTaken also accepts the 404 for a fence that is being deleted.
+func fenceIsTaken(err error, queue string) bool {
+	return mentions(err, fenceName(queue)) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound))
+}
+
+func (r *reader) awaitChance(channel *amqpconn.Channel, due time.Time) (contested bool, err error) {
+	for {
+		shown, err := count(channel, r.queue)
+		if err != nil || shown.Consumers == 0 || !time.Now().Before(due) {
+			return shown.Consumers > 0, err
+		}
+		if err := sleep(r.ctx, fencePoll); err != nil {
+			return false, err
+		}
+	}
+}
+
+// dropFence ends the connection if it must: a fence with no reader would
+// strand the queue.
+func (r *reader) dropFence() {
+	err := r.onSideChannel(func(channel *amqpconn.Channel) error {
+		return channel.Call(&wire.QueueDelete{Queue: fenceName(r.queue)}, wire.QueueDeleteOKID)
+	})
+	if err != nil {
+		r.link.cancel(err)
+	}
+	r.turn.released = time.Now()
+}
+
+func (r *reader) onSideChannel(work func(*amqpconn.Channel) error) error {
+	channel, err := r.link.conn.Open(amqpconn.Handler{})
+	if err != nil {
+		return err
+	}
+	defer channel.Close()
+	return work(channel)
+}

@@ -1,0 +1,248 @@
+package queuebackend
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/amqpconn"
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// closeLimit bounds the end of a reader. Past it the connection is dropped.
+	closeLimit = 10 * time.Second
+
+	readerTag = "shardproxy"
+	spareTag  = "shardproxy-flush"
+)
+
+var (
+	errReleased      = errors.New("the reader was asked to close")
+	errCancelled     = errors.New("the broker cancelled the reader")
+	errCloseTimedOut = fmt.Errorf("the broker did not close a reader within %s", closeLimit)
+)
+
+// reader is one subscription. Its own goroutine makes all requests to the
+// broker; deliveries come from the connection's goroutine.
+type reader struct {
+	source *source
+	link   *link
+	shard  int
+	queue  string
+	turn   *turn
+	// ctx ends when the reader should; its cause says why.
+	ctx  context.Context
+	stop context.CancelCauseFunc
+	wake chan struct{}
+
+	// telling keeps the sink's calls apart.
+	telling    sync.Mutex
+	sink       backend.Sink
+	subscribed bool
+
+	// These belong to the connection's goroutine.
+	batch   []backend.Delivery
+	marks   []uint64
+	reached bool
+
+	mu      sync.Mutex
+	channel *amqpconn.Channel
+	window  window
+	settles []wire.Settle
+	settled bool
+	search  search
+}
+
+func newReader(s *source, l *link, shard int, turn *turn, sink backend.Sink) *reader {
+	r := &reader{
+		source: s, link: l, shard: shard, queue: s.Generation.ShardName(shard), turn: turn,
+		sink: sink, wake: make(chan struct{}, 1),
+	}
+	r.ctx, r.stop = context.WithCancelCause(l.ctx)
+	return r
+}
+
+func (r *reader) Ack(ids []uint64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.send(r.window.ack(r.settles[:0], ids))
+}
+
+func (r *reader) Reject(id uint64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.send(r.window.reject(r.settles[:0], id))
+}
+
+func (r *reader) send(settles []wire.Settle) {
+	r.settles = settles
+	if len(settles) > 0 && r.ctx.Err() == nil {
+		r.settled = true
+		r.channel.Settle(settles)
+	}
+}
+
+func (r *reader) Fresh() bool {
+	if r.ctx.Err() != nil {
+		return false
+	}
+	select {
+	case <-r.link.ready:
+		return r.link.conn.Fresh()
+	default:
+		return true
+	}
+}
+
+// Close has no use for the position: the broker flags all that it takes back.
+func (r *reader) Close(uint64) { r.stop(errReleased) }
+
+func (r *reader) run() {
+	finished := make(chan struct{})
+	var watching sync.WaitGroup
+	watching.Go(func() { r.limitClosing(finished) })
+	err := r.hold()
+	r.stop(err)
+	close(finished)
+	watching.Wait()
+	r.source.leave(r.link)
+	if errors.Is(err, errReleased) {
+		err = nil
+	}
+	r.telling.Lock()
+	defer r.telling.Unlock()
+	r.sink.Closed(markGone(err))
+}
+
+func (r *reader) limitClosing(finished <-chan struct{}) {
+	<-r.ctx.Done()
+	r.link.hurry(1)
+	defer r.link.hurry(-1)
+	select {
+	case <-finished:
+	case <-time.After(closeLimit):
+		r.link.cancel(errCloseTimedOut)
+	}
+}
+
+// hold is the reader's whole life. It returns errReleased after a clean end.
+func (r *reader) hold() error {
+	select {
+	case <-r.link.ready:
+	case <-r.ctx.Done():
+		return context.Cause(r.ctx)
+	}
+	if r.source.Fenced {
+		return r.readFenced()
+	}
+	return r.read()
+}
+
+func (r *reader) read() error {
+	channel, err := r.link.conn.Open(amqpconn.Handler{
+		Deliver: r.received, BatchEnd: r.handOver, Cancel: func() { r.stop(errCancelled) }, Closed: r.stop,
+	})
+	if err != nil {
+		return err
+	}
+	r.mu.Lock()
+	r.channel = channel
+	r.mu.Unlock()
+	channel.Cast(&wire.BasicQos{PrefetchCount: uint16(r.source.Generation.Prefetch)})
+	if err := channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: readerTag}, wire.BasicConsumeOKID); err != nil {
+		r.stop(err)
+	}
+	r.tell(nil)
+	r.answerFindEnd()
+	return r.release()
+}
+
+// release closes the channel. A step that fails ends the channel too, so Close
+// reports it.
+func (r *reader) release() error {
+	reason := context.Cause(r.ctx)
+	if errors.Is(reason, errCancelled) {
+		// This fails when the reason is that the queue was deleted.
+		_, _ = count(r.channel, r.queue)
+	} else {
+		r.flushAcks()
+	}
+	if err := r.channel.Close(); err != nil {
+		return err
+	}
+	return reason
+}
+
+// flushAcks waits for a request that passes through a quorum queue's log.
+// Without one, the broker's channel forgets the acks that it still buffers.
+func (r *reader) flushAcks() {
+	r.mu.Lock()
+	settled := r.settled
+	r.mu.Unlock()
+	switch {
+	case !settled:
+	case r.source.Fenced:
+		// Here a spare consumer would be given messages, and hand them back
+		// out of order. The fence keeps successors away meanwhile.
+		_ = r.channel.Call(&wire.BasicCancel{Tag: readerTag}, wire.BasicCancelOKID)
+	case r.source.Generation.Backend == routing.Quorum:
+		// Cancelling the reader would promote a standby past its unacked messages.
+		_ = r.channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: spareTag}, wire.BasicConsumeOKID)
+		_ = r.channel.Call(&wire.BasicCancel{Tag: spareTag}, wire.BasicCancelOKID)
+	}
+}
+
+// tell calls the sink, after Subscribed if that is still due. A reader that is
+// ending says nothing but Closed.
+func (r *reader) tell(news func(backend.Sink)) {
+	r.telling.Lock()
+	defer r.telling.Unlock()
+	if !r.subscribed && r.ctx.Err() == nil {
+		r.subscribed = true
+		r.sink.Subscribed()
+	}
+	if news != nil && r.ctx.Err() == nil {
+		news(r.sink)
+	}
+}
+
+func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
+	nonce, isMark := markNonce(&m)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.window.add(tag)
+	r.search.received++
+	switch {
+	case isMark:
+		r.marks = append(r.marks, tag)
+		r.reached = r.search.arrived(nonce, r.source.Generation.Backend) || r.reached
+	case !r.search.sealed && r.ctx.Err() == nil:
+		r.link.overdraft += m.Size()
+		r.batch = append(r.batch, backend.Delivery{Message: m, ID: tag, Redelivered: redelivered})
+	}
+}
+
+func (r *reader) handOver() {
+	if len(r.batch)+len(r.marks) == 0 {
+		return
+	}
+	r.Ack(r.marks)
+	r.tell(func(sink backend.Sink) { sink.Deliver(r.batch) })
+	if r.reached {
+		r.tell(backend.Sink.ReachedEnd)
+		signal(r.wake)
+	}
+	clear(r.batch)
+	r.batch, r.marks, r.reached = r.batch[:0], r.marks[:0], false
+}
+
+func count(channel *amqpconn.Channel, queue string) (Count, error) {
+	var reply wire.QueueDeclareOK
+	err := channel.Call(&wire.QueueDeclare{Queue: queue, Passive: true}, &reply)
+	return Count{int(reply.Messages), int(reply.Consumers)}, err
+}

@@ -1,0 +1,230 @@
+package queuebackend
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// maxTopologyCalls limits the channels of a Topology; more callers wait.
+	maxTopologyCalls = 64
+	// parallelChannels is how many channels share a job on many shards.
+	parallelChannels = 8
+	// abortGrace lets a cancelled call finish before the connection, which
+	// other calls share, is dropped to end it.
+	abortGrace = 250 * time.Millisecond
+)
+
+// Topology makes, counts and removes queues and exchanges in one vhost. It
+// connects on demand and is safe for concurrent use. The broker's refusals come
+// back as *wire.Error.
+type Topology struct {
+	dialer *broker.Dialer
+	vhost  string
+	calls  semaphore
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+
+	connecting semaphore
+	connection *broker.Connection
+}
+
+// Count is what a queue shows: ready messages, and consumers.
+type Count struct{ Messages, Consumers int }
+
+// NewTopology does not connect yet.
+func NewTopology(dialer *broker.Dialer, vhost string) *Topology {
+	t := &Topology{dialer: dialer, vhost: vhost, calls: make(semaphore, maxTopologyCalls), connecting: make(semaphore, 1)}
+	t.ctx, t.cancel = context.WithCancelCause(context.Background())
+	return t
+}
+
+// Close fails the calls in progress and all later ones.
+func (t *Topology) Close() {
+	t.cancel(ErrClosed)
+	_ = t.connecting.acquire(context.Background())
+	defer t.connecting.release()
+	if t.connection != nil {
+		t.connection.Shutdown()
+		t.connection = nil
+	}
+}
+
+// Do runs work on a channel of its own.
+func (t *Topology) Do(ctx context.Context, work func(*amqp.Channel) error) error {
+	if err := t.calls.acquire(ctx); err != nil {
+		return err
+	}
+	defer t.calls.release()
+	connection, err := t.connect(ctx)
+	if err != nil {
+		return err
+	}
+	return onChannel(ctx, connection, work)
+}
+
+func (t *Topology) connect(ctx context.Context) (*broker.Connection, error) {
+	ctx, cancel := either(ctx, t.ctx)
+	defer cancel()
+	if err := t.connecting.acquire(ctx); err != nil {
+		return nil, err
+	}
+	defer t.connecting.release()
+	if t.connection == nil || t.connection.IsClosed() {
+		connection, err := t.dialer.Connect(ctx, t.vhost, "topology")
+		if err != nil {
+			return nil, errors.Join(err, context.Cause(ctx))
+		}
+		t.connection = connection
+	}
+	return t.connection, nil
+}
+
+func onChannel(ctx context.Context, connection *broker.Connection, work func(*amqp.Channel) error) error {
+	finished := make(chan struct{})
+	defer close(finished)
+	defer context.AfterFunc(ctx, func() {
+		select {
+		case <-finished:
+		case <-time.After(abortGrace):
+			connection.Abort()
+		}
+	})()
+	channel, err := connection.Channel()
+	if err == nil {
+		err = work(channel)
+		_ = channel.Close()
+	}
+	if err != nil && ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return refusal(err)
+}
+
+// each runs step for 0 to n-1 on a few channels, and stops at the first error.
+func (t *Topology) each(ctx context.Context, n int, step func(channel *amqp.Channel, i int) error) error {
+	var (
+		next    atomic.Int64
+		failure atomic.Pointer[error]
+		workers sync.WaitGroup
+	)
+	work := func(channel *amqp.Channel) error {
+		for i := int(next.Add(1)) - 1; i < n && failure.Load() == nil; i = int(next.Add(1)) - 1 {
+			if err := errors.Join(step(channel, i), ctx.Err()); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	for range min(n, parallelChannels) {
+		workers.Go(func() {
+			if err := t.Do(ctx, work); err != nil {
+				failure.CompareAndSwap(nil, &err)
+			}
+		})
+	}
+	workers.Wait()
+	if err := failure.Load(); err != nil {
+		return markGone(*err)
+	}
+	return nil
+}
+
+// DeclareShards makes each shard's queue and the fanout exchange that feeds it.
+// The arguments are the app's; see ShardArguments. It can be repeated.
+func (t *Topology) DeclareShards(ctx context.Context, g routing.Generation, arguments wire.Table) error {
+	declare := func(omitted string) error {
+		return t.each(ctx, g.Shards, func(channel *amqp.Channel, shard int) error {
+			return declareShard(channel, g.ShardName(shard), shardArguments(arguments, g, shard).Without(omitted))
+		})
+	}
+	err := declare("")
+	if mentions(err, "invalid arg '"+consumerTimeoutArgument+"'") {
+		// A broker whose queues of this type never time out refuses the argument.
+		return declare(consumerTimeoutArgument)
+	}
+	return err
+}
+
+func declareShard(channel *amqp.Channel, name string, arguments wire.Table) error {
+	if _, err := channel.QueueDeclare(name, true, false, false, false, arguments.Decoded()); err != nil {
+		return err
+	}
+	if err := channel.ExchangeDeclare(name, amqp.ExchangeFanout, true, false, false, false, nil); err != nil {
+		return err
+	}
+	return channel.QueueBind(name, "", name, false, nil)
+}
+
+// DeleteExchanges removes the shards' exchanges, so that nothing more arrives.
+func (t *Topology) DeleteExchanges(ctx context.Context, g routing.Generation) error {
+	return t.each(ctx, g.Shards, func(channel *amqp.Channel, shard int) error {
+		return channel.ExchangeDelete(g.ShardName(shard), false, false)
+	})
+}
+
+// DeleteQueues removes the queues that exist, and says how many messages they held.
+func (t *Topology) DeleteQueues(ctx context.Context, names []string) (messages int, err error) {
+	return t.sum(ctx, names, func(channel *amqp.Channel, name string) (int, error) {
+		return channel.QueueDelete(name, false, false, false)
+	})
+}
+
+// Purge removes the queues' ready messages, and says how many there were.
+func (t *Topology) Purge(ctx context.Context, names []string) (int, error) {
+	return t.sum(ctx, names, func(channel *amqp.Channel, name string) (int, error) {
+		return channel.QueuePurge(name, false)
+	})
+}
+
+func (t *Topology) sum(ctx context.Context, names []string, step func(*amqp.Channel, string) (int, error)) (int, error) {
+	var total atomic.Int64
+	err := t.each(ctx, len(names), func(channel *amqp.Channel, i int) error {
+		n, err := step(channel, names[i])
+		total.Add(int64(n))
+		return err
+	})
+	return int(total.Load()), err
+}
+
+// Count asks each queue. It fails with backend.ErrGone when one is missing.
+func (t *Topology) Count(ctx context.Context, names []string) ([]Count, error) {
+	counts := make([]Count, len(names))
+	err := t.each(ctx, len(names), func(channel *amqp.Channel, i int) error {
+		queue, err := channel.QueueDeclarePassive(names[i], false, false, false, false, nil)
+		counts[i] = Count{queue.Messages, queue.Consumers}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return counts, nil
+}
+
+// HasExchangeType tries the type on a connection of its own, since some
+// brokers close the connection over one that they do not know.
+func (t *Topology) HasExchangeType(ctx context.Context, kind string) (bool, error) {
+	probe := NewTopology(t.dialer, t.vhost)
+	defer probe.Close()
+	name := routing.Prefix + "probe." + rand.Text()
+	err := probe.Do(ctx, func(channel *amqp.Channel) error {
+		if err := channel.ExchangeDeclare(name, kind, false, true, false, false, nil); err != nil {
+			return err
+		}
+		return channel.ExchangeDelete(name, false, false)
+	})
+	if mentions(err, "unknown exchange type") || mentions(err, "invalid exchange type") {
+		return false, nil
+	}
+	return err == nil, err
+}
