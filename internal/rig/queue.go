@@ -1,0 +1,51 @@
+package rig
+
+import (
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/status"
+)
+
+// DeclareQueue declares a durable queue, as an app would.
+func DeclareQueue(t T, connection *amqp.Connection, name string, arguments amqp.Table) {
+	t.Helper()
+	channel := Channel(t, connection)
+	_, err := channel.QueueDeclare(name, true, false, false, false, arguments)
+	Check(t, "declare "+name, err)
+	Check(t, "close a channel", channel.Close())
+}
+
+// Shards returns the newest generation of a queue as this sidecar sees it, or
+// nil while it knows of none.
+func (s *Sidecar) Shards(t T, queue string) []status.Shard {
+	t.Helper()
+	for _, q := range s.Status(t).Queues {
+		if q.Name == queue && len(q.Generations) > 0 {
+			return q.Generations[len(q.Generations)-1].Shards
+		}
+	}
+	return nil
+}
+
+// AwaitBalance waits until these sidecars, and no others, hold all shards of a
+// queue in equal parts. They must have equally many consumers.
+func AwaitBalance(t T, queue string, sidecars ...*Sidecar) {
+	t.Helper()
+	Eventually(t, "the shards of "+queue+" are spread evenly", func() bool {
+		shards := sidecars[0].Shards(t, queue)
+		held := map[string]int{}
+		for _, shard := range shards {
+			if shard.Role != status.RoleDraining {
+				held[shard.Holder]++
+			}
+		}
+		total := 0
+		for _, sidecar := range sidecars {
+			if held[sidecar.Name] < len(shards)/len(sidecars) {
+				return false
+			}
+			total += held[sidecar.Name]
+		}
+		return total > 0 && total == len(shards)
+	})
+}
