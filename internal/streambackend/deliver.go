@@ -1,0 +1,155 @@
+package streambackend
+
+import (
+	"bytes"
+	"context"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/streamwire"
+	"github.com/shardproxy/shardproxy/internal/wire"
+)
+
+const (
+	// One call of the sink takes at most this much, so that the account keeps up.
+	maxBatch      = 256
+	maxBatchBytes = 256 << 10
+	// minSeenStride is the least that the seen mark moves ahead of delivery.
+	minSeenStride = 64
+)
+
+func (r *reader) windowFull() bool { return r.ledger.unsettled >= r.source.generation.Prefetch }
+
+func (r *reader) inChunk() bool { return r.chunk.Offset < r.chunk.End() }
+
+// deliver hands over one batch, and wakes the reader again if there may be more.
+func (r *reader) deliver(ctx context.Context) error {
+	r.batch = r.batch[:0]
+	for size := 0; r.nextChunk(); {
+		// Compressed records can hold far more than their chunk was charged.
+		if r.windowFull() || r.chunk.WillInflate() && r.ledger.unsettled > 0 && !r.source.Account.HasRoom() {
+			r.wakeOnAck()
+			break
+		}
+		if len(r.batch) == maxBatch || size >= maxBatchBytes {
+			r.wake()
+			break
+		}
+		size += r.nextRecord()
+	}
+	if len(r.batch) == 0 {
+		return nil
+	}
+	defer clear(r.batch)
+	r.idleTicks = 0
+	if end := r.batch[len(r.batch)-1].ID + 1; end > r.bookmark.seen {
+		stride := uint64(max(r.source.generation.Prefetch, minSeenStride))
+		if err := r.bookmark.saveSeen(ctx, end+stride); err != nil {
+			return err
+		}
+	}
+	r.sink.Deliver(r.batch)
+	return nil
+}
+
+// nextChunk reports whether a record is at hand.
+func (r *reader) nextChunk() bool {
+	for !r.inChunk() {
+		r.dropChunk()
+		var ok bool
+		if r.chunk, ok = r.feed.take(); !ok {
+			return false
+		}
+		if gap := (span{r.ledger.next, r.chunk.First}); gap.to > gap.from && gap.to-gap.from >= r.gap.to-r.gap.from {
+			r.gap = gap
+		}
+	}
+	return true
+}
+
+func (r *reader) dropChunk() {
+	if held := r.chunk.Held(); held > 0 {
+		r.source.Account.Add(-held)
+	}
+	r.chunk = streamwire.Chunk{}
+}
+
+// nextRecord adds a record to the batch or passes over it, and returns its size.
+func (r *reader) nextRecord() int {
+	offset, held := r.chunk.Offset, r.chunk.Held()
+	record, err := r.chunk.Next()
+	if grown := r.chunk.Held() - held; grown != 0 {
+		r.source.Account.Add(grown)
+	}
+	if offset < r.ledger.next || r.ledger.ackedBefore(offset) {
+		r.ledger.pass(offset + 1)
+		return len(record)
+	}
+	d := backend.Delivery{ID: offset, Redelivered: offset < r.inherited}
+	if err == nil {
+		d.Message, err = r.decoder.Decode(record)
+	}
+	if err != nil {
+		d.Undecodable = err
+		d.Message = wire.Message{RoutingKey: r.bookmark.stream, Properties: bytes.Clone(wire.NoProperties), Body: bytes.Clone(record)}
+	} else if !r.source.wants(&d.Message) {
+		r.ledger.pass(offset + 1)
+		return len(record)
+	}
+	r.ledger.deliver(offset)
+	r.batch = append(r.batch, d)
+	return len(record)
+}
+
+// refill asks for more chunks, from a new feed if the last one broke.
+func (r *reader) refill(ctx context.Context) error {
+	state := r.feed.state()
+	if !state.broken {
+		ahead := uint64(r.source.generation.Prefetch)
+		if left := r.chunk.End() - r.chunk.Offset; left < ahead && !r.feed.askAhead(ahead-left) {
+			r.wakeOnRoom()
+		}
+		return nil
+	}
+	switch {
+	case r.inChunk() || state.chunks > 0:
+		return nil
+	case r.windowFull():
+		r.wakeOnAck()
+		return nil
+	case !r.source.Account.HasRoom():
+		r.wakeOnRoom()
+		return nil
+	}
+	old := r.feed
+	r.feed = newFeed(r.source.Account, r.wake, max(1, state.last.Size))
+	err := r.cancelFeed(old)
+	if err == nil {
+		r.feed.subscription, err = r.link.subscribe(ctx, streamwire.Request{
+			Stream: r.bookmark.stream, From: streamwire.FromOffset(r.ledger.next), Properties: r.source.properties(), Subscriber: r.feed,
+		})
+	}
+	return err
+}
+
+func (r *reader) endFeed() error {
+	r.dropChunk()
+	return r.cancelFeed(r.feed)
+}
+
+func (r *reader) cancelFeed(f *feed) error {
+	f.drop()
+	if f.subscription == nil || f.subscription == r.place {
+		return nil
+	}
+	return r.link.cancel(f.subscription)
+}
+
+func (r *reader) wakeOnRoom() {
+	if r.awaitingRoom.CompareAndSwap(false, true) {
+		r.source.pool.spawn(func() {
+			r.source.Account.Wait(r.untilClose.Done())
+			r.awaitingRoom.Store(false)
+			r.wake()
+		})
+	}
+}

@@ -1,0 +1,135 @@
+package streambackend
+
+import (
+	"encoding/binary"
+	"errors"
+	"slices"
+	"sort"
+)
+
+const ackedNoteVersion = 1
+
+// span is the offsets from from up to, but not including, to.
+type span struct{ from, to uint64 }
+
+// ledger knows which offsets of a partition are settled. It holds only the
+// unsettled ones, so a message that is never acked costs nothing more.
+type ledger struct {
+	// next is the first offset that was neither delivered nor passed over.
+	next uint64
+	// delivered is in order. Settled entries go when they are half of it.
+	delivered []entry
+	unsettled int
+	// ackedEnd is the offset after the highest that was acked.
+	ackedEnd uint64
+	// ahead is what earlier readers acked beyond next, in order.
+	ahead []span
+}
+
+type entry struct {
+	offset  uint64
+	settled bool
+}
+
+// ackedBefore reports whether an earlier reader acked the offset, which is not
+// below one that was asked about before.
+func (l *ledger) ackedBefore(offset uint64) bool {
+	for len(l.ahead) > 0 && l.ahead[0].to <= offset {
+		l.ahead = l.ahead[1:]
+	}
+	return len(l.ahead) > 0 && l.ahead[0].from <= offset
+}
+
+func (l *ledger) deliver(offset uint64) {
+	l.delivered = append(l.delivered, entry{offset: offset})
+	l.unsettled++
+	l.next = offset + 1
+}
+
+// pass settles all that was not delivered below the offset.
+func (l *ledger) pass(offset uint64) { l.next = max(l.next, offset) }
+
+func (l *ledger) ack(offsets []uint64) {
+	at := 0
+	for _, offset := range offsets {
+		if at >= len(l.delivered) || l.delivered[at].offset != offset {
+			at = sort.Search(len(l.delivered), func(i int) bool { return l.delivered[i].offset >= offset })
+		}
+		if at < len(l.delivered) && l.delivered[at] == (entry{offset: offset}) {
+			l.delivered[at].settled = true
+			l.unsettled--
+			l.ackedEnd = max(l.ackedEnd, offset+1)
+			at++
+		}
+	}
+	if l.unsettled <= len(l.delivered)/2 {
+		l.delivered = slices.DeleteFunc(l.delivered, func(e entry) bool { return e.settled })
+	}
+}
+
+// position is the first offset that is not settled.
+func (l *ledger) position() uint64 {
+	for _, e := range l.delivered {
+		if !e.settled {
+			return e.offset
+		}
+	}
+	return l.next
+}
+
+// beyondGap lists what is settled above the position.
+func (l *ledger) beyondGap() []span {
+	var spans []span
+	from := l.position()
+	add := func(s span) {
+		if s.from < s.to {
+			spans = append(spans, s)
+		}
+	}
+	for _, e := range l.delivered {
+		if !e.settled {
+			add(span{from, e.offset})
+			from = e.offset + 1
+		}
+	}
+	add(span{from, l.next})
+	for _, s := range l.ahead {
+		add(span{max(s.from, l.next), s.to})
+	}
+	return spans
+}
+
+// encodeAcked writes a version, the position, and for each span its distance
+// from the one before and its length.
+func encodeAcked(position uint64, spans []span) []byte {
+	note := binary.AppendUvarint([]byte{ackedNoteVersion}, position)
+	for _, s := range spans {
+		note = binary.AppendUvarint(binary.AppendUvarint(note, s.from-position), s.to-s.from)
+		position = s.to
+	}
+	return note
+}
+
+var errAckedNote = errors.New("the note of acked messages is malformed or from a newer version")
+
+func decodeAcked(note []byte) (position uint64, spans []span, err error) {
+	if len(note) == 0 || note[0] != ackedNoteVersion {
+		return 0, nil, errAckedNote
+	}
+	var bounds []uint64
+	for at, rest := uint64(0), note[1:]; len(rest) > 0; {
+		step, size := binary.Uvarint(rest)
+		if size <= 0 || at+step < at {
+			return 0, nil, errAckedNote
+		}
+		at, rest = at+step, rest[size:]
+		bounds = append(bounds, at)
+	}
+	if len(bounds)%2 == 0 {
+		return 0, nil, errAckedNote
+	}
+	for pair := range slices.Chunk(bounds[1:], 2) {
+		spans = append(spans, span{pair[0], pair[1]})
+	}
+	return bounds[0], spans, nil
+}

@@ -1,0 +1,208 @@
+package streambackend
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/streamwire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// A backlog is counted exactly as far as both limits reach.
+	maxCountedChunks = 2048
+	maxCountedBytes  = 1 << 20
+
+	parallelQueries = 8
+)
+
+// Position is where a group stands in one partition.
+type Position struct {
+	// First is the oldest offset, and End the one after the newest message.
+	First, End uint64
+	// Next is the first offset that is not acked. It is First for a new group,
+	// and below First when retention overtook the group.
+	Next  uint64
+	Saved bool
+	// Backlog counts the messages from Next to End. A large one includes the
+	// offsets that saved positions took.
+	Backlog uint64
+	// FirstTime and NextTime say when the oldest message and the one at Next
+	// were written. They are zero when there is no backlog.
+	FirstTime, NextTime time.Time
+}
+
+// Positions describes each partition, and writes nothing.
+func (c *Client) Positions(ctx context.Context, g routing.Generation, group string) ([]Position, error) {
+	positions := make([]Position, g.Shards)
+	err := c.eachBookmark(ctx, &g, group, func(ctx context.Context, shard int, b *bookmark) (err error) {
+		positions[shard], err = b.position(ctx)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return positions, nil
+}
+
+// Seek overwrites a group's positions. None of its readers may be active.
+// What the group was given before comes again as redelivered.
+func (c *Client) Seek(ctx context.Context, g routing.Generation, group string, to routing.Start, notes backend.Notes) error {
+	return c.eachBookmark(ctx, &g, group, func(ctx context.Context, _ int, b *bookmark) error {
+		first, end, err := b.bounds(ctx)
+		if err != nil {
+			return err
+		}
+		next, err := b.resolve(ctx, to, first, end)
+		if err != nil {
+			return err
+		}
+		// A note cannot hide anything from the end on, and a purge must work
+		// while an alarm blocks the notes.
+		if notes != nil && next < end {
+			if err := removeNote(ctx, notes, b.note); err != nil {
+				return err
+			}
+		}
+		b.storeSeen(max(b.seen, b.next))
+		b.storeNext(next)
+		return b.verifyNext(ctx)
+	})
+}
+
+func removeNote(ctx context.Context, notes backend.Notes, key string) error {
+	if note, err := notes.Load(ctx, key); err != nil || len(note) == 0 {
+		return err
+	}
+	return notes.Save(ctx, key, nil)
+}
+
+func (c *Client) eachBookmark(ctx context.Context, g *routing.Generation, group string, use func(context.Context, int, *bookmark) error) error {
+	tasks, ctx := errgroup.WithContext(ctx)
+	tasks.SetLimit(parallelQueries)
+	for shard := range g.Shards {
+		tasks.Go(func() error {
+			b, err := newBookmark(g, shard, group)
+			if err != nil {
+				return err
+			}
+			if b.link, err = c.queries.forStream(ctx, b.stream); err != nil {
+				return streamError(b.stream, err)
+			}
+			defer b.link.release()
+			if err = b.load(ctx); err == nil {
+				err = use(ctx, shard, &b)
+			}
+			return streamError(b.stream, err)
+		})
+	}
+	return tasks.Wait()
+}
+
+func (b *bookmark) position(ctx context.Context) (Position, error) {
+	stats, err := b.link.Stats(ctx, b.stream)
+	if err != nil {
+		return Position{}, err
+	}
+	first := uint64(max(0, stats.First))
+	p := Position{First: first, End: first, Next: first, Saved: b.saved}
+	if b.saved {
+		p.Next = b.next
+	}
+	last, found, err := b.link.peek(ctx, b.stream, streamwire.Last)
+	if !found {
+		return p, err
+	}
+	if p.End = last.End(); p.Next >= p.End {
+		return p, nil
+	}
+	oldest, _, err := b.link.peek(ctx, b.stream, streamwire.First)
+	if err != nil {
+		return p, err
+	}
+	p.FirstTime = oldest.Written
+	return p, b.count(ctx, &p)
+}
+
+// count fills in the backlog, of which there is some.
+func (b *bookmark) count(ctx context.Context, p *Position) error {
+	reached, chunks, size := max(p.Next, p.First), 0, 0
+	err := b.link.scan(ctx, b.stream, streamwire.FromOffset(reached), func(headers []streamwire.ChunkHeader) int {
+		for _, h := range headers {
+			if from, to := max(h.First, reached), min(h.End(), p.End); from < to {
+				if p.Backlog == 0 {
+					p.NextTime = h.Written
+				}
+				p.Backlog, reached = p.Backlog+to-from, to
+			}
+			chunks, size = chunks+1, size+h.Size
+		}
+		if reached >= p.End {
+			return 0
+		}
+		return min(chunks, maxCountedChunks-chunks, (maxCountedBytes-size)*chunks/max(1, size))
+	})
+	p.Backlog += p.End - reached
+	return err
+}
+
+// headerList is a subscriber that skips the data.
+type headerList struct {
+	mu      sync.Mutex
+	headers []streamwire.ChunkHeader
+}
+
+func (h *headerList) Offer(header streamwire.ChunkHeader) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.headers = append(h.headers, header)
+	return false
+}
+
+func (h *headerList) Receive(streamwire.Chunk) {}
+
+func (h *headerList) take() (headers []streamwire.ChunkHeader) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	headers, h.headers = h.headers, nil
+	return headers
+}
+
+// scan shows visit the headers of chunks that exist: one, and then as many
+// more as it asks for.
+func (l *link) scan(ctx context.Context, stream string, from streamwire.From, visit func([]streamwire.ChunkHeader) (more int)) error {
+	var list headerList
+	s, err := l.subscribe(ctx, streamwire.Request{Stream: stream, From: from, Subscriber: &list})
+	if err != nil {
+		return err
+	}
+	for {
+		if err = l.Sync(ctx); err != nil {
+			break
+		}
+		headers := list.take()
+		if len(headers) == 0 {
+			break
+		}
+		more := visit(headers)
+		if more <= 0 {
+			break
+		}
+		s.Credit(more)
+	}
+	return cmp.Or(err, l.cancel(s))
+}
+
+// peek returns the header of the first chunk from a place, if there is one.
+func (l *link) peek(ctx context.Context, stream string, from streamwire.From) (header streamwire.ChunkHeader, found bool, err error) {
+	err = l.scan(ctx, stream, from, func(headers []streamwire.ChunkHeader) int {
+		header, found = headers[0], true
+		return 0
+	})
+	return header, found && err == nil, err
+}

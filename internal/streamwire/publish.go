@@ -1,0 +1,113 @@
+package streamwire
+
+import (
+	"context"
+	"encoding/binary"
+)
+
+const (
+	// MaxRecord is the largest message that the broker can be set to accept,
+	// with room for its properties.
+	MaxRecord = 513 << 20
+
+	subEntryFlag = 0x80
+	// batchSize and batchRecords say when a batch is full.
+	batchSize    = 64 << 10
+	batchRecords = 4096
+)
+
+// Batch is the records of one publish frame. The broker drops a record whose
+// publishing id it has seen from the same name, so a batch that was sent must
+// not change. Its zero value is empty.
+type Batch struct {
+	// LastID is the highest publishing id in the batch.
+	LastID uint64
+
+	data     fields
+	records  int
+	filtered bool
+}
+
+// Reset empties the batch and keeps its memory.
+func (b *Batch) Reset() { *b = Batch{data: b.data[:0]} }
+
+// Size is the memory that the batch holds.
+func (b *Batch) Size() int { return cap(b.data) }
+
+// Takes reports whether a record of about that size belongs in this batch.
+// Only records with no filter value can share a sub-entry.
+func (b *Batch) Takes(size int, filter string) bool {
+	return b.records == 0 || b.records < batchRecords && len(b.data)+size <= batchSize && b.filtered == (filter != "")
+}
+
+// Add appends the record that encode appends. Ids must grow.
+func (b *Batch) Add(id uint64, filter string, encode func(dst []byte) []byte) {
+	b.LastID, b.filtered = id, filter != ""
+	b.records++
+	if b.filtered {
+		b.data = b.data.u64(id).text(filter)
+	}
+	start := len(b.data)
+	b.data = encode(b.data.u32(0))
+	binary.BigEndian.PutUint32(b.data[start:], uint32(len(b.data)-start-4))
+}
+
+func (b *Batch) appendFrame(out fields, publisher uint8) fields {
+	const countSize, idSize, subEntrySize = 1 + 4, 8, 1 + 2 + 4 + 4
+	size := len(b.data)
+	switch {
+	case b.filtered:
+		out = out.frameHeader(keyPublish, 2, countSize+size).u8(publisher).u32(uint32(b.records))
+	case b.records == 1:
+		out = out.frameHeader(keyPublish, 1, countSize+idSize+size).u8(publisher).u32(1).u64(b.LastID)
+	default:
+		out = out.frameHeader(keyPublish, 1, countSize+idSize+subEntrySize+size).u8(publisher).u32(1).u64(b.LastID)
+		out = out.u8(subEntryFlag).u16(uint16(b.records)).u32(uint32(size)).u32(uint32(size))
+	}
+	return append(out, b.data...)
+}
+
+// Publisher writes to one stream for as long as its connection lasts.
+type Publisher struct {
+	conn      *Conn
+	id        uint8
+	confirmed func(upTo uint64)
+}
+
+// DeclarePublisher starts a named publisher. The connection's goroutine calls
+// confirmed with the highest id that is stored. PreconditionFailed means that
+// the broker has a disk alarm.
+func (c *Conn) DeclarePublisher(ctx context.Context, name, stream string, confirmed func(upTo uint64)) (*Publisher, error) {
+	p := &Publisher{conn: c, confirmed: confirmed}
+	var err error
+	c.mu.Lock()
+	p.id, err = c.publishers.add(p)
+	c.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	if _, err := c.request(ctx, keyDeclarePublisher, fields{}.u8(p.id).text(name).text(stream)); err != nil {
+		c.abortUnlessRefused(err)
+		c.mu.Lock()
+		c.publishers.held[p.id] = nil
+		c.mu.Unlock()
+		return nil, err
+	}
+	return p, nil
+}
+
+// Publish copies the batch into the next write.
+func (p *Publisher) Publish(b *Batch) {
+	p.conn.enqueue(func(out fields) fields { return b.appendFrame(out, p.id) })
+}
+
+func (c *Conn) confirmed(p *parser) {
+	id, highest := p.number(1), uint64(0)
+	p.each(func() { highest = max(highest, p.number(8)) })
+	c.mu.Lock()
+	publisher := c.publishers.held[id]
+	c.mu.Unlock()
+	if publisher != nil && p.err == nil {
+		publisher.confirmed(highest)
+	}
+}

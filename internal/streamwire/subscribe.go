@@ -1,0 +1,173 @@
+package streamwire
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"time"
+)
+
+// MaxChunk limits the chunks that a subscriber can be handed.
+const MaxChunk = 1 << 30
+
+// From is a place at which a subscription starts. The broker starts with the
+// whole chunk that holds it, or with the nearest one.
+type From fields
+
+// The ends of a stream. Last is its last chunk of messages.
+var (
+	First = From(fields{}.u16(1))
+	Last  = From(fields{}.u16(2))
+	Next  = From(fields{}.u16(3))
+)
+
+// FromOffset starts at an offset.
+func FromOffset(offset uint64) From { return From(fields{}.u16(4).u64(offset)) }
+
+// FromTime starts at the first chunk that was written at or after t.
+func FromTime(t time.Time) From { return From(fields{}.u16(5).u64(uint64(max(0, t.UnixMilli())))) }
+
+// Subscriber is called from the connection's goroutine and must not block.
+type Subscriber interface {
+	// Offer announces a chunk, which uses one credit. Receive follows when it
+	// returns true, unless the connection ends; otherwise the data is skipped.
+	Offer(header ChunkHeader) bool
+	Receive(chunk Chunk)
+}
+
+// Subscription reads one stream.
+type Subscription struct {
+	conn       *Conn
+	id         uint8
+	subscriber Subscriber
+	turn       func(Turn)
+}
+
+// Turn tells a single active consumer whether it is the active one.
+type Turn struct {
+	Active      bool
+	conn        *Conn
+	correlation uint32
+}
+
+// Begin answers an active turn, which starts the deliveries.
+func (t Turn) Begin(from From) {
+	t.conn.send(keyConsumerUpdate|response, append(fields{}.u32(t.correlation).u16(uint16(codeOK)), from...))
+}
+
+// Request describes a subscription. It starts with one credit.
+type Request struct {
+	Stream     string
+	From       From
+	Properties map[string]string
+	Subscriber Subscriber
+	// Turn is called like a Subscriber, and only for a single active consumer.
+	Turn func(Turn)
+}
+
+// Subscribe starts a subscription, whose calls may come before it returns.
+func (c *Conn) Subscribe(ctx context.Context, r Request) (*Subscription, error) {
+	s := &Subscription{conn: c, subscriber: r.Subscriber, turn: r.Turn}
+	var err error
+	c.mu.Lock()
+	s.id, err = c.subscriptions.add(s)
+	c.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	// With more, the broker would pause whenever half of them were used.
+	const credit = 1
+	content := append(fields{}.u8(s.id).text(r.Stream), r.From...).u16(credit).table(r.Properties)
+	if _, err := c.request(ctx, keySubscribe, content); err != nil {
+		c.abortUnlessRefused(err)
+		s.forget()
+		return nil, err
+	}
+	return s, nil
+}
+
+// abortUnlessRefused ends the connection when a request may yet take effect.
+func (c *Conn) abortUnlessRefused(err error) {
+	if _, refused := errors.AsType[Code](err); !refused {
+		c.Abort(err)
+	}
+}
+
+// Credit lets the broker send that many more chunks.
+func (s *Subscription) Credit(chunks int) {
+	s.conn.send(keyCredit, fields{}.u8(s.id).u16(uint16(chunks)))
+}
+
+// Cancel ends the subscription, or failing that, the connection.
+func (s *Subscription) Cancel(ctx context.Context) error {
+	defer s.forget()
+	_, err := s.conn.request(ctx, keyUnsubscribe, fields{}.u8(s.id))
+	if err != nil {
+		s.conn.Abort(err)
+	}
+	return err
+}
+
+func (s *Subscription) forget() {
+	s.conn.mu.Lock()
+	defer s.conn.mu.Unlock()
+	s.conn.subscriptions.held[s.id] = nil
+}
+
+func (c *Conn) subscription(id uint64) *Subscription {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.subscriptions.held[id]
+}
+
+func (c *Conn) consumerUpdate(p *parser) {
+	turn := Turn{conn: c, correlation: uint32(p.number(4))}
+	s := c.subscription(p.number(1))
+	turn.Active = p.number(1) == 1
+	if s != nil && s.turn != nil {
+		s.turn(turn)
+	}
+	if s == nil || !turn.Active {
+		// The broker closes a connection that leaves one unanswered.
+		turn.Begin(Next)
+	}
+}
+
+func (c *Conn) readChunk(in *bufio.Reader, size int) error {
+	const headerSize = 1 + 48
+	raw, err := in.Peek(headerSize)
+	if err != nil {
+		return err
+	}
+	p := parser{data: raw}
+	s := c.subscription(p.number(1))
+	p.take(1 + 1 + 2) // version, type, entries
+	header := ChunkHeader{Records: p.number(4), Written: time.UnixMilli(int64(p.number(8)))}
+	p.take(8) // epoch
+	header.First = p.number(8)
+	checksum := uint32(p.number(4))
+	header.Size = int(p.number(4))
+	_, _ = in.Discard(headerSize)
+	if header.Size != size-headerSize {
+		return errMalformed
+	}
+	if s == nil || !s.subscriber.Offer(header) {
+		_, err = in.Discard(header.Size)
+		return err
+	}
+	if header.Size > MaxChunk {
+		return fmt.Errorf("a chunk of %d bytes is over the limit of %d", header.Size, MaxChunk)
+	}
+	data := make([]byte, header.Size)
+	if _, err := io.ReadFull(in, data); err != nil {
+		return err
+	}
+	if crc32.ChecksumIEEE(data) != checksum {
+		return fmt.Errorf("the chunk at offset %d fails its checksum", header.First)
+	}
+	s.subscriber.Receive(NewChunk(header, data))
+	return nil
+}
