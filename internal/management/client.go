@@ -1,0 +1,77 @@
+// Package management asks RabbitMQ's management API for what AMQP cannot tell.
+// It reads only definitions, never the statistics, which lag by seconds.
+package management
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"time"
+
+	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
+
+	"github.com/shardproxy/shardproxy/internal/config"
+)
+
+const (
+	requestTimeout = 10 * time.Second
+	maxResponse    = 64 << 20
+)
+
+// Client is safe for concurrent use, and keeps no connection open.
+type Client struct{ cfg *config.Config }
+
+// New returns nil when no management URL is configured.
+func New(cfg *config.Config) *Client {
+	if cfg.Management == "" {
+		return nil
+	}
+	return &Client{cfg}
+}
+
+// transport gives rabbit-hole's requests a context, current TLS settings and a
+// limit on the answer.
+type transport struct {
+	ctx context.Context
+	cfg *config.Config
+}
+
+func (t transport) RoundTrip(request *http.Request) (*http.Response, error) {
+	once := &http.Transport{DisableKeepAlives: true}
+	if request.URL.Scheme == "https" {
+		var err error
+		if once.TLSClientConfig, err = t.cfg.BrokerTLS(request.URL.Hostname()); err != nil {
+			return nil, err
+		}
+	}
+	response, err := once.RoundTrip(request.WithContext(t.ctx))
+	if err == nil {
+		response.Body = http.MaxBytesReader(nil, response.Body, maxResponse)
+	}
+	return response, err
+}
+
+// ask makes one request; what completes "reading ..." in its error.
+func ask[T any](ctx context.Context, c *Client, what string, request func(*rabbithole.Client) (T, error)) (answer T, err error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	api, err := rabbithole.NewTLSClient(c.cfg.Management, c.cfg.ManagementUser, c.cfg.ManagementPassword(), transport{ctx, c.cfg})
+	if err == nil {
+		answer, err = request(api)
+	}
+	if err != nil {
+		err = fmt.Errorf("reading %s from %s as user %q: %w", what, c.cfg.Management, c.cfg.ManagementUser, err)
+	}
+	return answer, err
+}
+
+// notFound is true only for the API's own answer: a 404 from a wrong URL says
+// nothing about a queue.
+func notFound(err error) bool {
+	response, _ := errors.AsType[rabbithole.ErrorResponse](err)
+	return response.StatusCode == http.StatusNotFound && response.Message == "Object Not Found"
+}
+
+func withoutStatistics() url.Values { return url.Values{"disable_stats": {"true"}} }

@@ -1,0 +1,136 @@
+package management
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/dlclark/regexp2"
+	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
+)
+
+// Kinds of target.
+const (
+	classic  = "classic"
+	quorum   = "quorum"
+	stream   = "stream"
+	exchange = "exchange"
+)
+
+// matchTimeout stops a pattern that backtracks without end.
+const matchTimeout = time.Second
+
+// Policy is one of the broker's policies.
+type Policy struct {
+	Name, Pattern string
+	// ApplyTo is all, exchanges, queues, classic_queues, quorum_queues or streams.
+	ApplyTo    string
+	Priority   int
+	Definition map[string]any
+	// Operator marks an operator policy.
+	Operator bool
+}
+
+// Policies lists a vhost's policies and operator policies, highest priority first.
+func (c *Client) Policies(ctx context.Context, vhost string) ([]Policy, error) {
+	return ask(ctx, c, fmt.Sprintf("the policies of vhost %q", vhost), func(api *rabbithole.Client) ([]Policy, error) {
+		ordinary, err := api.ListPoliciesIn(vhost)
+		if err != nil {
+			return nil, err
+		}
+		operator, err := api.ListOperatorPoliciesIn(vhost)
+		if err != nil {
+			return nil, err
+		}
+		var policies []Policy
+		for _, p := range ordinary {
+			policies = append(policies, Policy{p.Name, p.Pattern, p.ApplyTo, p.Priority, p.Definition, false})
+		}
+		for _, p := range operator {
+			policies = append(policies, Policy{p.Name, p.Pattern, p.ApplyTo, p.Priority, p.Definition, true})
+		}
+		slices.SortStableFunc(policies, func(a, b Policy) int { return cmp.Compare(b.Priority, a.Priority) })
+		return policies, nil
+	})
+}
+
+// PluginPolicy returns the policy that makes the sharding plugin shard the
+// exchange, or nil. One that a higher priority hides is not in force.
+func (c *Client) PluginPolicy(ctx context.Context, vhost, name string) (*Policy, error) {
+	policies, err := c.Policies(ctx, vhost)
+	if err != nil {
+		return nil, err
+	}
+	policy, err := target{name: name, kind: exchange}.inForce(policies, false)
+	if policy == nil || policy.Definition["shards-per-node"] == nil {
+		return nil, err
+	}
+	return policy, nil
+}
+
+var applyTo = map[string][]string{
+	classic:  {"all", "queues", "classic_queues"},
+	quorum:   {"all", "queues", "quorum_queues"},
+	stream:   {"all", "queues", "streams"},
+	exchange: {"all", "exchanges"},
+}
+
+// unsupported lists the keys that make the broker skip a whole policy for a
+// type of queue.
+var unsupported = func() map[string][]string {
+	ofStreams := []string{"max-age", "stream-max-segment-size-bytes", "initial-cluster-size"}
+	ofQuorum := []string{"delivery-limit", "dead-letter-strategy", "max-in-memory-length", "max-in-memory-bytes", "target-group-size"}
+	ofClassic := []string{"max-priority", "queue-mode", "queue-master-locator", "ha-mode", "ha-params", "ha-sync-mode",
+		"ha-promote-on-shutdown", "ha-promote-on-failure"}
+	ofQueues := []string{"expires", "message-ttl", "dead-letter-exchange", "dead-letter-routing-key", "max-length", "overflow"}
+	return map[string][]string{
+		classic: slices.Concat(ofStreams, ofQuorum),
+		quorum:  slices.Concat(ofStreams, ofClassic),
+		stream:  slices.Concat(ofQueues, ofQuorum, ofClassic),
+	}
+}()
+
+// Matches reports whether the policy fits a name, whatever its priority. The
+// kind is classic, quorum, stream or exchange.
+func (p *Policy) Matches(name, kind string) (bool, error) {
+	hasKey := func(key string) bool { return p.Definition[key] != nil }
+	if !slices.Contains(applyTo[kind], p.ApplyTo) || slices.ContainsFunc(unsupported[kind], hasKey) {
+		return false, nil
+	}
+	// The broker's patterns often look ahead, as in ^(?!amq\.), which Go's cannot.
+	pattern, err := regexp2.Compile(p.Pattern, regexp2.RE2)
+	matches := false
+	if err == nil {
+		pattern.MatchTimeout = matchTimeout
+		matches, err = pattern.MatchString(name)
+	}
+	if err != nil {
+		return false, fmt.Errorf("the pattern of broker policy %q: %w", p.Name, err)
+	}
+	return matches, nil
+}
+
+// target is something that policies apply to.
+type target struct {
+	name, kind string
+	// reported is the policy that the broker named, which settles a tie.
+	reported string
+}
+
+// inForce picks the ordinary or the operator policy from a sorted list.
+func (t target) inForce(policies []Policy, operator bool) (*Policy, error) {
+	candidates := slices.DeleteFunc(slices.Clone(policies), func(p Policy) bool { return p.Operator != operator })
+	if i := slices.IndexFunc(candidates, func(p Policy) bool { return !operator && p.Name == t.reported }); i >= 0 {
+		return &candidates[i], nil
+	}
+	for _, policy := range candidates {
+		if matches, err := policy.Matches(t.name, t.kind); err != nil {
+			return nil, err
+		} else if matches {
+			return &policy, nil
+		}
+	}
+	return nil, nil
+}
