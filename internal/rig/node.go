@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -136,7 +137,13 @@ func (n *Node) Thaw(t T) {
 // CPU is the processor time used since the last boot. It needs Linux.
 func (n *Node) CPU(t T) time.Duration {
 	t.Helper()
-	return cpuTime(t, n.Tool(t, "cat", "/proc/"+strconv.Itoa(n.Pid(t))+"/stat"))
+	// Read on the node's host, because a container has process ids of its own.
+	const tick = 10 * time.Millisecond
+	ticks := n.Tool(t, "cut", "-d", " ", "-f", "14,15", "/proc/"+strconv.Itoa(n.Pid(t))+"/stat")
+	var user, system time.Duration
+	_, err := fmt.Sscan(ticks, &user, &system)
+	Check(t, "read processor time", err)
+	return (user + system) * tick
 }
 
 // Tool runs a program, such as rabbitmq-plugins, aimed at this node.

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -21,8 +23,6 @@ const (
 	portPairs    = 4500
 	portAttempts = 200
 
-	// clockTick is the unit of times in /proc.
-	clockTick = 10 * time.Millisecond
 	// logTailLines is how much of a log a failed test prints.
 	logTailLines = 120
 )
@@ -166,34 +166,22 @@ func (p *Process) endsWithin(limit time.Duration) bool {
 // CPU is the processor time used so far. It needs Linux.
 func (p *Process) CPU(t T) time.Duration {
 	t.Helper()
-	return cpuTime(t, p.procFile(t, "stat"))
+	// This is clock_getcpuclockid(3), far finer than the ticks in /proc.
+	var used unix.Timespec
+	Check(t, "read processor time", unix.ClockGettime(int32(^p.Pid()<<3|2), &used))
+	return time.Duration(used.Nano())
 }
 
 // Memory is the resident size in bytes, now and at its peak. It needs Linux.
 func (p *Process) Memory(t T) (now, peak int64) {
 	t.Helper()
-	for line := range strings.Lines(p.procFile(t, "status")) {
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Pid()))
+	Check(t, "read the state of "+p.cmd.Path, err)
+	for line := range strings.Lines(string(text)) {
 		_, _ = fmt.Sscanf(line, "VmRSS: %d", &now)
 		_, _ = fmt.Sscanf(line, "VmHWM: %d", &peak)
 	}
 	return now << 10, peak << 10
-}
-
-func (p *Process) procFile(t T, name string) string {
-	t.Helper()
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", p.Pid(), name))
-	Check(t, "read the state of "+p.cmd.Path, err)
-	return string(text)
-}
-
-// cpuTime adds user and system time from the text of /proc/PID/stat.
-func cpuTime(t T, stat string) time.Duration {
-	t.Helper()
-	fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])
-	var user, system time.Duration
-	_, err := fmt.Sscan(fields[11]+" "+fields[12], &user, &system)
-	Check(t, "read processor time", err)
-	return (user + system) * clockTick
 }
 
 // logFile collects the output of a process over its restarts.
