@@ -97,7 +97,7 @@ func (r *reader) answerFindEnd() {
 
 func (m *marker) step() (searching bool) {
 	m.mu.Lock()
-	now, unsettled := m.search, m.window.unsettled
+	now := m.search
 	if now.sealed {
 		m.search.nonce = ""
 	}
@@ -112,7 +112,7 @@ func (m *marker) step() (searching bool) {
 	case m.source.Publisher.Blocked():
 		m.report(blockedByAlarm)
 	case m.pending != nil, now.nonce == m.nonce && time.Since(m.sentAt) < markRepeat:
-	case m.source.Generation.Backend != routing.Plain && unsettled >= m.source.Generation.Prefetch:
+	case m.source.Generation.Backend != routing.Plain && m.windowIsFull():
 		m.report("")
 	default:
 		m.probe(now)

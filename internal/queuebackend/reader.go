@@ -16,6 +16,9 @@ import (
 const (
 	// closeLimit bounds the end of a reader. Past it the connection is dropped.
 	closeLimit = 10 * time.Second
+	// ackGrace is how long a fenced queue gets to apply the last acks.
+	ackGrace = 500 * time.Millisecond
+	ackPoll  = 5 * time.Millisecond
 
 	readerTag = "shardproxy"
 	spareTag  = "shardproxy-flush"
@@ -50,12 +53,12 @@ type reader struct {
 	marks   []uint64
 	reached bool
 
-	mu      sync.Mutex
-	channel *amqpconn.Channel
-	window  window
-	settles []wire.Settle
-	settled bool
-	search  search
+	mu        sync.Mutex
+	channel   *amqpconn.Channel
+	window    window
+	settles   []wire.Settle
+	settledAt time.Time
+	search    search
 }
 
 func newReader(s *source, l *link, shard int, turn *turn, sink backend.Sink) *reader {
@@ -82,7 +85,7 @@ func (r *reader) Reject(id uint64) {
 func (r *reader) send(settles []wire.Settle) {
 	r.settles = settles
 	if len(settles) > 0 && r.ctx.Err() == nil {
-		r.settled = true
+		r.settledAt = time.Now()
 		r.channel.Settle(settles)
 	}
 }
@@ -135,7 +138,9 @@ func (r *reader) hold() error {
 	select {
 	case <-r.link.ready:
 	case <-r.ctx.Done():
-		return context.Cause(r.ctx)
+	}
+	if err := context.Cause(r.ctx); err != nil {
+		return err
 	}
 	if r.source.Fenced {
 		return r.readFenced()
@@ -178,23 +183,34 @@ func (r *reader) release() error {
 	return reason
 }
 
-// flushAcks waits for a request that passes through a quorum queue's log.
-// Without one, the broker's channel forgets the acks that it still buffers.
+// flushAcks waits for the acks that the broker's channel buffers for a busy
+// quorum queue, and would forget on closing. It never cancels the reader: that
+// promotes a standby past the unacked messages, and reorders those in flight.
 func (r *reader) flushAcks() {
 	r.mu.Lock()
-	settled := r.settled
+	settledAt := r.settledAt
 	r.mu.Unlock()
 	switch {
-	case !settled:
+	case settledAt.IsZero():
 	case r.source.Fenced:
-		// Here a spare consumer would be given messages, and hand them back
-		// out of order. The fence keeps successors away meanwhile.
-		_ = r.channel.Call(&wire.BasicCancel{Tag: readerTag}, wire.BasicCancelOKID)
+		// A spare consumer would get messages here, and return them out of order.
+		// A window that is full again proves the acks; else only time is left.
+		for !r.windowIsFull() && time.Since(settledAt) < ackGrace {
+			if sleep(r.link.ctx, ackPoll) != nil {
+				return
+			}
+		}
 	case r.source.Generation.Backend == routing.Quorum:
-		// Cancelling the reader would promote a standby past its unacked messages.
+		// These pass through the queue's log, behind the acks.
 		_ = r.channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: spareTag}, wire.BasicConsumeOKID)
 		_ = r.channel.Call(&wire.BasicCancel{Tag: spareTag}, wire.BasicCancelOKID)
 	}
+}
+
+func (r *reader) windowIsFull() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.window.unsettled >= r.source.Generation.Prefetch
 }
 
 // tell calls the sink, after Subscribed if that is still due. A reader that is

@@ -1,0 +1,106 @@
+package queuebackend
+
+import (
+	"context"
+	"errors"
+	"math"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+func TestShardsFromDeclareToDelete(t *testing.T) {
+	var mixed wire.Table
+	for name, value := range map[string]wire.Value{
+		"x-expires": wire.Long(1), "x-queue-type": wire.String("stream"), "x-max-age": wire.String("1D"),
+		"x-stream-max-segment-size-bytes": wire.Long(1 << 20), "x-initial-cluster-size": wire.Long(1),
+		"x-max-priority": wire.Long(3), "x-queue-mode": wire.String("lazy"), "x-queue-version": wire.Long(2),
+		"x-dead-letter-strategy": wire.String("at-most-once"), "x-quorum-initial-group-size": wire.Long(1),
+		"x-max-in-memory-length": wire.Long(0), "x-queue-leader-locator": wire.String("balanced"), "x-max-length": wire.Long(1000),
+	} {
+		mixed = mixed.Append(name, value)
+	}
+	bothTypes(t, func(t *testing.T, kind routing.Backend) {
+		b := newBed(t, generation(kind, 10, 1), mixed)
+		ctx, names := t.Context(), b.g.ShardNames()
+		b.fill(9, 0, 3, nil)
+		rig.Check(t, "declare again", b.topology.DeclareShards(ctx, b.g, mixed))
+		var refused *wire.Error
+		if err := b.topology.DeclareShards(ctx, b.g, nil); !errors.As(err, &refused) || refused.Code != wire.PreconditionFailed {
+			t.Errorf("with other arguments: %v", err)
+		}
+		if counts, err := b.topology.Count(ctx, names); !slices.Equal(counts, append(make([]Count, 9), Count{Messages: 3})) {
+			t.Errorf("counted %v, %v", counts, err)
+		}
+		if n, err := b.topology.Purge(ctx, names); n != 3 || err != nil {
+			t.Errorf("purged %d, %v", n, err)
+		}
+		b.fill(0, 0, 2, nil)
+		for _, want := range []int{2, 0} {
+			rig.Check(t, "delete exchanges", b.topology.DeleteExchanges(ctx, b.g))
+			if n, err := b.topology.DeleteQueues(ctx, names); n != want || err != nil {
+				t.Errorf("deleted %d, %v", n, err)
+			}
+		}
+		if _, err := b.topology.Count(ctx, names); !errors.Is(err, backend.ErrGone) || !wire.HasCode(err, wire.NotFound) {
+			t.Errorf("after the delete: %v", err)
+		}
+	})
+}
+
+func TestHasExchangeType(t *testing.T) {
+	t.Parallel()
+	b := emptyBed(t, rig.Shared(t), routing.Generation{})
+	for kind, want := range map[string]bool{"topic": true, "x-no-such-type": false} {
+		if got, err := b.topology.HasExchangeType(t.Context(), kind); got != want || err != nil {
+			t.Errorf("%s: %v, %v", kind, got, err)
+		}
+	}
+}
+
+func TestTopologyGivesUpWithItsContextAndRecovers(t *testing.T) {
+	t.Parallel()
+	b := emptyBed(t, rig.Shared(t), generation(routing.Classic, 2, 1))
+	dialer, relay := b.relayedDialer()
+	dialer.Heartbeat = time.Hour
+	topology := NewTopology(dialer, b.vhost.Name)
+	defer topology.Close()
+	for _, stage := range []string{"connecting", "connected"} {
+		relay.Silence()
+		brief, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+		if err := topology.DeclareShards(brief, b.g, nil); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("%s: %v", stage, err)
+		}
+		cancel()
+		relay.Heal()
+		rig.Check(t, "declare", topology.DeclareShards(t.Context(), b.g, nil))
+	}
+}
+
+func TestLengthLimitsAreSharedByWeight(t *testing.T) {
+	g := generation(routing.Classic, 3, 1)
+	g.Weights = []int{2, 1, 1}
+	for limit, want := range map[int64][]int64{
+		1000: {500, 250, 250}, 5: {3, 2, 2}, 0: {1, 1, 1}, math.MaxInt64: {1 << 62, 1 << 61, 1 << 61},
+	} {
+		for _, name := range []string{"x-max-length", "x-max-length-bytes"} {
+			for shard := range want {
+				if got, _ := shardArguments(wire.Table{}.Append(name, wire.Long(limit)), g, shard).Integer(name); got != want[shard] {
+					t.Errorf("%s %d gives shard %d %d, want %d", name, limit, shard, got, want[shard])
+				}
+			}
+		}
+	}
+}
+
+func TestQueueOnAStoppedNodeIsNotGone(t *testing.T) {
+	down := wire.Errorf(wire.NotFound, "home node 'rabbit@b' of durable queue 'q' in vhost '/' is down or inaccessible")
+	if errors.Is(markGone(down), backend.ErrGone) {
+		t.Error("its messages would be given up")
+	}
+}
