@@ -1,11 +1,15 @@
 package status
 
+import "time"
+
 // Format is the version of Pool's JSON. Fields may be added within a version.
 const Format = 1
 
 // Pool is the whole pool in one picture: the document at /status.json.
 type Pool struct {
-	Format   int           `json:"format"`
+	Format int `json:"format"`
+	// Time is when the reports were gathered, for working out rates. Merge leaves it unset.
+	Time     time.Time     `json:"time,omitzero"`
 	Members  []Member      `json:"members"`
 	Queues   []Queue       `json:"queues"`
 	Problems []PoolProblem `json:"problems"`
