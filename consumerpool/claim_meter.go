@@ -14,10 +14,10 @@ const (
 	// meterLinger is how long a shard's figure outlasts its last observation.
 	meterLinger = time.Minute
 	// A figure is replaced when the rate is off by more than this factor plus meterNoise messages a second.
-	meterDrift = 1.3
+	meterDrift = 1.4
 	meterNoise = 10
 	// meterSteps is the number of possible figures in each doubling.
-	meterSteps = 4
+	meterSteps = 8
 )
 
 // LoadMeter turns one unit's counts of settled messages into loads that seldom change. The zero value is ready
