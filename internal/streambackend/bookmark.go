@@ -79,27 +79,34 @@ func (b *bookmark) storeSeen(seen uint64) {
 }
 
 // verify returns once the number and all stores before it would survive the
-// loss of the leader. Stats.Last is then above every message written before.
-func (b *bookmark) verify(ctx context.Context, name string, want uint64) (streamwire.Stats, error) {
+// loss of the leader.
+func (b *bookmark) verify(ctx context.Context, name string, want uint64) error {
 	got, found, err := b.link.QueryOffset(ctx, name, b.stream)
 	if err != nil {
-		return streamwire.Stats{}, err
+		return err
 	}
 	if !found || got != want {
-		return streamwire.Stats{}, errNotStored
+		return errNotStored
 	}
-	return b.committed(ctx)
+	_, err = b.committed(ctx)
+	return err
 }
 
-func (b *bookmark) verifyNext(ctx context.Context) error {
-	_, err := b.verify(ctx, b.name, b.next-1)
-	return err
+// saveNext stores only when it must, since each store adds a chunk and an app
+// that polls closes readers all the time. Retention may have erased the number.
+func (b *bookmark) saveNext(ctx context.Context, next uint64) error {
+	if next == b.next {
+		if err := b.verify(ctx, b.name, next-1); !errors.Is(err, errNotStored) {
+			return err
+		}
+	}
+	b.storeNext(next)
+	return b.verify(ctx, b.name, next-1)
 }
 
 func (b *bookmark) saveSeen(ctx context.Context, seen uint64) error {
 	b.storeSeen(seen)
-	_, err := b.verify(ctx, b.name+seenSuffix, seenBias+seen)
-	return err
+	return b.verify(ctx, b.name+seenSuffix, seenBias+seen)
 }
 
 // committed waits until what the stream holds now can be read.
@@ -124,6 +131,11 @@ func (b *bookmark) bounds(ctx context.Context) (first, end uint64, err error) {
 	if _, _, err := b.link.QueryOffset(ctx, name, b.stream); err != nil {
 		return 0, 0, err
 	}
+	return b.roughBounds(ctx)
+}
+
+// roughBounds writes nothing, so its end may lie before the last chunk's messages.
+func (b *bookmark) roughBounds(ctx context.Context) (first, end uint64, err error) {
 	stats, err := b.committed(ctx)
 	return uint64(max(0, stats.First)), uint64(max(0, stats.Last)), err
 }

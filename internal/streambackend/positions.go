@@ -70,8 +70,7 @@ func (c *Client) Seek(ctx context.Context, g routing.Generation, group string, t
 			}
 		}
 		b.storeSeen(max(b.seen, b.next))
-		b.storeNext(next)
-		return b.verifyNext(ctx)
+		return b.saveNext(ctx, next)
 	})
 }
 

@@ -70,21 +70,17 @@ func (r *reader) run() (err error) {
 	// When leaving fails, the connection ends, which has the same effect.
 	defer func() { _ = r.leave() }()
 
-	turn, err := r.awaitTurn(r.untilClose)
-	if err != nil {
+	if err := r.awaitTurn(r.untilClose); err != nil {
 		return err
 	}
+	defer r.stale.Store(true)
 	ctx := r.source.pool.ctx
 	if err := r.activate(ctx); err != nil {
-		turn.Begin(streamwire.Next)
-		r.stale.Store(true)
 		return err
 	}
-	turn.Begin(streamwire.FromOffset(r.ledger.next))
+	r.place.Begin(streamwire.FromOffset(r.ledger.next))
 	r.sink.Deliver(nil)
-	err = r.read(ctx)
-	r.stale.Store(true)
-	return err
+	return r.read(ctx)
 }
 
 // leave ends the reader's subscriptions and frees what it holds.
@@ -103,7 +99,10 @@ func (r *reader) activate(ctx context.Context) error {
 	if err := b.load(ctx); err != nil {
 		return err
 	}
-	first, end, err := b.bounds(ctx)
+	first, end, err := b.roughBounds(ctx)
+	if err == nil && (!b.saved || max(b.next, b.seen) > end) {
+		first, end, err = b.bounds(ctx)
+	}
 	if err != nil {
 		return err
 	}
@@ -234,7 +233,8 @@ func (r *reader) handOver(ctx context.Context, firstUnseen uint64) error {
 		// One that stays says nothing above the position.
 		_ = r.saveNote(ctx, nil)
 	}
-	b.storeSeen(seen)
-	b.storeNext(position)
-	return cmp.Or(b.verifyNext(ctx), noteErr)
+	if seen != b.seen {
+		b.storeSeen(seen)
+	}
+	return cmp.Or(b.saveNext(ctx, position), noteErr)
 }

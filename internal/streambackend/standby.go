@@ -16,23 +16,23 @@ const (
 )
 
 // join queues up as a single active consumer.
-func (r *reader) join(ctx context.Context) (<-chan streamwire.Turn, error) {
+func (r *reader) join(ctx context.Context) (<-chan struct{}, error) {
 	properties := r.source.properties()
 	properties["single-active-consumer"], properties["name"] = "true", r.bookmark.name
-	turns, promoted := make(chan streamwire.Turn, 1), false
+	turns, promoted := make(chan struct{}, 1), false
 	r.feed = newFeed(r.source.Account, r.wake, 0)
 	var err error
 	r.place, err = r.link.subscribe(ctx, streamwire.Request{
 		Stream: r.bookmark.stream, From: streamwire.Next, Properties: properties, Subscriber: r.feed,
-		Turn: func(turn streamwire.Turn) {
+		Turn: func(active bool) {
 			switch {
 			case promoted:
 				// Whichever way a second turn goes, another reader may have been active.
 				r.stale.Store(true)
 				r.wake()
-			case turn.Active:
+			case active:
 				promoted = true
-				turns <- turn
+				turns <- struct{}{}
 			}
 		},
 	})
@@ -47,17 +47,17 @@ func (r *reader) join(ctx context.Context) (<-chan streamwire.Turn, error) {
 // telling it, and then nobody reads. Such a consumer cannot know, so every
 // standby leaves and returns when a backlog stands still. That makes the broker
 // choose again if it was at fault, and never touches a reader that is active.
-func (r *reader) awaitTurn(ctx context.Context) (streamwire.Turn, error) {
+func (r *reader) awaitTurn(ctx context.Context) error {
 	turns, err := r.join(ctx)
 	if err != nil {
-		return streamwire.Turn{}, err
+		return err
 	}
 	r.sink.Subscribed()
 	watch := watchdog{lastChunk: -1}
 	for err == nil {
 		select {
-		case turn := <-turns:
-			return turn, nil
+		case <-turns:
+			return nil
 		case <-r.link.Done():
 			err = r.link.Err()
 		case <-ctx.Done():
@@ -72,7 +72,7 @@ func (r *reader) awaitTurn(ctx context.Context) (streamwire.Turn, error) {
 			}
 		}
 	}
-	return streamwire.Turn{}, err
+	return err
 }
 
 // watchdog times how long a backlog has stood at one position.

@@ -17,7 +17,7 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// DefaultMaxAge is the retention of a stream that has neither an age nor a size.
+// DefaultMaxAge is the retention of a stream that names none.
 const DefaultMaxAge = 7 * 24 * time.Hour
 
 // Declare makes the generation's super stream, or finishes making it. One that
@@ -75,12 +75,7 @@ func declare(channel *amqp.Channel, g routing.Generation) error {
 
 func streamArguments(s routing.StreamSettings) amqp.Table {
 	arguments := amqp.Table{"x-queue-type": "stream", "x-queue-leader-locator": cmp.Or(s.LeaderLocator, "balanced")}
-	if s.MaxAge == 0 && s.MaxBytes == 0 {
-		s.MaxAge = DefaultMaxAge
-	}
-	if s.MaxAge > 0 {
-		arguments["x-max-age"] = fmt.Sprintf("%ds", int64((s.MaxAge+time.Second-1)/time.Second))
-	}
+	arguments["x-max-age"] = fmt.Sprintf("%ds", int64((cmp.Or(s.MaxAge, DefaultMaxAge)+time.Second-1)/time.Second))
 	for name, value := range map[string]int64{
 		"x-max-length-bytes": s.MaxBytes, "x-stream-max-segment-size-bytes": s.SegmentBytes,
 		"x-stream-filter-size-bytes": int64(s.FilterBytes), "x-initial-cluster-size": int64(s.Replicas),

@@ -35,7 +35,7 @@ func (r *reader) keepUp(ctx context.Context) error {
 	if r.noteEnd > 0 && position >= r.noteEnd {
 		// One try: an alarm must not hold up every tick, and a passed note is harmless.
 		r.noteEnd = 0
-		if err := b.verifyNext(ctx); err != nil {
+		if err := b.saveNext(ctx, position); err != nil {
 			return err
 		}
 		_ = r.saveNote(ctx, nil)

@@ -3,6 +3,7 @@ package streambackend
 import (
 	"context"
 	"fmt"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -249,12 +250,13 @@ func (w *writer) settle(o *outbox, pick func() (count int, outcome error)) {
 }
 
 func (b *batch) report(outcome error) {
-	start := 0
-	for i, to := range b.confirmers {
-		if i+1 == len(b.confirmers) || b.confirmers[i+1] != to {
-			to.Confirmed(b.tokens[start:i+1], outcome)
-			start = i + 1
+	for start, end := 0, 0; start < len(b.tokens); start = end {
+		to := b.confirmers[start]
+		canCompare := reflect.TypeOf(to).Comparable()
+		for end = start + 1; canCompare && end < len(b.tokens) && b.confirmers[end] == to; {
+			end++
 		}
+		to.Confirmed(b.tokens[start:end], outcome)
 	}
 	if b.Size() <= maxPooledBatch {
 		b.Reset()

@@ -43,19 +43,26 @@ type Subscription struct {
 	conn       *Conn
 	id         uint8
 	subscriber Subscriber
-	turn       func(Turn)
+	turn       func(active bool)
+	// unanswered lists the turns that wait for Begin. The connection's lock guards it.
+	unanswered []uint32
 }
 
-// Turn tells a single active consumer whether it is the active one.
-type Turn struct {
-	Active      bool
-	conn        *Conn
-	correlation uint32
+// Begin starts the deliveries to a single active consumer whose turn has come.
+func (s *Subscription) Begin(from From) {
+	s.conn.mu.Lock()
+	turns := s.unanswered
+	s.unanswered = nil
+	s.conn.mu.Unlock()
+	for _, turn := range turns {
+		s.conn.answerTurn(turn, from)
+	}
 }
 
-// Begin answers an active turn, which starts the deliveries.
-func (t Turn) Begin(from From) {
-	t.conn.send(keyConsumerUpdate|response, append(fields{}.u32(t.correlation).u16(uint16(codeOK)), from...))
+// answerTurn is needed even after the subscription has ended: the broker closes
+// a connection that leaves a turn unanswered for a minute.
+func (c *Conn) answerTurn(correlation uint32, from From) {
+	c.send(keyConsumerUpdate|response, append(fields{}.u32(correlation).u16(uint16(codeOK)), from...))
 }
 
 // Request describes a subscription. It starts with one credit.
@@ -65,7 +72,7 @@ type Request struct {
 	Properties map[string]string
 	Subscriber Subscriber
 	// Turn is called like a Subscriber, and only for a single active consumer.
-	Turn func(Turn)
+	Turn func(active bool)
 }
 
 // Subscribe starts a subscription, whose calls may come before it returns.
@@ -113,8 +120,9 @@ func (s *Subscription) Cancel(ctx context.Context) error {
 
 func (s *Subscription) forget() {
 	s.conn.mu.Lock()
-	defer s.conn.mu.Unlock()
 	s.conn.subscriptions.held[s.id] = nil
+	s.conn.mu.Unlock()
+	s.Begin(Next)
 }
 
 func (c *Conn) subscription(id uint64) *Subscription {
@@ -124,15 +132,19 @@ func (c *Conn) subscription(id uint64) *Subscription {
 }
 
 func (c *Conn) consumerUpdate(p *parser) {
-	turn := Turn{conn: c, correlation: uint32(p.number(4))}
-	s := c.subscription(p.number(1))
-	turn.Active = p.number(1) == 1
-	if s != nil && s.turn != nil {
-		s.turn(turn)
+	correlation, id, active := uint32(p.number(4)), p.number(1), p.number(1) == 1
+	c.mu.Lock()
+	s := c.subscriptions.held[id]
+	known := s != nil && s.turn != nil
+	if known && active {
+		s.unanswered = append(s.unanswered, correlation)
 	}
-	if s == nil || !turn.Active {
-		// The broker closes a connection that leaves one unanswered.
-		turn.Begin(Next)
+	c.mu.Unlock()
+	if known {
+		s.turn(active)
+	}
+	if !known || !active {
+		c.answerTurn(correlation, Next)
 	}
 }
 
