@@ -15,6 +15,9 @@ import (
 const (
 	// goodbyeLimit bounds the wait for the broker's connection.close-ok.
 	goodbyeLimit = time.Second
+	// pausedBeat is short because only a write notices that the broker has
+	// dropped a connection whose reads are paused.
+	pausedBeat = 25 * time.Millisecond
 	// flushThreshold is how much may wait for a Flush.
 	flushThreshold = 64 << 10
 	// maxKeptBuffer is the largest write buffer that is used again.
@@ -149,6 +152,11 @@ func (c *Conn) beatLoop(beat time.Duration) {
 		}
 		c.mu.Unlock()
 		c.Flush()
+		if c.life.paused.Load() {
+			ticker.Reset(pausedBeat)
+		} else {
+			ticker.Reset(beat)
+		}
 	}
 }
 

@@ -280,7 +280,7 @@ func (p *tap) ackUpTo(n int) {
 
 func (p *tap) release() {
 	p.bed.Helper()
-	p.Reader.Close(0)
+	p.Close(0)
 	rig.Check(p.bed, "close", p.awaitClosed())
 }
 

@@ -6,13 +6,16 @@ import (
 	"sync"
 
 	"github.com/shardproxy/shardproxy/internal/amqpconn"
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/budget"
 )
 
 // maxOverdraft is how far past the budget a link reads for a closing reader,
 // whose replies lie behind the other readers' messages.
 const maxOverdraft = 64 << 20
+
+const lostWhilePaused = "readers lost their connection while the memory budget was spent; " +
+	"the broker drops one that is not read for its TCP send timeout, 30 s by default. " +
+	"Lower the prefetch or raise the budget, so that the prefetched messages fit"
 
 var errUnused = errors.New("the connection has no readers")
 
@@ -41,27 +44,28 @@ func newLink(ctx context.Context, account *budget.Account) *link {
 	return l
 }
 
-// serve returns the goroutine that owns the connection.
-func (l *link) serve(dialer *broker.Dialer, vhost string) func() {
-	return func() {
-		conn, err := amqpconn.Dial(l.ctx, dialer, amqpconn.Options{VHost: vhost, Role: "readers", Leased: true, Pause: l.pause})
-		if err != nil {
-			l.cancel(err)
-			return
-		}
-		l.conn = conn
-		close(l.ready)
-		select {
-		case <-conn.Done():
-			l.cancel(conn.Err())
-		case <-l.ctx.Done():
-		}
-		if reason := context.Cause(l.ctx); errors.Is(reason, errCloseTimedOut) {
-			conn.Abort(reason)
-		}
-		l.hurry(1)
-		conn.Close()
+// serve owns the connection.
+func (l *link) serve(options *SourceOptions) {
+	conn, err := amqpconn.Dial(l.ctx, options.Dialer, amqpconn.Options{VHost: options.VHost, Role: "readers", Leased: true, Pause: l.pause})
+	if err != nil {
+		l.cancel(err)
+		return
 	}
+	l.conn = conn
+	close(l.ready)
+	select {
+	case <-conn.Done():
+		l.cancel(conn.Err())
+		if !l.account.HasRoom() {
+			options.Logger.Warn(lostWhilePaused, "vhost", options.VHost, "shard", options.Generation.ShardName(0))
+		}
+	case <-l.ctx.Done():
+	}
+	if reason := context.Cause(l.ctx); errors.Is(reason, errCloseTimedOut) {
+		conn.Abort(reason)
+	}
+	l.hurry(1)
+	conn.Close()
 }
 
 // hurry counts those that need the broker's replies whatever the budget says.

@@ -117,7 +117,7 @@ func TestStandbyFollowsAKilledReader(t *testing.T) {
 		if doomed.awaitClosed() == nil || doomed.Fresh() {
 			b.Error("the lost reader reports no fault")
 		}
-		doomed.member.subscribe(0)
+		doomed.subscribe(0)
 	})
 }
 
@@ -184,6 +184,20 @@ func TestSpentBudgetPausesReadsButNotHeartbeatsOrClose(t *testing.T) {
 	})
 }
 
+func TestPausedReaderNoticesALostConnection(t *testing.T) {
+	t.Parallel()
+	b := newBed(t, generation(routing.Classic, 1, 100), nil)
+	b.fill(0, 0, 4, make([]byte, 512<<10))
+	b.budget = budget.New(1)
+	dialer, relay := b.relayedDialer()
+	reader := b.memberWith(dialer).open(0)
+	reader.awaitDeliveries(1)
+	relay.Cut()
+	if reader.awaitClosed() == nil || reader.Fresh() {
+		t.Error("the reader reports no fault")
+	}
+}
+
 func TestFenceGoesToTheWaitingStandby(t *testing.T) {
 	t.Parallel()
 	b := plainBed(t, routing.Classic, 5)
@@ -192,7 +206,7 @@ func TestFenceGoesToTheWaitingStandby(t *testing.T) {
 	holder := here.open(0)
 	holder.await("the fence", isActive)
 	standby := b.member().subscribe(0)
-	holder.Reader.Close(0)
+	holder.Close(0)
 	reopened := here.subscribe(0)
 	standby.await("the fence", isActive)
 	if reopened.now().active {

@@ -51,8 +51,9 @@ func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.link == nil || s.link.ctx.Err() != nil {
-		s.link = newLink(s.ctx, s.Account)
-		s.spawn(s.link.serve(s.Dialer, s.VHost))
+		fresh := newLink(s.ctx, s.Account)
+		s.link = fresh
+		s.spawn(func() { fresh.serve(&s.SourceOptions) })
 	}
 	s.link.readers++
 	if s.turns[shard] == nil {
