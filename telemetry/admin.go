@@ -69,6 +69,7 @@ func routes(options Options, scrape http.Handler) http.Handler {
 		}
 	})
 	mux.Handle("GET /metrics", scrape)
+	mux.HandleFunc("GET /", servePage)
 	mux.Handle("GET /status.json", &poolStatus{options: options})
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Security-Policy", contentPolicy)

@@ -45,6 +45,7 @@ a queue that a policy names becomes several shards, in order by key, and all els
 	})
 	root.AddCommand(
 		newRouteCommand(),
+		newStatusCommand(),
 		newVersionCommand(),
 	)
 	return root
