@@ -39,7 +39,7 @@ func (p *Policy) verdict(chosen *Policy, vhost string, kind Kind, name string) V
 		return Verdict{ReservedName, "the name belongs to the broker, the sharding plugin or shardproxy"}
 	case !p.Pattern.MatchString(name):
 		return Verdict{WrongPattern, "its pattern does not match the name"}
-	case "/"+vhost == p.VHost || vhost == "/"+p.VHost:
+	case p.VHost != "" && ("/"+vhost == p.VHost || vhost == "/"+p.VHost):
 		return Verdict{WrongVHost, fmt.Sprintf("it is for vhost %q, not %q; in a URL, a vhost's leading slash is written %%2F", p.VHost, vhost)}
 	case !p.AppliesTo(vhost):
 		return Verdict{WrongVHost, fmt.Sprintf("it is for vhost %q, not %q", p.VHost, vhost)}

@@ -78,6 +78,8 @@ func (g *Generation) Validate() error {
 		return fmt.Errorf("%d weights were given for %d shards", len(g.Weights), g.Shards)
 	case len(g.Queues) > 0 && len(g.Queues) != g.Shards:
 		return fmt.Errorf("%d queues were named for %d shards", len(g.Queues), g.Shards)
+	case len(g.BindingKeys) > g.Shards:
+		return fmt.Errorf("%d binding keys were given for %d shards", len(g.BindingKeys), g.Shards)
 	}
 	for _, weight := range g.Weights {
 		if weight < 1 || weight > MaxWeight {

@@ -3,6 +3,7 @@ package routing
 import (
 	"encoding/binary"
 	"fmt"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -45,7 +46,7 @@ func ParseKeySource(spec string) (KeySource, error) {
 		return KeySource{}, nil
 	case kind == "header" && name != "":
 		return KeySource{kind: fromHeader, name: name}, nil
-	case kind == "json" && name != "":
+	case kind == "json" && dottedPath(name) != "":
 		return KeySource{kind: fromJSON, name: dottedPath(name)}, nil
 	case kind == "property":
 		property, known := propertyNames[dashed(name)]
@@ -61,13 +62,20 @@ func dashed(word string) string {
 	return strings.ReplaceAll(strings.ToLower(strings.TrimSpace(word)), "_", "-")
 }
 
-// dottedPath turns the JSONPath spelling $.a[0] into a.0.
+// dottedPath turns the JSONPath spelling $.a[0]['b'] into a.0.b. Its result reads
+// the same again, as it must when it comes back from the control log.
 func dottedPath(path string) string {
-	if strings.HasPrefix(path, "$.") || strings.HasPrefix(path, "$[") {
-		path = path[1:]
-	}
-	return strings.TrimPrefix(strings.NewReplacer("[", ".", "]", "").Replace(path), ".")
+	path = quotedStep.ReplaceAllStringFunc(path, func(step string) string {
+		return "." + strings.ReplaceAll(step[2:len(step)-2], ".", `\.`)
+	})
+	path = strings.NewReplacer("[", ".", "]", "").Replace(path)
+	return strings.TrimSpace(pathRoot.ReplaceAllString(path, ""))
 }
+
+var (
+	quotedStep = regexp.MustCompile(`\['[^']*'\]|\["[^"]*"\]`)
+	pathRoot   = regexp.MustCompile(`^(\$?\.|[\s\v\x{85}\pZ])+`)
+)
 
 func (s KeySource) String() string {
 	return [...]string{"routing-key", "header:", "property:", "json:"}[s.kind] + s.name
@@ -171,14 +179,17 @@ func jsonText(result gjson.Result) string {
 	}
 }
 
-// numberText writes 7.0 and 7e0 as 7, and leaves integers of any size exact.
+// numberText writes 7.0 and 7e0 as 7 and -0 as 0, and leaves integers of any size exact.
 func numberText(literal string) string {
-	if !strings.ContainsAny(literal, ".eE") {
+	if literal != "-0" && !strings.ContainsAny(literal, ".eE") {
 		return literal
 	}
 	number, err := strconv.ParseFloat(literal, 64)
 	if err != nil {
 		return literal
+	}
+	if number == 0 {
+		return "0"
 	}
 	return strconv.FormatFloat(number, 'f', -1, 64)
 }

@@ -44,6 +44,9 @@ type Dialer struct {
 
 // Each calls try for each endpoint until one call succeeds.
 func (d *Dialer) Each(ctx context.Context, try func(Endpoint) error) error {
+	if len(d.Endpoints) == 0 {
+		return errors.New("no broker address is set")
+	}
 	var failures []error
 	first := int(d.preferred.Load())
 	for i := range d.Endpoints {

@@ -30,7 +30,7 @@ func parseURL(v value, plainScheme, example string) (*url.URL, error) {
 	case err == nil && parsed.Scheme != plainScheme && parsed.Scheme != plainScheme+"s":
 		return nil, fmt.Errorf("the URL must start with %s:// or %[1]ss://", plainScheme)
 	case err != nil || parsed.Hostname() == "" || strings.Contains(parsed.EscapedPath()+parsed.RawQuery+parsed.Fragment, "@"):
-		return nil, fmt.Errorf("the URL is not of the form %s; percent-encode any of / ? # %% @ and space in a password or a vhost", example)
+		return nil, fmt.Errorf("the URL is not valid; percent-encode any of / ? # %% @ and space in a password or a vhost. An example is %s", example)
 	case parsed.RawQuery != "":
 		return nil, errors.New("the URL takes no ?parameters; heartbeat and TLS have settings of their own")
 	}
@@ -60,7 +60,7 @@ func (d *draft) setBrokers(v value) (err error) {
 }
 
 func (d *draft) endpoint(v value) (broker.Endpoint, error) {
-	parsed, err := parseURL(v, "amqp", "amqp://user:password@host:5672/vhost")
+	parsed, err := parseURL(v, "amqp", "amqp://host:5672/%2Fvhost")
 	if err != nil {
 		return broker.Endpoint{}, err
 	}

@@ -54,7 +54,7 @@ var streamSettings = []setting[policy]{
 		apply: into(func(p *policy) *routing.Start { return &p.Start }, fromText(routing.ParseStart))},
 	{key: "filter", help: "streams: `SOURCE` of a published message's filter value", list: true,
 		apply: into(func(p *policy) *routing.Key { return &p.Stream.Filter }, keySources)},
-	{key: "max_age", help: "streams: keep messages for this `INTERVAL` (default 7D)",
+	{key: "max_age", help: "streams: keep messages for this `INTERVAL` (default 7D, unless max-bytes is set)",
 		apply: into(func(p *policy) *time.Duration { return &p.Stream.MaxAge }, interval(time.Second, forever))},
 	{key: "max_bytes", help: "streams: keep at most this `SIZE` in each partition",
 		apply: into(func(p *policy) *int64 { return &p.Stream.MaxBytes }, size(1))},

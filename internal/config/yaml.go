@@ -31,7 +31,7 @@ func parseYAML(text []byte, origin value) (value, error) {
 			return root, nil
 		} else if err != nil {
 			reason := unknownAnchor.ReplaceAllString(err.Error(), "an alias has no anchor; quote text that starts with *")
-			return root, origin.errorf("not valid YAML: %s", strings.TrimPrefix(reason, "yaml: "))
+			return root, origin.errorf("not valid YAML: %s (usual causes: a tab, a non-breaking space, a pasted code fence, text that needs quotes)", strings.TrimPrefix(reason, "yaml: "))
 		}
 		budget := maxNodes
 		node, err := expand(origin.at(document.Content[0]), maxNesting, &budget)

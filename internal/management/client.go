@@ -67,11 +67,18 @@ func ask[T any](ctx context.Context, c *Client, what string, request func(*rabbi
 	return answer, err
 }
 
-// notFound is true only for the API's own answer: a 404 from a wrong URL says
-// nothing about a queue.
 func notFound(err error) bool {
 	response, _ := errors.AsType[rabbithole.ErrorResponse](err)
-	return response.StatusCode == http.StatusNotFound && response.Message == "Object Not Found"
+	return response.StatusCode == http.StatusNotFound
+}
+
+// checkVHost makes sure that a 404 meant absence: a wrong URL or vhost gets the
+// same answer. It asks for an exchange that every vhost has.
+func (c *Client) checkVHost(ctx context.Context, vhost string) error {
+	_, err := ask(ctx, c, fmt.Sprintf("vhost %q", vhost), func(api *rabbithole.Client) (*rabbithole.DetailedExchangeInfo, error) {
+		return api.GetExchange(vhost, defaultExchange)
+	})
+	return err
 }
 
 func withoutStatistics() url.Values { return url.Values{"disable_stats": {"true"}} }

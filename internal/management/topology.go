@@ -54,7 +54,7 @@ func (c *Client) Exchange(ctx context.Context, vhost, name string) (Exchange, er
 		return api.GetExchange(vhost, cmp.Or(name, defaultExchange))
 	})
 	if notFound(err) {
-		return Exchange{}, nil
+		return Exchange{}, c.checkVHost(ctx, vhost)
 	} else if err != nil {
 		return Exchange{}, err
 	}
@@ -77,7 +77,9 @@ func (c *Client) BindingsFrom(ctx context.Context, vhost, exchange string) ([]Bi
 	infos, err := ask(ctx, c, fmt.Sprintf("the bindings of %q", exchange), func(api *rabbithole.Client) ([]rabbithole.BindingInfo, error) {
 		return api.ListExchangeBindingsWithSource(vhost, cmp.Or(exchange, defaultExchange))
 	})
-	if err != nil && !notFound(err) {
+	if notFound(err) {
+		return nil, c.checkVHost(ctx, vhost)
+	} else if err != nil {
 		return nil, err
 	}
 	var bindings []Binding

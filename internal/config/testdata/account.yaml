@@ -1,0 +1,2 @@
+broker_user: sidecar
+broker_password: secret
