@@ -49,6 +49,7 @@ func measure(b *testing.B, work func(left *sync.WaitGroup)) {
 	left.Add(b.N)
 	b.ReportAllocs()
 	b.ResetTimer()
+	b.StartTimer()
 	before := cpu()
 	work(&left)
 	left.Wait()
@@ -91,9 +92,7 @@ func BenchmarkPublish(b *testing.B) {
 				confirms := producer.NotifyPublishConfirmation()
 				go func() {
 					for statuses := range confirms {
-						for _, status := range statuses {
-							left.Add(-1 - len(status.LinkedMessages()))
-						}
+						left.Add(-len(statuses))
 					}
 				}()
 				producers = append(producers, producer)

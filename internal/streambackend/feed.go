@@ -112,8 +112,9 @@ func (f *feed) state() feedState {
 }
 
 // askAhead grants the credits that should bring the feed to that many records.
-// It is false when it lacks the room for any.
-func (f *feed) askAhead(records uint64) (hadRoom bool) {
+// It is false when it lacks the room. An empty reader gets one credit even then,
+// to learn whether a chunk waits for it.
+func (f *feed) askAhead(records uint64, empty bool) (hadRoom bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.broken || f.records >= records || f.last.Records == 0 {
@@ -126,10 +127,13 @@ func (f *feed) askAhead(records uint64) (hadRoom bool) {
 	if want <= 0 || f.credits > want/2 {
 		return true
 	}
-	if !f.account.HasRoom() {
-		return false
+	if hadRoom = f.account.HasRoom(); !hadRoom {
+		if !empty || f.credits > 0 {
+			return false
+		}
+		want = 1
 	}
 	f.subscription.Credit(want - f.credits)
 	f.credits = want
-	return true
+	return hadRoom
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -36,8 +37,10 @@ type reader struct {
 	link     *link
 	bookmark bookmark
 	// place is the single active consumer. It also serves the first feed.
-	place *streamwire.Subscription
-	feed  *feed
+	place        *streamwire.Subscription
+	feed         *feed
+	overdrawn    bool
+	awaitingRoom atomic.Bool
 
 	ledger  ledger
 	chunk   streamwire.Chunk

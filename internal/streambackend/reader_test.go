@@ -220,8 +220,8 @@ func TestStuckPartitionsNeitherFillMemoryNorBlockOthers(t *testing.T) {
 	}
 	for _, c := range stuck {
 		c.got(2)
-		// Each core may let one chunk in at the same moment.
-		if used := small.Used(); used > limit/2+3*maxInFlight {
+		// The partitions hold 15 MB.
+		if used := small.Used(); used > limit+(maxOverdrafts+2)*maxInFlight {
 			t.Fatalf("holding %d bytes", used)
 		}
 	}
@@ -391,4 +391,16 @@ func TestChurnDeliversEachMessageUntilItIsAcked(t *testing.T) {
 		passing.release(0)
 		holder = next
 	}
+}
+
+func TestPartitionMovesWhileOthersHoldTheWholeBudget(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, 1)
+	p := f.publisher()
+	for range 10 {
+		p.numbered(0, 3, 1000).confirm()
+	}
+	spent := budget.New(1 << 20).Account()
+	spent.Add(1 << 20)
+	expect(t, "the backlog", f.drainer(SourceOptions{Account: spent}).toEnd(), run(0, 30))
 }

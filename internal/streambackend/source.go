@@ -36,11 +36,13 @@ type source struct {
 	generation routing.Generation
 	pool       *pool
 	wanted     map[string]bool
+	overdrafts chan struct{}
 }
 
 // NewSource returns a source that connects when a reader needs it.
 func (c *Client) NewSource(g routing.Generation, options SourceOptions) backend.Source {
 	s := &source{SourceOptions: options, client: c, generation: g, pool: c.newPool("stream reader", readersPerLink)}
+	s.overdrafts = make(chan struct{}, maxOverdrafts)
 	if len(options.Filter) > 0 {
 		s.wanted = map[string]bool{"": options.MatchUnfiltered}
 		for _, value := range options.Filter {

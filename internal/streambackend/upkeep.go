@@ -2,7 +2,6 @@ package streambackend
 
 import (
 	"context"
-	"sync/atomic"
 )
 
 const (
@@ -18,8 +17,7 @@ const (
 type upkeep struct {
 	ticks, idleTicks int
 	// gap is the widest jump between chunks since the last tick.
-	gap          span
-	awaitingRoom atomic.Bool
+	gap span
 }
 
 func (r *reader) keepUp(ctx context.Context) error {

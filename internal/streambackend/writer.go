@@ -250,13 +250,14 @@ func (w *writer) settle(o *outbox, pick func() (count int, outcome error)) {
 }
 
 func (b *batch) report(outcome error) {
-	for start, end := 0, 0; start < len(b.tokens); start = end {
-		to := b.confirmers[start]
+	for start := 0; start < len(b.tokens); {
+		to, end := b.confirmers[start], start+1
 		canCompare := reflect.TypeOf(to).Comparable()
-		for end = start + 1; canCompare && end < len(b.tokens) && b.confirmers[end] == to; {
+		for canCompare && end < len(b.tokens) && b.confirmers[end] == to {
 			end++
 		}
 		to.Confirmed(b.tokens[start:end], outcome)
+		start = end
 	}
 	if b.Size() <= maxPooledBatch {
 		b.Reset()

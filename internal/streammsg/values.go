@@ -84,7 +84,8 @@ func finite(v wire.Value) bool {
 
 func appendCompound(dst []byte, v wire.Value) ([]byte, fidelity) {
 	dst, start := beginCompound(dst)
-	worst, result, count := exact, exact, 0
+	var worst, result fidelity
+	count := 0
 	if v.Type == 'A' {
 		for element := range v.Elements() {
 			dst, result = appendValue(dst, element)
