@@ -135,6 +135,6 @@ func (s *poolStatus) current(ctx context.Context) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("encoding the status: %w", err)
 	}
-	s.document, s.expires = append(document, '\n'), time.Now().Add(statusLifetime)
+	s.document, s.expires = document, time.Now().Add(statusLifetime)
 	return s.document, nil
 }
