@@ -1,6 +1,9 @@
 package routing
 
-import "strings"
+import (
+	"regexp"
+	"strings"
+)
 
 const (
 	// Prefix starts the name of everything that shardproxy makes on a broker.
@@ -17,11 +20,17 @@ const (
 // IsReserved reports whether a name can never be sharded.
 func IsReserved(name string) bool {
 	return name == "" || strings.HasPrefix(name, Prefix) || strings.HasPrefix(name, "amq.") ||
-		strings.HasPrefix(name, PluginPrefix)
+		IsPluginShard(name)
 }
 
-// Stem starts the internal names of one sharded queue, so that one permission
-// pattern covers them and no other queue's.
+// IsPluginShard reports whether a queue is one of the sharding plugin's.
+func IsPluginShard(name string) bool { return strings.HasPrefix(name, PluginPrefix) }
+
+// GrantPattern is the permission pattern that covers one sharded queue's
+// internal names, and no other queue's.
+func GrantPattern(name string) string { return "^" + regexp.QuoteMeta(Stem(name)) + "[^.]+$" }
+
+// Stem starts the internal names of one sharded queue. No dot follows it.
 func Stem(name string) string {
 	return Prefix + "q." + strings.ToValidUTF8(name[:min(len(name), maxStemName)], "") + "."
 }

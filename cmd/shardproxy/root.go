@@ -16,6 +16,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/buildinfo"
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/display"
+	"github.com/shardproxy/shardproxy/internal/sidecar"
 )
 
 // Exit codes.
@@ -44,6 +45,7 @@ a queue that a policy names becomes several shards, in order by key, and all els
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
 	})
 	root.AddCommand(
+		newRunCommand(sidecar.Run),
 		newRouteCommand(),
 		newStatusCommand(),
 		newVersionCommand(),

@@ -90,6 +90,7 @@ const (
 // Old is a generation on its way out.
 type Old struct {
 	Generation routing.Generation `json:"generation"`
+	Arguments  wire.Table         `json:"arguments,omitempty"`
 	// Finer says that no new key spans two old keys, so the new one can dispatch
 	// this generation's backlog.
 	Finer bool `json:"finer,omitempty"`
@@ -165,6 +166,12 @@ func (l *Layout) Generations() []*routing.Generation {
 		return []*routing.Generation{&l.Generation}
 	}
 	return []*routing.Generation{&l.Old.Generation, &l.Generation}
+}
+
+// Has reports whether a generation is, or as far as is known was, the queue's.
+func (l *Layout) Has(generation string) bool {
+	is := func(g routing.Generation) bool { return g.ID == generation }
+	return l.ID == generation || is(l.Generation) || l.Old != nil && is(l.Old.Generation) || slices.ContainsFunc(l.Kept, is)
 }
 
 // Unsharded reports whether the queue is an ordinary one again.

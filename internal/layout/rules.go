@@ -114,7 +114,8 @@ func addGroup(_ *State, l *Layout, r Record) error {
 		return fmt.Errorf("%w: %d groups on one queue", ErrLimit, MaxGroups)
 	}
 	if r.Key != "" {
-		epoch = r.Key
+		// A reset may go back to before the last purge.
+		epoch, l.Purge = r.Key, nil
 	}
 	l.Groups = with(l.Groups, r.Group, epoch)
 	return nil

@@ -239,10 +239,13 @@ func (s *State) open(r Record) error {
 	if current := s.Layouts[p.Queue]; current != nil {
 		opened, before = *current, &current.Generation
 	}
-	opened.Spec = p.Spec
 	if before != nil {
-		opened.Old = &Old{Generation: *before, Finer: p.Finer, Forced: p.Forced, Writers: s.Writers, Rounds: opened.newRounds(before)}
+		opened.Old = &Old{
+			Generation: *before, Arguments: opened.Arguments, Finer: p.Finer, Forced: p.Forced,
+			Writers: s.Writers, Rounds: opened.newRounds(before),
+		}
 	}
+	opened.Spec = p.Spec
 	s.Layouts = with(s.Layouts, p.Queue, &opened)
 	s.Proposals = without(s.Proposals, func(other Proposal) bool { return other.Spec.Generation.ID == r.Generation })
 	s.dropProposals(func(rival *Proposal) bool { return rival.Queue == p.Queue })

@@ -67,14 +67,8 @@ func Strip(properties *wire.Properties) bool {
 	if !properties.Headers().HasPrefixed(routing.HeaderPrefix) {
 		return false
 	}
-	setHeaders(properties, properties.Headers().Filter(func(name []byte) bool { return !isReserved(name) }))
+	properties.SetHeaders(properties.Headers().Filter(func(name []byte) bool { return !isReserved(name) }))
 	return true
-}
-
-func setHeaders(properties *wire.Properties, headers wire.Table) {
-	if properties[wire.Headers] = headers; len(headers) == 0 {
-		properties[wire.Headers] = nil
-	}
 }
 
 // Wrap changes the properties so that a sidecar can republish the message, and

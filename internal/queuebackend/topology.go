@@ -160,7 +160,9 @@ func declareShard(channel *amqp.Channel, name string, arguments wire.Table) erro
 	if _, err := channel.QueueDeclare(name, true, false, false, false, arguments.Decoded()); err != nil {
 		return err
 	}
-	if err := channel.ExchangeDeclare(name, amqp.ExchangeFanout, true, false, false, false, nil); err != nil {
+	// The exchange goes with its queue. Left behind, it would confirm publishes and drop them.
+	const autoDelete = true
+	if err := channel.ExchangeDeclare(name, amqp.ExchangeFanout, true, autoDelete, false, false, nil); err != nil {
 		return err
 	}
 	return channel.QueueBind(name, "", name, false, nil)

@@ -72,6 +72,13 @@ func ParseProperties(encoded []byte, p *Properties) error {
 // Headers returns the headers table, which is nil when there is none.
 func (p *Properties) Headers() Table { return p[Headers] }
 
+// SetHeaders replaces the headers table. An empty one is left out.
+func (p *Properties) SetHeaders(headers Table) {
+	if p[Headers] = headers; len(headers) == 0 {
+		p[Headers] = nil
+	}
+}
+
 // Append encodes the properties.
 func (p *Properties) Append(dst []byte) []byte {
 	start := len(dst)

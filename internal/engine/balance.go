@@ -1,0 +1,178 @@
+package engine
+
+import (
+	"bytes"
+	"context"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/shardproxy/shardproxy/consumerpool"
+)
+
+// balancePause gathers a burst of changes into one assignment.
+const balancePause = 5 * time.Millisecond
+
+// Gossip is how the engine hears of its peers. Only balance depends on it.
+type Gossip interface {
+	Address() string
+	SetState(state []byte)
+	States() map[string][]byte
+	Changed() <-chan struct{}
+	Collect(ctx context.Context) map[string][]byte
+}
+
+// pool is what this member knows of the others.
+type pool struct {
+	gossip atomic.Pointer[Gossip]
+	// dirty says that the assignment must be worked out again.
+	dirty signal
+	// peers holds the other members' claims, and is replaced whole.
+	peers atomic.Pointer[map[string]consumerpool.Claims]
+
+	// collecting guards the peers' latest reports.
+	collecting  sync.Mutex
+	collected   []peerReport
+	collectedAt time.Time
+}
+
+// Join makes the engine share its shards with the members that gossip finds.
+func (e *Engine) Join(gossip Gossip) {
+	e.pool.gossip.Store(&gossip)
+	e.pool.dirty.raise()
+}
+
+func (p *pool) claims() map[string]consumerpool.Claims {
+	if peers := p.peers.Load(); peers != nil {
+		return *peers
+	}
+	return nil
+}
+
+func (p *pool) size() int { return len(p.claims()) + 1 }
+
+// knowsWriter reports whether gossip has the member behind a writer's name.
+func (p *pool) knowsWriter(writer string) bool {
+	_, known := p.claims()[writer[:max(0, strings.LastIndexByte(writer, '.'))]]
+	return known
+}
+
+// balancer turns claims into seats, again and again.
+type balancer struct {
+	engine *Engine
+	sent   []byte
+	// states holds what each peer's decoded claims were decoded from.
+	states map[string][]byte
+}
+
+func (e *Engine) balance() {
+	b := balancer{engine: e}
+	var peersChanged <-chan struct{}
+	for sleep(e.ctx, balancePause) {
+		select {
+		case <-e.ctx.Done():
+			return
+		case <-e.pool.dirty:
+		case <-peersChanged:
+		}
+		queues := e.queues()
+		own := consumerpool.Claims{}
+		for _, q := range queues {
+			q.addClaims(own)
+		}
+		view := map[string]consumerpool.Claims{e.member: own}
+		if gossip := e.pool.gossip.Load(); gossip != nil {
+			peersChanged = (*gossip).Changed()
+			b.exchange(*gossip, view)
+		}
+		seats := consumerpool.Assign(e.member, view)
+		for _, q := range queues {
+			q.seat(seats)
+		}
+	}
+}
+
+// exchange tells the pool our claims, and adds the peers' to the view.
+func (b *balancer) exchange(gossip Gossip, view map[string]consumerpool.Claims) {
+	e := b.engine
+	if state := consumerpool.EncodeClaims(view[e.member]); !bytes.Equal(state, b.sent) {
+		b.sent = state
+		gossip.SetState(state)
+	}
+	known, states, peers := e.pool.claims(), gossip.States(), map[string]consumerpool.Claims{}
+	for member, state := range states {
+		if member == e.member {
+			continue
+		}
+		claims, decoded := known[member]
+		if !decoded || !bytes.Equal(state, b.states[member]) {
+			// A member whose claims we cannot read counts as one without consumers.
+			claims, _ = consumerpool.DecodeClaims(state)
+		}
+		peers[member], view[member] = claims, claims
+	}
+	b.states = states
+	e.pool.peers.Store(&peers)
+}
+
+func (q *Queue) addClaims(claims consumerpool.Claims) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, r := range q.readings {
+		for _, f := range r.feeds {
+			if !r.group.Idle() {
+				claim := f.unit.Claim()
+				claim.Load = f.loads
+				claims[f.unit.Key] = claim
+			}
+		}
+	}
+}
+
+func (q *Queue) seat(seats map[string][]consumerpool.Seat) {
+	q.change(func() {
+		for _, r := range q.readings {
+			for _, f := range r.feeds {
+				f.unit.Seat(seats[f.unit.Key])
+			}
+		}
+	})
+}
+
+// peerClaims calls visit for each claim that a peer has on the queue's shards.
+func (q *Queue) peerClaims(visit func(generation string, claim consumerpool.Claim)) {
+	generations := q.Layout().Generations()
+	for _, claims := range q.vhost.engine.pool.claims() {
+		for key, claim := range claims {
+			for _, g := range generations {
+				if strings.HasPrefix(key, g.ID+"/") {
+					visit(g.ID, claim)
+				}
+			}
+		}
+	}
+}
+
+// Consumers counts the app consumers in the whole pool.
+func (q *Queue) Consumers() int {
+	total, current := 0, q.Layout().Generation.ID
+	q.peerClaims(func(generation string, claim consumerpool.Claim) {
+		if generation == current {
+			total += claim.Consumers
+		}
+	})
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return total + q.localConsumers()
+}
+
+func (q *Queue) localConsumers() int {
+	total := 0
+	for s := range q.subscribers {
+		if !s.subscription.Pulls {
+			total++
+		}
+	}
+	return total
+}

@@ -1,0 +1,43 @@
+package engine
+
+import (
+	"context"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+)
+
+// checkExclusive refuses a consumer that an exclusive one shuts out, or the
+// other way round. The lock is in the control log, so it holds without gossip.
+func (q *Queue) checkExclusive(ctx context.Context, exclusive bool) error {
+	v := q.vhost
+	if holder := q.Layout().Exclusive; holder != "" && holder != v.log.Writer() {
+		if err := v.dropDeadWriters(ctx, []string{holder}); err != nil {
+			return err
+		}
+		if err := v.log.Sync(ctx); err != nil {
+			return err
+		}
+		if q.Layout().Exclusive != "" {
+			return layout.ErrLocked
+		}
+	}
+	if !exclusive {
+		return nil
+	}
+	if q.Consumers() > 0 {
+		return layout.ErrLocked
+	}
+	// An unlock that is still on its way would undo the new lock.
+	for v.hasUnsent() && sleep(ctx, tickInterval/10) {
+	}
+	if err := v.log.Register(ctx); err != nil {
+		return err
+	}
+	return v.log.Append(ctx, layout.Record{Type: layout.TypeLock, Queue: q.name, Writer: v.log.Writer()})
+}
+
+func (q *Queue) unlock() {
+	if q.exclusive == nil {
+		q.vhost.tell(layout.Record{Type: layout.TypeUnlock, Queue: q.name, Writer: q.vhost.log.Writer()})
+	}
+}

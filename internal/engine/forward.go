@@ -1,0 +1,165 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	forwardBatch      = 256
+	forwardRetryDelay = 200 * time.Millisecond
+)
+
+// ErrNoShards reports that the broker itself routes to the queue at present.
+var ErrNoShards = errors.New("the queue has no shards of shardproxy's to publish to")
+
+// refusesWhenFull reports whether a shard can nack one publish and take the next.
+func refusesWhenFull(l *layout.Layout) bool {
+	return strings.HasPrefix(l.Arguments.Text("x-overflow"), "reject-publish")
+}
+
+// forwarder is the one consumer of a queue's inlets. It moves a batch at a
+// time, so that nothing overtakes a message that has to be sent again.
+type forwarder struct {
+	reading  *reading
+	consumer consumerpool.Consumer
+	// offered and working are under the queue's lock.
+	offered []*consumerpool.Message
+	working bool
+}
+
+func newForwarder(q *Queue) *reading {
+	r := newReading(q, groupSpec{}, routing.OrderStrict)
+	r.forwarder = &forwarder{reading: r}
+	r.forwarder.consumer.Outlet = r.forwarder
+	r.group.Attach(&r.forwarder.consumer)
+	return r
+}
+
+// Offer implements consumerpool.Outlet.
+func (f *forwarder) Offer(m *consumerpool.Message) bool {
+	if f.working || len(f.offered) == forwardBatch {
+		return false
+	}
+	if f.offered = append(f.offered, m); len(f.offered) == 1 {
+		f.reading.queue.vhost.tasks.Go(f.forward)
+	}
+	return true
+}
+
+func (f *forwarder) forward() {
+	q := f.reading.queue
+	q.mu.Lock()
+	batch := f.offered
+	f.offered, f.working = nil, true
+	q.mu.Unlock()
+
+	deliveries := make([]*backend.Delivery, len(batch))
+	for i, m := range batch {
+		deliveries[i] = &m.Delivery
+	}
+	stored, err := q.Republish(q.ctx, deliveries)
+	if err == nil {
+		q.vhost.resolve(problemInlet, q.name)
+	} else if sleep(q.ctx, forwardRetryDelay) && !errors.Is(err, ErrNoShards) {
+		q.vhost.raise(problemInlet, q.name, fmt.Sprintf("cannot move messages from the inlet to the shards: %v", err),
+			"they stay in the inlet, and are tried again until it works")
+	}
+	q.change(func() {
+		now := time.Now()
+		for i, m := range batch {
+			settlement := consumerpool.Settlement{Message: m, Outcome: consumerpool.Returned}
+			if stored[i] {
+				settlement.Outcome = consumerpool.Acked
+				q.counters.forwarded.Add(1)
+			}
+			f.reading.group.Settle(settlement, now)
+		}
+		f.working = false
+		f.reading.group.Resume(&f.consumer)
+	})
+}
+
+// Republish sends messages through the hash with the sidecar's account, in
+// order and as they were first published. It reports which the broker confirmed.
+func (q *Queue) Republish(ctx context.Context, messages []*backend.Delivery) (stored []bool, err error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	outcome := &batchOutcome{stored: make([]bool, len(messages)), fail: cancel}
+	route, err := q.holdRoute(ctx)
+	if err != nil {
+		return outcome.stored, err
+	}
+	defer route.Release()
+	if route.Generation == nil {
+		return outcome.stored, ErrNoShards
+	}
+	carrier, writer := q.carrier(), route.Writer()
+	for i := 0; i < len(messages) && ctx.Err() == nil; i++ {
+		m := messages[i].Message
+		var properties wire.Properties
+		if err := wire.ParseProperties(m.Properties, &properties); err != nil {
+			cancel(err)
+			break
+		}
+		shard := route.Shard(&m, &properties)
+		// A stream keeps all the rest by itself, where native readers can see it.
+		if route.Generation.Backend != routing.Stream || messages[i].Redelivered {
+			carrier.Wrap(&m, &properties, messages[i].Redelivered)
+			m.Properties = properties.Append(nil)
+		}
+		outcome.pending.Add(1)
+		if err := writer.Write(ctx, shard, &m, &properties, outcome, uint64(i)); err != nil {
+			outcome.Confirmed([]uint64{uint64(i)}, err)
+		}
+	}
+	writer.Flush()
+	outcome.pending.Wait()
+	if err = context.Cause(ctx); errors.Is(err, backend.ErrGone) {
+		q.Repair()
+	}
+	return outcome.stored, err
+}
+
+func (q *Queue) holdRoute(ctx context.Context) (*Route, error) {
+	for {
+		route := q.route.Load()
+		if route.Hold() {
+			return route, nil
+		}
+		if q.ctx.Err() != nil {
+			return nil, layout.ErrNoQueue
+		}
+		if err := route.Await(ctx); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// batchOutcome gathers confirms. The first failure stops the batch.
+type batchOutcome struct {
+	pending sync.WaitGroup
+	stored  []bool
+	fail    context.CancelCauseFunc
+}
+
+// Confirmed implements backend.Confirmer.
+func (b *batchOutcome) Confirmed(tokens []uint64, err error) {
+	if err != nil {
+		b.fail(err)
+	}
+	for _, token := range tokens {
+		b.stored[token] = err == nil
+		b.pending.Done()
+	}
+}

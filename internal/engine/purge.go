@@ -1,0 +1,100 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Purge removes the messages that no app holds, and counts them.
+//
+// Peers learn from the log what to drop from their buffers. The record names
+// the last message that each had read before the purge ended, so a peer that
+// hears of it late still drops nothing that was published afterwards.
+func (q *Queue) Purge(ctx context.Context) (int, error) {
+	l := q.Layout()
+	purged, err := q.Messages(ctx)
+	if err != nil {
+		return 0, err
+	}
+	record := &layout.Purge{Through: map[string]uint64{}, Offsets: map[string][]uint64{}}
+	for _, g := range stores(l) {
+		if isStreamed(l, g) {
+			record.Offsets[g.ID], err = q.skipToEnd(ctx, l, g)
+		} else if _, err = q.vhost.topology.Purge(ctx, g.ShardNames()); errors.Is(err, backend.ErrGone) && g.Backend == routing.Plain {
+			err = nil
+		}
+		if err != nil {
+			return 0, err
+		}
+	}
+	// Counting again lets what was on its way to our readers arrive.
+	if _, err := q.MessagesHere(ctx); err != nil {
+		return 0, err
+	}
+	q.change(func() {
+		for _, r := range q.readings {
+			r.group.Discard(func(m *consumerpool.Message) bool { return !feedOf(m.Shard()).streamed })
+		}
+	})
+	q.eachPeerReport(q.peerReports(ctx, true), func(peer *peerReport, report *status.QueueReport) {
+		reader := readerName(peer.Member, report.Group)
+		record.Through[reader] = peer.Sequences[l.ID+"/"+report.Group]
+	})
+	if len(record.Through)+len(record.Offsets) == 0 || q.vhost.log.Blocked() {
+		return purged, nil
+	}
+	return purged, q.vhost.log.Append(ctx, layout.Record{Type: layout.TypePurge, Queue: q.name, Generation: l.ID, Purge: record})
+}
+
+func readerName(member, group string) string { return member + "/" + group }
+
+// skipToEnd moves every group past a stream's messages, and returns its ends.
+func (q *Queue) skipToEnd(ctx context.Context, l *layout.Layout, g *routing.Generation) ([]uint64, error) {
+	group := q.defaultGroup().name
+	notes := controllog.Notes{Log: q.vhost.log, Generation: g.ID}
+	for _, group := range slices.AppendSeq([]string{group}, maps.Keys(l.Groups)) {
+		if err := q.vhost.streams.Seek(ctx, *g, Position(l, g, group), routing.Start{Kind: routing.StartNext}, notes); err != nil {
+			return nil, err
+		}
+	}
+	backlogs, err := q.poll(ctx, l, g, group, everyShard(g))
+	ends := make([]uint64, len(backlogs))
+	for shard, b := range backlogs {
+		ends[shard] = b.position.End
+	}
+	return ends, err
+}
+
+// firstKept is the lowest id that the last purge left on a shard. A reader that
+// was live during the purge has not seen the saved position move.
+func (f *feed) firstKept(purge *layout.Purge, shard int) uint64 {
+	if purge == nil || f.reading.spec.private || shard >= len(purge.Offsets[f.generation.ID]) {
+		return 0
+	}
+	return purge.Offsets[f.generation.ID][shard]
+}
+
+func (q *Queue) discardPurged(purge *layout.Purge) {
+	if purge == nil {
+		return
+	}
+	for _, r := range q.readings {
+		through := purge.Through[readerName(q.vhost.engine.member, r.spec.name)]
+		r.group.Discard(func(m *consumerpool.Message) bool {
+			if f := feedOf(m.Shard()); f.streamed {
+				return m.ID < f.firstKept(purge, m.Shard().Index)
+			}
+			// One that has been delivered may have been in an app's hands at the time.
+			return r.forwarder == nil && m.Sequence() <= through && m.Failures == 0
+		})
+	}
+}

@@ -1,0 +1,230 @@
+package engine
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/hotkeys"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// borrowedPrefetch is the window on queues that are not ours. It is the same
+	// for consumers and for the forwarder, which take turns on an inlet.
+	borrowedPrefetch = 500
+	meterInterval    = time.Second
+	hotKeyHalfLife   = 10 * time.Second
+)
+
+// groupSpec is how one group reads a stream. Queues know one group only.
+type groupSpec struct {
+	name            string
+	start           routing.Start
+	filter          []string
+	matchUnfiltered bool
+	// private marks the group of a single consumer that chose its own offset.
+	private bool
+}
+
+// reading is one group's share of a queue on this sidecar, and the
+// consumerpool.Host of its state machine. It is under the queue's lock.
+type reading struct {
+	queue *Queue
+	spec  groupSpec
+	group *consumerpool.Group
+	feeds []*feed
+	// forwarder is set on the reading whose consumer moves the inlets to the shards.
+	forwarder   *forwarder
+	subscribers int
+	// registering is set while the log is being told of the group.
+	registering bool
+
+	hotKeys            *hotkeys.Sketch
+	meteredAt, decayed time.Time
+	pastHandovers      uint64
+}
+
+func newReading(q *Queue, spec groupSpec, order routing.Order) *reading {
+	e := q.vhost.engine
+	r := &reading{queue: q, spec: spec}
+	r.group = consumerpool.NewGroup(consumerpool.Settings{Self: e.member, Order: order, HandoverTimeout: e.config.HandoverTimeout}, r)
+	return r
+}
+
+// generations lists what the reading should read under a layout.
+func (r *reading) generations(l *layout.Layout) []*routing.Generation {
+	switch {
+	case r.forwarder == nil && !r.spec.private:
+		return l.Generations()
+	case r.forwarder == nil:
+		return []*routing.Generation{&l.Generation}
+	case inletsOf(l) == nil:
+		return nil
+	}
+	return []*routing.Generation{inletsOf(l)}
+}
+
+// inletsOf describes the inlets that are forwarded now as a generation, or is nil.
+func inletsOf(l *layout.Layout) *routing.Generation {
+	if len(l.Forwarded()) == 0 {
+		return nil
+	}
+	return borrow(l.ID+".inlet", routing.Plain, l.Generation.Key, l.Forwarded())
+}
+
+func borrow(id string, kind routing.Backend, key routing.Key, queues []string) *routing.Generation {
+	return &routing.Generation{ID: id, Backend: kind, Shards: len(queues), Key: key, Prefetch: borrowedPrefetch, Queues: queues}
+}
+
+// follow brings the feeds, their gates and their keys in line with a layout.
+func (r *reading) follow(l *layout.Layout) {
+	q := r.queue
+	if q.ctx.Err() != nil {
+		return
+	}
+	lockedOut := r.forwarder == nil && l.Exclusive != "" && q.exclusive == nil
+	r.group.Suspend(q.vhost.engine.stopping.Load() || lockedOut)
+	if r.forwarder == nil {
+		r.group.Retries = consumerpool.Retries{MaxDeliveries: l.MaxDeliveries, Delay: l.RetryDelay}
+	}
+	for _, f := range r.feeds {
+		f.leaving = true
+	}
+	for _, g := range r.generations(l) {
+		f := r.feedFor(l, g)
+		f.leaving = false
+		if l.Old != nil && g == &l.Old.Generation {
+			r.followOld(f, l)
+		} else {
+			r.followCurrent(f, l)
+		}
+	}
+	for _, f := range r.feeds {
+		for _, shard := range f.unit.Shards {
+			if f.leaving {
+				shard.SetGate(false)
+			}
+		}
+	}
+}
+
+func (r *reading) followCurrent(f *feed, l *layout.Layout) {
+	gates := l.Gates(r.spec.name)
+	for i, shard := range f.unit.Shards {
+		shard.SetGate(r.forwarder != nil || r.spec.private || gates[i])
+	}
+}
+
+func (r *reading) followOld(f *feed, l *layout.Layout) {
+	old := l.Old
+	rekeyed := old.Finer && !f.key.Equal(l.Generation.Key)
+	if rekeyed {
+		f.key = l.Generation.Key
+	}
+	_, counts := old.Rounds[old.RoundsFor(r.spec.name)]
+	for i, shard := range f.unit.Shards {
+		done := old.Done(r.spec.name, i)
+		// A borrowed queue that is drained becomes an inlet, which others read.
+		shard.SetGate(counts && (done < layout.Drained || !old.Generation.Backend.Borrowed()))
+		if done < old.Round() {
+			shard.WantEnd(old.Round())
+		} else {
+			shard.WantEnd(0)
+		}
+		if rekeyed {
+			shard.Restart()
+		}
+	}
+}
+
+// Position is the name under which a group's place in a stream is saved.
+func Position(l *layout.Layout, g *routing.Generation, group string) string {
+	if g.Backend != routing.Stream {
+		return ""
+	}
+	if epoch := l.Groups[group]; epoch != "" {
+		return group + "#" + epoch
+	}
+	return group
+}
+
+func unitKey(l *layout.Layout, g *routing.Generation, group string) string {
+	key := g.ID + "/" + strconv.Itoa(g.Shards) + "/" + group + "/" + Position(l, g, group)
+	if g.Backend.Borrowed() {
+		// The set of borrowed queues can change within a generation.
+		key += "/" + strconv.FormatUint(uint64(routing.Hash(strings.Join(g.Queues, "\n"))), 36)
+	}
+	return key
+}
+
+func (r *reading) feedFor(l *layout.Layout, g *routing.Generation) *feed {
+	key := unitKey(l, g, r.spec.name)
+	for _, f := range r.feeds {
+		if f.unit.Key == key {
+			return f
+		}
+	}
+	f := newFeed(r, l, g, r.group.AddUnit(key, g.Shards))
+	r.feeds = append(r.feeds, f)
+	return f
+}
+
+func (r *reading) dropFeeds(unwanted func(*feed) bool) {
+	r.feeds = slices.DeleteFunc(r.feeds, func(f *feed) bool {
+		if !unwanted(f) {
+			return false
+		}
+		r.pastHandovers += f.handovers()
+		r.group.RemoveUnit(f.unit)
+		r.queue.vhost.tasks.Go(f.source.Close)
+		return true
+	})
+}
+
+func (r *reading) tick(now time.Time) {
+	r.dropFeeds(func(f *feed) bool { return f.leaving && !f.unit.Reading() })
+	r.group.Tick(now)
+	if now.Sub(r.meteredAt) >= meterInterval && r.forwarder == nil {
+		r.meteredAt = now
+		for _, f := range r.feeds {
+			f.measure(now)
+		}
+	}
+	if r.hotKeys != nil && now.Sub(r.decayed) >= hotKeyHalfLife {
+		r.decayed = now
+		r.hotKeys.Decay()
+	}
+}
+
+func feedOf(shard *consumerpool.Shard) *feed { return shard.Unit.Source.(*feed) }
+
+// Open implements consumerpool.Host.
+func (r *reading) Open(subscription *consumerpool.Subscription) backend.Reader {
+	return feedOf(subscription.Shard()).open(subscription)
+}
+
+// Freed implements consumerpool.Host.
+func (r *reading) Freed(m *consumerpool.Message, settled bool) {
+	if !settled && m.Failures > 0 {
+		r.recordFailures(m, m.Failures)
+	}
+	feedOf(m.Shard()).account.Add(-m.Weight)
+	// Messages are allocated in batches, so one that stays must not keep the others' bytes.
+	m.Delivery = backend.Delivery{}
+}
+
+// Emptied implements consumerpool.Host.
+func (r *reading) Emptied(shard *consumerpool.Shard, round int) {
+	r.queue.vhost.tell(layout.Record{
+		Type: layout.TypeRead, Queue: r.queue.name, Generation: feedOf(shard).generation.ID,
+		Group: r.spec.name, Round: round, Shards: []int{shard.Index},
+	})
+}
+
+// ClaimChanged implements consumerpool.Host.
+func (r *reading) ClaimChanged() { r.queue.vhost.engine.pool.dirty.raise() }

@@ -1,0 +1,217 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// settleTimeout is how long a first use waits for an empty queue to be taken
+// over, which normally takes milliseconds.
+const settleTimeout = 2 * time.Second
+
+// FirstUse is an app's declare or consume of a name that a policy matches.
+type FirstUse struct {
+	Name   string
+	Policy *routing.Policy
+	// Declared is the app's queue.declare, when that is the use.
+	Declared *layout.Declaration
+	// ExchangeType is the type of the exchange, when the app just declared it.
+	ExchangeType string
+	// BrokerMajor is the first number of the broker's version.
+	BrokerMajor int
+}
+
+// notSharded is a reason to leave a queue as it is.
+type notSharded string
+
+func (n notSharded) Error() string { return string(n) }
+
+// Ensure gives the name a layout, unless it has one. It returns nil when the
+// name does not exist on the broker, or cannot be sharded.
+func (v *VHost) Ensure(ctx context.Context, use FirstUse) (*Queue, error) {
+	if err := v.log.Sync(ctx); err != nil {
+		return nil, err
+	}
+	select {
+	case v.seeding <- struct{}{}:
+		defer func() { <-v.seeding }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if q := v.Queue(use.Name); q != nil {
+		return q, nil
+	}
+	proposal, err := v.firstProposal(ctx, use)
+	if reason := notSharded(""); errors.As(err, &reason) {
+		v.NotSharded(use.Name, string(reason))
+		return nil, nil
+	}
+	if errors.Is(err, backend.ErrGone) {
+		return nil, nil
+	}
+	if err == nil {
+		err = v.Change(ctx, *proposal)
+	}
+	q := v.Queue(use.Name)
+	if q == nil {
+		return nil, err
+	}
+	q.Drive()
+	q.awaitSettled(ctx)
+	return q, nil
+}
+
+// NotSharded reports a name that matches a policy and stays an ordinary queue.
+func (v *VHost) NotSharded(name, reason string) {
+	v.raise(problemNotSharded, name, "it matches a policy but is not sharded, because "+reason,
+		"declare it differently, or narrow the policy's pattern")
+}
+
+// awaitSettled gives a change that has no backlog a moment to finish.
+func (q *Queue) awaitSettled(ctx context.Context) {
+	l := q.Layout()
+	if l.Old == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
+	defer cancel()
+	if empty, err := q.emptyShards(ctx, l, ""); err != nil || len(empty) < l.Old.Generation.Shards {
+		return
+	}
+	_ = q.vhost.Await(ctx, func(state *layout.State) bool {
+		current := state.Layouts[q.name]
+		return current == nil || current.Old == nil
+	})
+}
+
+func (v *VHost) firstProposal(ctx context.Context, use FirstUse) (*layout.Proposal, error) {
+	policy := use.Policy
+	proposal := &layout.Proposal{Queue: use.Name, Spec: layout.Spec{
+		Kind: policy.Kind, Order: policy.Order, RetryDelay: policy.RetryDelay, Declared: use.Declared, ExchangeType: use.ExchangeType,
+	}}
+	spec, id := &proposal.Spec, newID()
+	inlet, err := v.findInlet(ctx, use, spec)
+	if err != nil {
+		return nil, err
+	}
+	if err := v.ReadSettings(ctx, use, spec); err != nil {
+		return nil, err
+	}
+	if routing.IsPluginShard(inlet) {
+		shards, err := v.pluginShards(ctx, use.Name, inlet)
+		spec.Generation = *borrow(id, routing.Plugin, policy.Key, shards)
+		return proposal, err
+	}
+	if inlet == "" {
+		inlet = InletName(use.Name)
+	} else if err := v.checkShardable(ctx, use.Name, spec); err != nil {
+		return nil, err
+	}
+	spec.Inlets, proposal.Before = []string{inlet}, borrow(id+".before", routing.Plain, policy.Key, []string{inlet})
+	spec.Generation, err = v.NewGeneration(ctx, use.Name, policy.StreamName, routing.Generation{
+		Backend: backendFor(policy, spec), Shards: policy.Shards, Weights: policy.Weights, Key: policy.Key,
+		Prefetch: policy.Prefetch, Stream: policy.Stream,
+	})
+	return proposal, err
+}
+
+// InletName makes a name for the internal inlet of an exchange layout.
+func InletName(name string) string { return routing.Stem(name) + newID() + "-inlet" }
+
+func backendFor(policy *routing.Policy, spec *layout.Spec) routing.Backend {
+	switch declared := spec.QueueType(); {
+	case policy.Backend != "":
+		return policy.Backend
+	case declared == routing.Quorum, declared == routing.Stream && len(policy.Weights) == 0:
+		return declared
+	}
+	return routing.Classic
+}
+
+// findInlet returns the real queue behind the name: itself, the sharding
+// plugin's first shard, or "" for an exchange that has neither.
+func (v *VHost) findInlet(ctx context.Context, use FirstUse, spec *layout.Spec) (string, error) {
+	isExchange := use.Policy.Kind == routing.KindExchange
+	if isExchange {
+		if err := v.checkExchange(ctx, use.Name, spec); err != nil {
+			return "", err
+		}
+	}
+	queue, err := v.inspect(ctx, use.Name)
+	hijacked := err == nil && queue.Name != use.Name
+	switch {
+	case wire.HasCode(err, wire.ResourceLocked):
+		return "", notSharded("it is exclusive")
+	case isExchange && errors.Is(err, backend.ErrGone):
+		return "", nil
+	case err != nil:
+		return "", err
+	case hijacked && !isExchange:
+		return "", notSharded("the sharding plugin shards an exchange of that name, which needs an `exchange` policy")
+	case isExchange && !hijacked && queue.Consumers > 0:
+		return "", notSharded("an ordinary queue of the same name has consumers")
+	}
+	return queue.Name, nil
+}
+
+// Redeclare follows an app's declare of a queue that has a layout. The app's
+// arguments are new to the layout when something else came first, or when the
+// real queue was deleted and declared again behind our back.
+func (q *Queue) Redeclare(ctx context.Context, use FirstUse) error {
+	q.change(func() {
+		for _, r := range q.readings {
+			for _, f := range r.feeds {
+				for _, shard := range f.unit.Shards {
+					shard.Retry()
+				}
+			}
+		}
+	})
+	for {
+		l := q.Layout()
+		if l.Declared != nil && layout.Inequivalent(l.Declared.Arguments, use.Declared.Arguments) == "" {
+			return nil
+		}
+		err := q.adoptDeclaration(ctx, l, use)
+		if errors.Is(err, layout.ErrBusy) {
+			q.vhost.raise(problemUnknownSettings, q.name, "the app's queue arguments cannot reach the shards while a layout change is under way",
+				"they are applied at the first declare after it")
+			return nil
+		}
+		if !errors.Is(err, layout.ErrStale) {
+			return err
+		}
+	}
+}
+
+func (q *Queue) adoptDeclaration(ctx context.Context, l *layout.Layout, use FirstUse) error {
+	v, spec := q.vhost, l.Spec
+	spec.Declared = use.Declared
+	if err := v.ReadSettings(ctx, use, &spec); err != nil {
+		return err
+	}
+	if layout.Inequivalent(l.Arguments, spec.Arguments) == "" || l.Generation.Backend.Borrowed() || l.Generation.Backend == routing.Stream {
+		return v.log.Append(ctx, layout.Record{Type: layout.TypeAmend, Queue: q.name, Spec: &spec})
+	}
+	shape := l.Generation
+	if use.Policy != nil && l.Generation.ID == l.ID {
+		shape.Backend = backendFor(use.Policy, &spec)
+	}
+	var err error
+	if spec.Generation, err = v.NewGeneration(ctx, q.name, "", shape); err != nil {
+		return fmt.Errorf("applying the queue's arguments: %w", err)
+	}
+	q.awaitSettled(ctx)
+	if err := v.Change(ctx, layout.Proposal{Queue: q.name, From: l.Generation.ID, Spec: spec}); err != nil {
+		return err
+	}
+	q.awaitSettled(ctx)
+	return nil
+}

@@ -1,0 +1,168 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// From RabbitMQ 4, a quorum queue gives up after this many redeliveries.
+	defaultDeliveryLimit = 20
+	exchangeTypeMemory   = time.Minute
+)
+
+// ReadSettings fills in the arguments that the shards inherit, and what follows
+// from them. The broker's word counts first, then the app's, then the policy's.
+func (v *VHost) ReadSettings(ctx context.Context, use FirstUse, spec *layout.Spec) error {
+	var fromBroker, fromApp, fromPolicy wire.Table
+	if client := v.engine.management; client != nil {
+		queue, err := client.QueueSettings(ctx, v.name, use.Name)
+		if err != nil {
+			return fmt.Errorf("reading the queue's settings: %w", err)
+		}
+		if fromBroker = queue.Arguments; queue.Exists {
+			fromBroker = fromBroker.With("x-queue-type", wire.String(queue.Type))
+		}
+	}
+	if spec.Declared != nil {
+		fromApp = spec.Declared.Arguments
+	}
+	if use.Policy != nil {
+		fromPolicy = use.Policy.Arguments
+	}
+	if spec.Unknown = v.engine.management == nil && fromPolicy == nil; spec.Unknown {
+		// Whoever made the layout may have known more than we do.
+		fromPolicy = spec.Arguments
+	}
+	spec.Arguments = layout.Overlay(fromBroker, fromApp, fromPolicy)
+
+	limit, limited := spec.Arguments.Integer("x-delivery-limit")
+	switch {
+	case use.Policy != nil && use.Policy.MaxDeliveries > 0:
+		spec.MaxDeliveries = use.Policy.MaxDeliveries
+	case limited:
+		spec.MaxDeliveries = int(max(0, limit+1))
+	case spec.QueueType() == routing.Quorum && use.BrokerMajor >= 4:
+		spec.MaxDeliveries = defaultDeliveryLimit + 1
+	}
+	return nil
+}
+
+// checkShardable refuses a real queue whose life is tied to its consumers.
+func (v *VHost) checkShardable(ctx context.Context, name string, spec *layout.Spec) error {
+	if reason := layout.Unshardable(spec.Arguments); reason != "" {
+		return notSharded(reason)
+	}
+	if spec.Declared != nil {
+		return nil
+	}
+	// A declare with an invalid x-expires creates nothing, and its refusal names
+	// the first way in which the queue differs.
+	for _, durable := range []bool{true, false} {
+		var refusal *wire.Error
+		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
+			_, err := channel.QueueDeclare(name, durable, false, false, false, amqp.Table{"x-expires": int64(-1)})
+			return err
+		})
+		switch {
+		case !errors.As(err, &refusal):
+			return err
+		case strings.Contains(refusal.Text, "inequivalent arg 'auto_delete'"):
+			return notSharded("it is auto-delete")
+		case strings.Contains(refusal.Text, "inequivalent arg 'x-expires'") && !strings.HasSuffix(refusal.Text, "is none"):
+			return notSharded("it has x-expires")
+		case !strings.Contains(refusal.Text, "inequivalent arg 'durable'"):
+			return nil
+		}
+	}
+	return nil
+}
+
+// inspect declares passively. Only a queue that is surely absent is ErrGone:
+// the broker has the same code for one whose node is down.
+func (v *VHost) inspect(ctx context.Context, name string) (queue amqp.Queue, err error) {
+	err = v.topology.Do(ctx, func(channel *amqp.Channel) (err error) {
+		queue, err = channel.QueueDeclarePassive(name, false, false, false, false, nil)
+		return err
+	})
+	var refusal *wire.Error
+	if errors.As(err, &refusal) && refusal.Code == wire.NotFound {
+		if strings.HasPrefix(refusal.Text, "NOT_FOUND - no queue") {
+			return queue, backend.ErrGone
+		}
+		return queue, errors.New(refusal.Text)
+	}
+	return queue, err
+}
+
+func (v *VHost) checkExchange(ctx context.Context, name string, spec *layout.Spec) error {
+	if spec.ExchangeType != "" {
+		return nil
+	}
+	err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
+		return channel.ExchangeDeclarePassive(name, amqp.ExchangeFanout, false, false, false, false, nil)
+	})
+	if wire.HasCode(err, wire.NotFound) {
+		return backend.ErrGone
+	}
+	if client := v.engine.management; err == nil && client != nil {
+		exchange, err := client.Exchange(ctx, v.name, name)
+		spec.ExchangeType = exchange.Type
+		return err
+	}
+	return err
+}
+
+// pluginShards lists the sharding plugin's queues of an exchange. AMQP alone
+// shows only the node of first, the queue that the plugin answered with.
+func (v *VHost) pluginShards(ctx context.Context, name, first string) ([]string, error) {
+	if client := v.engine.management; client != nil {
+		return client.PluginShards(ctx, v.name, name)
+	}
+	v.raise(problemPluginNodes, name, "only the plugin's shards on one node were found: any on other nodes are NOT read",
+		"set `management`; they are then added without a restart of the apps")
+	var shards []string
+	for len(shards) < routing.MaxShards {
+		shard := strings.TrimSuffix(first, "0") + strconv.Itoa(len(shards))
+		if _, err := v.inspect(ctx, shard); errors.Is(err, backend.ErrGone) {
+			break
+		} else if err != nil {
+			return nil, err
+		}
+		shards = append(shards, shard)
+	}
+	return shards, nil
+}
+
+type knownType struct {
+	present bool
+	at      time.Time
+}
+
+// HasExchangeType reports whether the broker knows a type of exchange.
+func (v *VHost) HasExchangeType(ctx context.Context, kind string) (bool, error) {
+	v.mu.Lock()
+	known := v.exchangeTypes[kind]
+	v.mu.Unlock()
+	if time.Since(known.at) < exchangeTypeMemory {
+		return known.present, nil
+	}
+	present, err := v.topology.HasExchangeType(ctx, kind)
+	if err == nil {
+		v.mu.Lock()
+		v.exchangeTypes[kind] = knownType{present, time.Now()}
+		v.mu.Unlock()
+	}
+	return present, err
+}

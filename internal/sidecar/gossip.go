@@ -1,0 +1,98 @@
+package sidecar
+
+import (
+	"bytes"
+	"context"
+	"crypto/hmac"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/membership"
+)
+
+const gossipRetryDelay = 5 * time.Second
+
+// gossip keeps this member in the pool of the home vhost's control log.
+func (s *Sidecar) gossip(ctx context.Context) {
+	for s.config.Gossip != config.GossipOff && ctx.Err() == nil {
+		if err := s.gossipOnce(ctx); err != nil && ctx.Err() == nil {
+			s.logger.Warn("gossip is not running, so shards are read but not shared evenly", "cause", err)
+			select {
+			case <-ctx.Done():
+			case <-time.After(gossipRetryDelay):
+			}
+		}
+	}
+}
+
+// gossipOnce lasts as long as the log's secret, which changes only when the
+// vhost is made anew.
+func (s *Sidecar) gossipOnce(ctx context.Context) error {
+	home := s.engine.Home()
+	if err := home.Await(ctx, func(state *layout.State) bool { return state.Secret != nil }); err != nil {
+		return err
+	}
+	secret := home.Log().State().Secret
+	pool, err := s.startPool(ctx, membership.Config{
+		Name: s.engine.Member(), Advertise: s.config.GossipAdvertise, Join: s.config.Join,
+		Key: derive(secret, "gossip key"), Label: fmt.Sprintf("shardproxy-%x", derive(secret, "gossip label")[:8]),
+		Seeds:  func() []string { return home.Log().State().Peers },
+		Report: s.engine.PeerReport, Logger: s.logger,
+	})
+	if err != nil {
+		return err
+	}
+	defer pool.Leave()
+	s.engine.Join(pool)
+	s.logger.Info("gossiping", "address", pool.Address())
+
+	// An alarm may hold this back, but we can find the others meanwhile.
+	if err := home.Log().Append(ctx, layout.Record{Type: layout.TypePeer, Address: pool.Address()}); err != nil {
+		return err
+	}
+	pool.Rejoin()
+	return home.Await(ctx, func(state *layout.State) bool { return state.Secret != nil && !bytes.Equal(state.Secret, secret) })
+}
+
+func derive(secret []byte, purpose string) []byte {
+	mac := hmac.New(sha256.New, secret)
+	mac.Write([]byte(purpose))
+	return mac.Sum(nil)
+}
+
+func (s *Sidecar) startPool(ctx context.Context, settings membership.Config) (*membership.Pool, error) {
+	host, port, err := net.SplitHostPort(s.config.Gossip)
+	if err != nil {
+		return nil, err
+	}
+	defaulted := host == ""
+	if defaulted {
+		if host, err = s.addressFacingBroker(ctx); err != nil {
+			return nil, err
+		}
+	}
+	settings.Bind = net.JoinHostPort(host, port)
+	pool, err := membership.Start(settings)
+	if defaulted && errors.Is(err, syscall.EADDRINUSE) {
+		// Another sidecar on this host has the port. Peers learn ours from the log.
+		settings.Bind = net.JoinHostPort(host, "0")
+		return membership.Start(settings)
+	}
+	return pool, err
+}
+
+func (s *Sidecar) addressFacingBroker(ctx context.Context) (string, error) {
+	connection, err := s.engine.Dialer().Connect(ctx, s.engine.Home().Name(), "address check")
+	if err != nil {
+		return "", err
+	}
+	defer connection.Shutdown()
+	host, _, err := net.SplitHostPort(connection.LocalAddr().String())
+	return host, err
+}

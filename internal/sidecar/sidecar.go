@@ -1,0 +1,126 @@
+// Package sidecar wires the parts of a running sidecar together.
+package sidecar
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/buildinfo"
+	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/quietlog"
+	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/proxy"
+	"github.com/shardproxy/shardproxy/telemetry"
+)
+
+const (
+	// quietPeriod is how long a stopping sidecar waits after its last app has
+	// gone, since an app may open one more connection on its way out.
+	quietPeriod = time.Second
+	// windDown bounds each step of stopping that follows the grace period.
+	windDown     = 2 * time.Second
+	pollInterval = 20 * time.Millisecond
+)
+
+// Sidecar is a running sidecar.
+type Sidecar struct {
+	config    *config.Config
+	logger    *slog.Logger
+	engine    *engine.Engine
+	server    *proxy.Server
+	telemetry *telemetry.Telemetry
+
+	leavePool context.CancelFunc
+	gossiping sync.WaitGroup
+}
+
+// Run serves until ctx ends, then stops in order.
+func Run(ctx context.Context, cfg *config.Config, logger *slog.Logger) error {
+	s, err := Start(ctx, cfg, logger)
+	if err != nil {
+		return err
+	}
+	<-ctx.Done()
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), cfg.Grace)
+	defer cancel()
+	s.Stop(grace)
+	return nil
+}
+
+// Start listens and returns. The broker need not be up.
+func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidecar, error) {
+	logger = slog.New(quietlog.Handler(logger.Handler()))
+	e := engine.New(engine.Options{Config: cfg, Logger: logger})
+	s := &Sidecar{config: cfg, logger: logger, engine: e}
+	var err error
+	s.telemetry, err = telemetry.Start(ctx, telemetry.Options{
+		Admin: cfg.Admin, Version: buildinfo.Version(), Member: e.Member(), Logger: logger, Pool: e.PoolReports,
+		Local: func() status.Report {
+			e.PollBacklogs(false)
+			return e.Report()
+		},
+	})
+	if err != nil {
+		return nil, fmt.Errorf("admin: %w", err)
+	}
+	e.Hooks = s.telemetry.Hooks()
+	if s.server, err = proxy.Listen(cfg, e, logger); err != nil {
+		s.stopTelemetry()
+		return nil, fmt.Errorf("listen: %w", err)
+	}
+	e.Start()
+	var pool context.Context
+	pool, s.leavePool = context.WithCancel(context.WithoutCancel(ctx))
+	s.gossiping.Go(func() { s.gossip(pool) })
+	logger.Info("listening", "amqp", s.Address(), "admin", s.AdminAddress(), "member", e.Member(), "version", buildinfo.Version())
+	return s, nil
+}
+
+// Address is where apps connect.
+func (s *Sidecar) Address() string { return s.server.Address() }
+
+// AdminAddress is where the HTTP endpoints are, or "".
+func (s *Sidecar) AdminAddress() string { return s.telemetry.Address() }
+
+// Health is nil once the sidecar is ready.
+func (s *Sidecar) Health() error { return s.engine.Health() }
+
+// Stop gives up the shards in order, and serves the apps' acks and publishes
+// until they have gone or grace ends.
+func (s *Sidecar) Stop(grace context.Context) {
+	s.logger.Info("stopping: no more deliveries; serving the apps until they have gone")
+	s.engine.Withdraw()
+	s.awaitApps(grace)
+	s.server.Close()
+	ctx, cancel := context.WithTimeout(context.Background(), windDown)
+	defer cancel()
+	s.engine.Close(ctx)
+	s.leavePool()
+	s.gossiping.Wait()
+	s.stopTelemetry()
+	s.logger.Info("stopped")
+}
+
+func (s *Sidecar) awaitApps(grace context.Context) {
+	var quietAt time.Time
+	for grace.Err() == nil {
+		if s.engine.Connections.Load() > 0 {
+			quietAt = time.Now().Add(quietPeriod)
+		} else if time.Now().After(quietAt) {
+			return
+		}
+		time.Sleep(pollInterval)
+	}
+}
+
+func (s *Sidecar) stopTelemetry() {
+	ctx, cancel := context.WithTimeout(context.Background(), windDown)
+	defer cancel()
+	if err := s.telemetry.Shutdown(ctx); err != nil {
+		s.logger.Warn("the last telemetry could not be sent", "cause", err)
+	}
+}

@@ -1,0 +1,275 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/observe"
+	"github.com/shardproxy/shardproxy/internal/wire"
+)
+
+const (
+	// deliveryHighWater is how much may wait for the app before deliveries pause.
+	deliveryHighWater = 256 << 10
+	// replyHighWater is how much may wait for the app before its input is left unread.
+	replyHighWater = 4 << 20
+	// confirmTimeout is how long a close or a count waits for sharded publishes.
+	confirmTimeout = 5 * time.Second
+	// blockedAfter is how long a publish must wait on an alarm before the app is told.
+	blockedAfter = 250 * time.Millisecond
+)
+
+// connection pairs an app's connection with its own connection to the broker.
+//
+// Two goroutines read, one from each peer, and handle each frame under mu. The
+// engine calls in under a queue's lock and takes mu, so nothing may call the
+// engine while holding mu: see unlocked and later.
+type connection struct {
+	logger *slog.Logger
+	vhost  *engine.VHost
+	hooks  observe.Hooks
+	terms  terms
+	ctx    context.Context
+	cancel context.CancelFunc
+	tasks  sync.WaitGroup
+
+	// turn is held by whoever may send the broker a request and wait for its
+	// reply: the goroutine that reads the app, or a timer.
+	turn sync.Mutex
+
+	mu sync.Mutex
+	// progress is broadcast when something that await may be waiting for happens.
+	progress    sync.Cond
+	app, broker peer
+	channels    map[uint16]*channel
+	// closing is set once either side has begun to close the connection, and
+	// aborted when it was we who did.
+	closing, aborted bool
+	ended            bool
+	rights           rights
+	// heldBytes counts the publishes being assembled or waiting for a commit.
+	heldBytes int
+	// brokerBlocked and selfBlocked are the two causes of connection.blocked.
+	brokerBlocked, selfBlocked bool
+	// registering is set while a publish waits for the control log.
+	registering, watchingAlarm bool
+
+	// settlements and chores wait to be done outside the lock, in order.
+	settlements []consumerpool.Settlement
+	spare       []consumerpool.Settlement
+	chores      []func()
+	doingChores bool
+	// autoAcked are settled once they are written to the app.
+	autoAcked []consumerpool.Settlement
+	// stalled lists the consumers that declined a message for want of room.
+	stalled []*consumer
+	// unflushed lists the stream writers with publishes from this read batch.
+	unflushed []backend.Writer
+}
+
+func newConnection(h *handshake, vhost *engine.VHost) *connection {
+	c := &connection{
+		logger: h.server.logger, vhost: vhost, hooks: h.server.engine.Hooks, terms: h.terms,
+		app: h.app, broker: h.broker, channels: map[uint16]*channel{},
+	}
+	c.progress.L = &c.mu
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	return c
+}
+
+func (c *connection) run() {
+	defer c.every(c.app.heartbeat/2, func() { c.beat(&c.app) })()
+	defer c.every(c.broker.heartbeat/2, func() { c.beat(&c.broker) })()
+	defer c.every(rightsLifetime, func() { c.spawn(c.recheckConsumers) })()
+	c.tasks.Go(c.readBroker)
+	c.readApp()
+	c.tasks.Wait()
+}
+
+// every calls step under the lock at each interval, until the result is called.
+func (c *connection) every(interval time.Duration, step func()) (stop func() bool) {
+	if interval <= 0 {
+		return func() bool { return false }
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var timer *time.Timer
+	timer = time.AfterFunc(interval, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if !c.ended {
+			step()
+			timer.Reset(interval)
+		}
+	})
+	return timer.Stop
+}
+
+// spawn runs a task that takes the lock by itself.
+func (c *connection) spawn(task func()) {
+	if !c.ended {
+		c.tasks.Go(task)
+	}
+}
+
+// beat sends our own heartbeat. A peer's cannot be relayed: it sends none while
+// it is busy, and the frames that it is busy with may never reach the other.
+func (c *connection) beat(p *peer) {
+	if !p.wrote && p.queued() == 0 {
+		p.write(wire.Heartbeat)
+		c.kick(p)
+	}
+	p.wrote = false
+}
+
+func (c *connection) readApp() {
+	var err error
+	for err == nil {
+		c.turn.Lock()
+		if err = c.handleBatch(&c.app, c.fromApp); err == nil {
+			c.mu.Lock()
+			c.endAppBatch()
+			c.await(0, func() bool { return c.app.queued() < replyHighWater })
+			c.mu.Unlock()
+		}
+		c.turn.Unlock()
+		if err == nil {
+			err = c.app.fill()
+		}
+	}
+	c.turn.Lock()
+	defer c.turn.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.endAppBatch()
+	if reason := new(wire.Error); errors.As(err, &reason) {
+		c.abort(reason)
+		c.flush(&c.app)
+		c.unlocked(c.app.linger)
+	}
+	c.end()
+}
+
+func (c *connection) readBroker() {
+	var err error
+	for err == nil {
+		err = c.handleBatch(&c.broker, c.fromBroker)
+		c.mu.Lock()
+		c.doChores()
+		c.kick(&c.broker)
+		c.flush(&c.app)
+		c.mu.Unlock()
+		if err == nil {
+			err = c.broker.fill()
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.broker.broken = true
+	_ = c.broker.socket.Close()
+	if c.closing && !c.aborted {
+		// The app has heard the broker's last word, and may be waiting for the socket to close.
+		c.unlocked(func() { _ = c.app.socket.Close() })
+	}
+	c.abort(wire.Errorf(wire.ConnectionForced, "shardproxy lost its connection to the broker"))
+	c.doChores()
+}
+
+func (c *connection) handleBatch(from *peer, handle func(wire.Frame)) error {
+	for {
+		frame, err := from.reader.Next()
+		if frame == nil {
+			return err
+		}
+		if frame.Type() != wire.FrameHeartbeat || frame.Channel() != 0 {
+			c.mu.Lock()
+			handle(frame)
+			c.mu.Unlock()
+		}
+	}
+}
+
+// endAppBatch sends on all that the app's frames have brought about so far.
+func (c *connection) endAppBatch() {
+	for _, writer := range c.unflushed {
+		writer.Flush()
+	}
+	clear(c.unflushed)
+	c.unflushed = c.unflushed[:0]
+	c.doChores()
+	c.flush(&c.broker)
+	c.kick(&c.app)
+}
+
+// abort closes the connection with a reason of our own.
+func (c *connection) abort(reason *wire.Error) {
+	if c.closing {
+		return
+	}
+	c.logger.Info("closing an app's connection", "app", c.app.socket.RemoteAddr().String(), "cause", reason.Text)
+	c.beginClosing()
+	c.aborted = true
+	c.app.writeMethod(0, &wire.ConnectionClose{Reason: *reason})
+	c.broker.writeMethod(0, &wire.ConnectionClose{Reason: wire.Error{Code: wire.ReplySuccess, Text: "shardproxy: " + reason.Text}})
+	c.kick(&c.app)
+	c.kick(&c.broker)
+}
+
+// beginClosing stops all sharded work, and bounds the wait for both peers.
+func (c *connection) beginClosing() {
+	if c.closing {
+		return
+	}
+	c.closing = true
+	for _, ch := range c.channels {
+		ch.stop()
+	}
+	c.cancel()
+	c.progress.Broadcast()
+	c.spawn(c.finishChores)
+	time.AfterFunc(closeTimeout, c.dropSockets)
+}
+
+func (c *connection) dropSockets() {
+	_ = c.app.socket.Close()
+	_ = c.broker.socket.Close()
+}
+
+// end follows the last read from the app.
+func (c *connection) end() {
+	_ = c.app.socket.Close()
+	c.app.broken = true
+	for _, ch := range c.channels {
+		ch.stop()
+	}
+	c.doChores()
+	// A layout change must not think these publishes lost while they may arrive.
+	c.await(confirmTimeout, func() bool { return c.broker.broken || !c.hasUnconfirmed() })
+	c.beginClosing()
+	c.flush(&c.broker)
+	c.dropSockets()
+	for _, ch := range c.channels {
+		ch.silence()
+	}
+	c.flush(&c.app)
+	for c.app.writing || c.doingChores {
+		c.progress.Wait()
+	}
+	c.doChores()
+	c.ended = true
+}
+
+func (c *connection) hasUnconfirmed() bool {
+	for _, ch := range c.channels {
+		if ch.confirms.holding > 0 {
+			return true
+		}
+	}
+	return false
+}

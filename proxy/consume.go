@@ -1,0 +1,179 @@
+package proxy
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"time"
+
+	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	offsetArgument = "x-stream-offset"
+	groupArgument  = routing.HeaderPrefix + "group"
+	maxGroupName   = 128
+)
+
+// qos handles basic.qos. The broker gets it too, for the channel's other consumers.
+func (ch *channel) qos(frame wire.Frame, m *wire.BasicQos) error {
+	if m.Global {
+		ch.sharedPrefetch = int(m.PrefetchCount)
+		ch.conn.resumeStalled()
+	} else {
+		ch.prefetch = int(m.PrefetchCount)
+	}
+	return ch.relay(frame, false)
+}
+
+// consume handles basic.consume.
+func (ch *channel) consume(frame wire.Frame, m *wire.BasicConsume) error {
+	c := ch.conn
+	name := ch.queueName(m.Queue)
+	if m.Tag == "" {
+		// Knowing the tag lets us tell which deliveries will be acknowledged.
+		m.Tag = "amq.ctag-" + rand.Text()[:22]
+		frame = wire.AppendMethod(nil, ch.id, m)
+	}
+	q, err := ch.queueToRead(name)
+	if err != nil {
+		return err
+	}
+	_, plain := ch.plainConsumers[m.Tag]
+	if ch.consumers[m.Tag] != nil || plain && q != nil {
+		return wire.Errorf(wire.NotAllowed, "attempt to reuse consumer tag '%s'", m.Tag)
+	}
+	if q == nil {
+		if ch.plainConsumers == nil {
+			ch.plainConsumers = map[string]bool{}
+		}
+		ch.plainConsumers[m.Tag] = m.NoAck
+		return ch.relay(frame, m.NoWait)
+	}
+	k := &consumer{channel: ch, queue: name, tag: m.Tag, autoAck: m.NoAck}
+	subscription, err := k.describe(m, q.Layout())
+	if err == nil {
+		err = ch.subscribe(k, q, subscription)
+	}
+	if err != nil {
+		return err
+	}
+	if ch.consumers == nil {
+		ch.consumers = map[string]*consumer{}
+	}
+	ch.consumers[k.tag], ch.hadAutoAck = k, ch.hadAutoAck || m.NoAck
+	ch.answer(m.NoWait, &wire.BasicConsumeOK{Tag: k.tag})
+	c.later(k.subscriber.Start)
+	return nil
+}
+
+// queueToRead returns the sharded queue of a name, after checking the user's
+// right to read it. Reading a name that exists is a first use.
+func (ch *channel) queueToRead(name string) (*engine.Queue, error) {
+	q, concerned := ch.conn.lookUp(name)
+	if !concerned || !ch.barrier() {
+		return nil, nil
+	}
+	if err := ch.conn.checkRead(name); err != nil || q != nil {
+		return q, err
+	}
+	return ch.conn.firstUse(engine.FirstUse{Name: name}, routing.KindExchange, routing.KindQueue)
+}
+
+func (ch *channel) subscribe(k *consumer, q *engine.Queue, subscription engine.Subscription) error {
+	c := ch.conn
+	subscription.Consumer.Outlet, subscription.Cancelled = k, k.cancelled
+	var subscriber *engine.Subscriber
+	err := c.askEngine(func(ctx context.Context) (err error) {
+		subscriber, err = q.Subscribe(ctx, subscription)
+		return err
+	})
+	switch {
+	case errors.Is(err, layout.ErrLocked):
+		return wire.Errorf(wire.AccessRefused, "%s in exclusive use", c.describeQueue(k.queue))
+	case errors.Is(err, layout.ErrNoQueue), k.closed:
+		return wire.Errorf(wire.NotFound, "no %s", c.describeQueue(k.queue))
+	case err != nil:
+		return err
+	}
+	if k.subscriber = subscriber; ch.stopped {
+		k.close()
+		return errClosed
+	}
+	return nil
+}
+
+// describe reads the arguments of a consume.
+func (k *consumer) describe(m *wire.BasicConsume, l *layout.Layout) (engine.Subscription, error) {
+	invalid := func(argument, why string) (engine.Subscription, error) {
+		return engine.Subscription{}, wire.Errorf(wire.PreconditionFailed, "invalid arg '%s' for %s: %s",
+			argument, k.channel.conn.describeQueue(k.queue), why)
+	}
+	s := engine.Subscription{
+		// Quorum queues ignore the flag.
+		Exclusive: m.Exclusive && l.QueueType() != routing.Quorum,
+		Group:     m.Arguments.Text(groupArgument), MatchUnfiltered: m.Arguments.Flag("x-stream-match-unfiltered"),
+	}
+	if len(s.Group) > maxGroupName {
+		return invalid(groupArgument, "too long")
+	}
+	if !m.NoAck {
+		s.Consumer = consumerpool.Consumer{Prefetch: k.channel.prefetch}
+	}
+	if value, given := m.Arguments.Get("x-priority"); given {
+		priority, isInteger := value.Integer()
+		if !isInteger {
+			return invalid("x-priority", "expected integer")
+		}
+		s.Consumer.Priority = int(priority)
+	}
+	if value, given := m.Arguments.Get(offsetArgument); given {
+		start, err := parseStart(value)
+		if err != nil {
+			return invalid(offsetArgument, err.Error())
+		}
+		s.Start = &start
+	}
+	filter, _ := m.Arguments.Get("x-stream-filter")
+	if filter.Type == 'S' {
+		s.Filter = []string{string(filter.Data)}
+	}
+	for value := range filter.Elements() {
+		s.Filter = append(s.Filter, string(value.Data))
+	}
+	k.wantsOffsets = s.Start != nil || l.QueueType() == routing.Stream
+	return s, nil
+}
+
+func parseStart(value wire.Value) (routing.Start, error) {
+	if offset, isInteger := value.Integer(); isInteger && offset >= 0 {
+		return routing.Start{Kind: routing.StartOffset, Offset: uint64(offset)}, nil
+	}
+	switch value.Type {
+	case 'T':
+		return routing.Start{Kind: routing.StartTime, Time: time.Unix(int64(binary.BigEndian.Uint64(value.Data)), 0)}, nil
+	case 'S':
+		return routing.ParseStart(string(value.Data))
+	}
+	return routing.Start{}, errors.New("expected first, last, next, an offset, a timestamp or an interval")
+}
+
+// cancel handles basic.cancel.
+func (ch *channel) cancel(frame wire.Frame, m *wire.BasicCancel) error {
+	k := ch.consumers[m.Tag]
+	if k == nil {
+		if m.NoWait {
+			delete(ch.plainConsumers, m.Tag)
+		}
+		return ch.relay(frame, m.NoWait)
+	}
+	k.close()
+	ch.barrier()
+	ch.answer(m.NoWait, &wire.BasicCancelOK{Tag: m.Tag})
+	return nil
+}

@@ -1,0 +1,128 @@
+package proxy
+
+import "github.com/shardproxy/shardproxy/internal/wire"
+
+// fromBroker handles one frame of the broker.
+func (c *connection) fromBroker(frame wire.Frame) {
+	if frame.Channel() == 0 {
+		c.connectionFrameFromBroker(frame)
+		return
+	}
+	switch ch := c.channels[frame.Channel()]; {
+	case c.aborted:
+	case ch == nil:
+		c.app.write(frame)
+	case frame.Type() == wire.FrameMethod:
+		ch.methodFromBroker(frame)
+	case ch.toApp.unfinished():
+		c.app.write(frame)
+		if ch.toApp.pass(frame); !ch.toApp.unfinished() {
+			c.app.write(ch.deferred)
+			ch.deferred = nil
+			c.resumeStalled()
+		}
+	}
+}
+
+func (c *connection) connectionFrameFromBroker(frame wire.Frame) {
+	method := frame.Method()
+	if c.aborted {
+		if method == wire.ConnectionCloseID {
+			c.broker.writeMethod(0, wire.ConnectionCloseOKID)
+		}
+		return
+	}
+	switch method {
+	case wire.ConnectionBlockedID, wire.ConnectionUnblockedID:
+		var blocked wire.ConnectionBlocked
+		c.setBlocked(&c.brokerBlocked, wire.Decode(frame, &blocked) == nil, blocked.Reason)
+		return
+	case wire.ConnectionUpdateSecretOKID:
+		// The new token may carry fewer rights.
+		c.rights.forget()
+		c.spawn(c.recheckConsumers)
+	case wire.ConnectionCloseID, wire.ConnectionCloseOKID:
+		c.beginClosing()
+		for _, ch := range c.channels {
+			ch.silence()
+		}
+	}
+	c.app.write(frame)
+}
+
+func (ch *channel) methodFromBroker(frame wire.Frame) {
+	switch frame.Method() {
+	case wire.BasicDeliverID:
+		deliver, err := wire.ParseDeliver(frame)
+		if err == nil {
+			ch.relayDelivery(frame, deliver.Tag, ch.plainConsumers[string(deliver.ConsumerTag)])
+		}
+	case wire.BasicAckID, wire.BasicNackID:
+		if settle, err := wire.ParseSettle(frame); err == nil {
+			ch.confirms.fromBroker(settle, ch.tellConfirm)
+			ch.conn.progress.Broadcast()
+		}
+	case wire.BasicReturnID:
+		ch.relayReturn(frame)
+	case wire.BasicCancelID:
+		var cancel wire.BasicCancel
+		_ = wire.Decode(frame, &cancel)
+		delete(ch.plainConsumers, cancel.Tag)
+		ch.conn.app.write(frame)
+	case wire.ChannelCloseID:
+		ch.brokerClosed(frame)
+	case wire.ChannelCloseOKID:
+		ch.brokerCloseOK()
+	case wire.ChannelFlowID:
+		ch.conn.app.write(frame)
+	default:
+		if request, forApp := ch.answered(frame); forApp {
+			ch.relayReply(frame, request)
+		}
+	}
+}
+
+func (ch *channel) relayReply(frame wire.Frame, request *request) {
+	switch frame.Method() {
+	case wire.BasicGetOKID:
+		var got wire.BasicGetOK
+		if wire.Decode(frame, &got) == nil {
+			ch.relayDelivery(frame, got.Tag, request != nil && request.noAck)
+		}
+		return
+	case wire.BasicCancelOKID:
+		var cancelled wire.BasicCancelOK
+		_ = wire.Decode(frame, &cancelled)
+		delete(ch.plainConsumers, cancelled.Tag)
+	case wire.QueueDeclareOKID:
+		var declared wire.QueueDeclareOK
+		_ = wire.Decode(frame, &declared)
+		ch.lastQueue = declared.Queue
+	}
+	ch.conn.app.write(frame)
+}
+
+func (ch *channel) relayDelivery(frame wire.Frame, brokerTag uint64, autoAck bool) {
+	tag := ch.deliveries.number(false)
+	if tag != brokerTag {
+		wire.SetDeliveryTag(frame, tag)
+	}
+	if !autoAck && !ch.stopped {
+		ch.deliveries.track(delivery{tag: tag, brokerTag: brokerTag})
+	}
+	ch.conn.app.write(frame)
+	ch.toApp.headerDue = true
+}
+
+func (ch *channel) relayReturn(frame wire.Frame) {
+	var returned wire.BasicReturn
+	if ch.spare || wire.Decode(frame, &returned) != nil {
+		return
+	}
+	if q := ch.conn.vhost.Owner(returned.Exchange); q != nil {
+		returned.Exchange = q.Layout().Exchange()
+		q.Repair()
+	}
+	ch.reply(&returned)
+	ch.toApp.headerDue = true
+}

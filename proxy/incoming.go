@@ -1,0 +1,151 @@
+package proxy
+
+import (
+	"bytes"
+	"slices"
+	"unsafe"
+
+	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// maxHeldBytes limits what one connection has half published or not committed.
+	maxHeldBytes = wire.MaxBody + 1<<20
+	// maxKeptBuffer is the largest assembly buffer that a channel keeps.
+	maxKeptBuffer = 16 << 10
+)
+
+// incoming assembles a publish that must be seen whole before it can be routed.
+type incoming struct {
+	active    bool
+	mandatory bool
+	content   content
+	// data holds the exchange, the routing key, the properties and the body.
+	data                               []byte
+	exchangeEnd, keyEnd, propertiesEnd int
+
+	// cleared is the route that the user's rights were last checked for.
+	cleared        *engine.Route
+	clearedVersion uint64
+}
+
+// publishing is a whole publish.
+type publishing struct {
+	wire.Message
+	mandatory bool
+}
+
+func (p *publishing) clone() publishing {
+	return publishing{mandatory: p.mandatory, Message: wire.Message{
+		Exchange: string([]byte(p.Exchange)), RoutingKey: string([]byte(p.RoutingKey)),
+		Properties: bytes.Clone(p.Properties), Body: bytes.Clone(p.Body),
+	}}
+}
+
+// destination is the name that a publish is addressed to.
+func destination(exchange, routingKey []byte) (routing.Kind, []byte) {
+	if len(exchange) == 0 {
+		return routing.KindQueue, routingKey
+	}
+	return routing.KindExchange, exchange
+}
+
+// route returns nil for a publish that is none of our business.
+func (c *connection) route(exchange, routingKey []byte) *engine.Route {
+	kind, name := destination(exchange, routingKey)
+	return c.vhost.Route(kind, name, func() bool { return c.hasPolicy(kind, name) })
+}
+
+// publish handles basic.publish.
+func (ch *channel) publish(frame wire.Frame) {
+	c := ch.conn
+	if ch.confirms.pending.len() >= maxUnconfirmed {
+		c.await(0, func() bool { return ch.confirms.pending.len() < maxUnconfirmed/2 || ch.stopped })
+		if ch.stopped {
+			return
+		}
+	}
+	publish, err := wire.ParsePublish(frame)
+	emulated := ch.transaction != nil && ch.transaction.emulated
+	if err != nil || publish.Immediate || !emulated && c.route(publish.Exchange, publish.RoutingKey) == nil {
+		if ch.brokerConfirms {
+			ch.confirms.add(claim{}, true)
+		}
+		c.broker.write(frame)
+		ch.fromApp.headerDue = true
+		return
+	}
+	in := &ch.incoming
+	in.active, in.mandatory, in.content.headerDue = true, publish.Mandatory, true
+	in.data = append(append(in.data[:0], publish.Exchange...), publish.RoutingKey...)
+	in.exchangeEnd, in.keyEnd = len(publish.Exchange), len(in.data)
+	c.heldBytes += len(in.data)
+}
+
+// assemble takes the frames that follow a basic.publish.
+func (ch *channel) assemble(frame wire.Frame) {
+	c, in := ch.conn, &ch.incoming
+	part, err := in.accept(frame)
+	if err == nil && in.content.bodyDue > uint64(max(0, maxHeldBytes-c.heldBytes-len(part))) {
+		err = wire.Errorf(wire.PreconditionFailed, "message size %d is larger than shardproxy's limit of %d for a connection's unfinished publishes",
+			in.content.bodyDue, wire.MaxBody)
+	}
+	if err != nil {
+		ch.fail(wire.BasicPublishID, err)
+		return
+	}
+	if len(part) > cap(in.data)-len(in.data) {
+		// Growth follows what has arrived, not what the header promises.
+		in.data = slices.Grow(in.data, len(part)+int(min(in.content.bodyDue, uint64(len(in.data)))))
+	}
+	in.data = append(in.data, part...)
+	if c.heldBytes += len(part); frame.Type() == wire.FrameHeader {
+		in.propertiesEnd = len(in.data)
+	}
+	if in.content.unfinished() {
+		return
+	}
+	// The strings share the buffer, which stays as it is until the next publish.
+	data := in.data
+	text := unsafe.String(unsafe.SliceData(data), in.keyEnd)
+	ch.current = publishing{mandatory: in.mandatory, Message: wire.Message{
+		Exchange: text[:in.exchangeEnd], RoutingKey: text[in.exchangeEnd:],
+		Properties: data[in.keyEnd:in.propertiesEnd], Body: data[in.propertiesEnd:],
+	}}
+	ch.discardIncoming()
+	if ch.transaction != nil {
+		ch.transaction.hold(ch, &ch.current)
+	} else {
+		ch.forward(&ch.current)
+	}
+	ch.current = publishing{}
+}
+
+// accept returns the part of the message that a frame brings.
+func (in *incoming) accept(frame wire.Frame) (part []byte, err error) {
+	switch {
+	case in.content.headerDue && frame.Type() != wire.FrameHeader:
+		return nil, wire.Errorf(wire.UnexpectedFrame, "expected content header for class 60, got non content header frame instead")
+	case in.content.headerDue:
+		if _, part, err = wire.ParseContentHeader(frame); err != nil {
+			return nil, wire.Errorf(wire.FrameError, "cannot decode the content header")
+		}
+	case frame.Type() != wire.FrameBody || uint64(len(frame.Payload())) > in.content.bodyDue:
+		return nil, wire.Errorf(wire.UnexpectedFrame, "expected content body, got non content body frame instead")
+	default:
+		part = frame.Payload()
+	}
+	in.content.pass(frame)
+	return part, nil
+}
+
+func (ch *channel) discardIncoming() {
+	if in := &ch.incoming; in.active {
+		in.active, in.content = false, content{}
+		if ch.conn.heldBytes -= len(in.data); cap(in.data) > maxKeptBuffer {
+			in.data = nil
+		}
+	}
+}

@@ -1,0 +1,279 @@
+package proxy
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Where the broker has a real queue of the logical name, a request goes there
+// first, on the app's own channel. Rights, equivalence and the words of every
+// refusal are then the broker's.
+
+func (c *connection) describeQueue(name string) string {
+	return fmt.Sprintf("queue '%s' in vhost '%s'", name, c.vhost.Name())
+}
+
+// queueName resolves the empty name to the queue last declared on the channel.
+func (ch *channel) queueName(name string) string {
+	if name != "" {
+		return name
+	}
+	ch.barrier()
+	return ch.lastQueue
+}
+
+// lookUp returns the sharded queue of a name. With none, concerned says
+// whether using the name could make one.
+func (c *connection) lookUp(name string) (q *engine.Queue, concerned bool) {
+	if q = c.vhost.Queue(name); q != nil && q.Layout().Unsharded() {
+		return nil, false
+	}
+	return q, q != nil || c.vhost.Policy(routing.KindQueue, name) != nil || c.vhost.Policy(routing.KindExchange, name) != nil
+}
+
+// existing is lookUp for a request that is no first use. Another sidecar may
+// have made the layout a moment ago.
+func (ch *channel) existing(name string) (*engine.Queue, error) {
+	c := ch.conn
+	q, concerned := c.lookUp(name)
+	if !concerned || !ch.barrier() || q != nil {
+		return q, nil
+	}
+	err := c.askEngine(c.vhost.Log().Sync)
+	q, _ = c.lookUp(name)
+	return q, c.explain(err)
+}
+
+// firstUse tries the name's policies of the given kinds, in turn.
+func (c *connection) firstUse(use engine.FirstUse, kinds ...routing.Kind) (q *engine.Queue, err error) {
+	use.BrokerMajor = c.terms.brokerMajor
+	for _, kind := range kinds {
+		if use.Policy = c.vhost.Policy(kind, use.Name); use.Policy == nil {
+			continue
+		}
+		err = c.askEngine(func(ctx context.Context) (err error) {
+			q, err = c.vhost.Ensure(ctx, use)
+			return err
+		})
+		if q != nil || err != nil {
+			break
+		}
+	}
+	return q, c.explain(err)
+}
+
+func (c *connection) explain(err error) error {
+	if err != nil && (controllog.IsPermanent(err) || wire.HasCode(err, wire.AccessRefused)) {
+		return wire.Errorf(wire.AccessRefused, "shardproxy cannot shard in vhost '%s' with its own account: %v", c.vhost.Name(), err)
+	}
+	return err
+}
+
+// awaitPublishes lets a count or a purge see what the channel has published.
+func (ch *channel) awaitPublishes() {
+	ch.conn.await(confirmTimeout, func() bool { return ch.confirms.holding == 0 })
+}
+
+// declareQueue handles queue.declare.
+func (ch *channel) declareQueue(frame wire.Frame, m *wire.QueueDeclare) error {
+	c, name, noWait := ch.conn, m.Queue, m.NoWait
+	if m.Passive {
+		name = ch.queueName(name)
+	}
+	q, concerned := c.lookUp(name)
+	if !concerned {
+		if name != "" {
+			ch.lastQueue = name
+		}
+		return ch.relay(frame, noWait)
+	}
+	if !ch.barrier() {
+		return nil
+	}
+	use := engine.FirstUse{Name: name, BrokerMajor: c.terms.brokerMajor}
+	if !m.Passive {
+		use.Declared = &layout.Declaration{Durable: m.Durable, Arguments: m.Arguments}
+	}
+	var err error
+	if q == nil {
+		if q, err = ch.declareForExchange(m, use); err != nil {
+			return err
+		}
+	}
+	reply := wire.QueueDeclareOK{Queue: name}
+	if q != nil && !q.Layout().HasRealQueue() {
+		err = ch.declareLocally(m, q)
+	} else {
+		m.Queue, m.NoWait = name, false
+		if err = ch.call(m, &reply); err == nil && q == nil {
+			q, err = ch.shardDeclared(m, use)
+		}
+	}
+	if err == nil && q != nil {
+		err = ch.finishDeclare(q, use, noWait, &reply)
+	}
+	if err == nil {
+		ch.lastQueue = name
+		ch.answer(noWait, &reply)
+	}
+	return err
+}
+
+// declareForExchange finds or makes the layout of a name that is an exchange's.
+func (ch *channel) declareForExchange(m *wire.QueueDeclare, use engine.FirstUse) (*engine.Queue, error) {
+	c := ch.conn
+	if q, err := ch.existing(use.Name); q != nil || err != nil || c.vhost.Policy(routing.KindExchange, use.Name) == nil {
+		return q, err
+	}
+	if err := ch.checkDeclare(m, use.Name); err != nil {
+		return nil, err
+	}
+	return c.firstUse(use, routing.KindExchange)
+}
+
+// checkDeclare makes the broker's checks of rights for a declare that it will not see.
+func (ch *channel) checkDeclare(m *wire.QueueDeclare, name string) error {
+	c := ch.conn
+	if m.Passive {
+		return nil
+	}
+	if err := c.checkConfigure(name); err != nil {
+		return err
+	}
+	if exchange, deadLetters := m.Arguments.Get("x-dead-letter-exchange"); deadLetters {
+		if err := c.checkRead(name); err != nil {
+			return err
+		}
+		return pastAccessCheck(c.checkWrite(string(exchange.Data)))
+	}
+	return nil
+}
+
+func (ch *channel) declareLocally(m *wire.QueueDeclare, q *engine.Queue) error {
+	l := q.Layout()
+	if err := ch.checkDeclare(m, l.Name); err != nil || m.Passive || l.Declared == nil {
+		return err
+	}
+	if argument := layout.Inequivalent(l.Declared.Arguments, m.Arguments); argument != "" {
+		return wire.Errorf(wire.PreconditionFailed, "inequivalent arg '%s' for %s", argument, ch.conn.describeQueue(l.Name))
+	}
+	return nil
+}
+
+// shardDeclared gives a real queue that was just declared its first layout.
+func (ch *channel) shardDeclared(m *wire.QueueDeclare, use engine.FirstUse) (*engine.Queue, error) {
+	c := ch.conn
+	switch {
+	case m.Passive || c.vhost.Policy(routing.KindQueue, use.Name) == nil:
+	case m.Exclusive:
+		c.vhost.NotSharded(use.Name, "it is exclusive")
+	case m.AutoDelete:
+		c.vhost.NotSharded(use.Name, "it is auto-delete")
+	default:
+		return c.firstUse(use, routing.KindQueue)
+	}
+	return nil, nil
+}
+
+func (ch *channel) finishDeclare(q *engine.Queue, use engine.FirstUse, noWait bool, reply *wire.QueueDeclareOK) error {
+	c := ch.conn
+	use.Policy = c.vhost.Policy(q.Layout().Kind, use.Name)
+	ch.awaitPublishes()
+	return c.askEngine(func(ctx context.Context) error {
+		if use.Declared != nil {
+			if err := q.Redeclare(ctx, use); err != nil {
+				return err
+			}
+		}
+		if noWait {
+			return nil
+		}
+		// The queue exists even while one of its shards cannot be counted.
+		messages, _ := q.Messages(ctx)
+		*reply = wire.QueueDeclareOK{Queue: use.Name, Messages: uint32(messages), Consumers: uint32(q.Consumers())}
+		return nil
+	})
+}
+
+// purgeQueue handles queue.purge.
+func (ch *channel) purgeQueue(frame wire.Frame, m *wire.QueuePurge) error {
+	name := ch.queueName(m.Queue)
+	q, err := ch.existing(name)
+	if err != nil {
+		return err
+	}
+	if q == nil || q.Layout().QueueType() == routing.Stream && q.Layout().HasRealQueue() {
+		return ch.relay(frame, m.NoWait)
+	}
+	if err := ch.conn.checkRead(name); err != nil {
+		return err
+	}
+	ch.awaitPublishes()
+	var purged int
+	err = ch.conn.askEngine(func(ctx context.Context) (err error) {
+		purged, err = q.Purge(ctx)
+		return err
+	})
+	if err == nil {
+		ch.answer(m.NoWait, &wire.QueuePurgeOK{Messages: uint32(purged)})
+	}
+	return err
+}
+
+// deleteQueue handles queue.delete.
+func (ch *channel) deleteQueue(frame wire.Frame, m *wire.QueueDelete) error {
+	c, name := ch.conn, ch.queueName(m.Queue)
+	if _, err := ch.existing(name); err != nil {
+		return err
+	}
+	q := c.vhost.Queue(name)
+	// Only classic queues support the conditions, and the broker says so.
+	if q == nil || (m.IfEmpty || m.IfUnused) && q.Layout().QueueType() == routing.Quorum && q.Layout().HasRealQueue() {
+		return ch.relay(frame, m.NoWait)
+	}
+	ch.awaitPublishes()
+	var messages, consumers int
+	err := c.askEngine(func(ctx context.Context) (err error) {
+		if messages, err = q.Messages(ctx); !m.IfEmpty {
+			err = nil
+		}
+		consumers = q.Consumers()
+		return err
+	})
+	if err == nil {
+		err = ch.deleteRealQueue(m, q, messages, consumers)
+	}
+	if err == nil {
+		err = c.askEngine(q.Delete)
+	}
+	if err == nil {
+		ch.answer(m.NoWait, &wire.QueueDeleteOK{Messages: uint32(messages)})
+	}
+	return err
+}
+
+func (ch *channel) deleteRealQueue(m *wire.QueueDelete, q *engine.Queue, messages, consumers int) error {
+	c, l := ch.conn, q.Layout()
+	var refusal error
+	switch {
+	case m.IfEmpty && messages > 0:
+		refusal = wire.Errorf(wire.PreconditionFailed, "%s not empty", c.describeQueue(l.Name))
+	case m.IfUnused && consumers > 0:
+		refusal = wire.Errorf(wire.PreconditionFailed, "%s in use", c.describeQueue(l.Name))
+	case l.Generation.Backend == routing.Plugin:
+		refusal = wire.Errorf(wire.PreconditionFailed, "Can't delete sharded queue: %s", l.Name)
+	case l.HasRealQueue():
+		// To the broker, the forwarder is a user of the queue.
+		return ch.call(&wire.QueueDelete{Queue: l.Name, IfUnused: m.IfUnused && l.Unsharded()}, nil)
+	}
+	if err := c.checkConfigure(l.Name); err != nil {
+		return err
+	}
+	return refusal
+}

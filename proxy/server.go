@@ -1,0 +1,98 @@
+// Package proxy is the sidecar's AMQP face. Each app connection gets a
+// connection of its own to the broker. Frames pass as they are, unless they
+// concern a sharded queue.
+package proxy
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/wire"
+)
+
+const acceptRetryDelay = 100 * time.Millisecond
+
+// Server accepts app connections.
+type Server struct {
+	engine   *engine.Engine
+	config   *config.Config
+	logger   *slog.Logger
+	listener net.Listener
+
+	// ctx ends when the remaining apps are to be sent away.
+	ctx    context.Context
+	cancel context.CancelFunc
+	tasks  sync.WaitGroup
+}
+
+// Listen starts serving on the configured address.
+func Listen(cfg *config.Config, e *engine.Engine, logger *slog.Logger) (*Server, error) {
+	listener, err := net.Listen("tcp", cfg.Listen)
+	if err != nil {
+		return nil, err
+	}
+	if cfg.ListenTLS != nil {
+		listener = tls.NewListener(listener, cfg.ListenTLS)
+	}
+	s := &Server{engine: e, config: cfg, logger: logger, listener: listener}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.tasks.Go(s.accept)
+	return s, nil
+}
+
+// Address is where apps connect.
+func (s *Server) Address() string { return s.listener.Addr().String() }
+
+// Close tells the remaining apps that the sidecar is going, and waits until
+// their connections have ended, which takes a few seconds at most.
+func (s *Server) Close() {
+	_ = s.listener.Close()
+	s.cancel()
+	s.tasks.Wait()
+}
+
+func (s *Server) accept() {
+	for {
+		socket, err := s.listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			s.logger.Warn("cannot accept a connection", "cause", err)
+			time.Sleep(acceptRetryDelay)
+			continue
+		}
+		if s.engine.Connections.Add(1) > int64(s.config.MaxConnections) {
+			s.engine.Connections.Add(-1)
+			s.logger.Warn("refused a connection: max_connections is reached", "limit", s.config.MaxConnections)
+			_ = socket.Close()
+			continue
+		}
+		s.tasks.Go(func() {
+			defer s.engine.Connections.Add(-1)
+			s.serve(socket)
+		})
+	}
+}
+
+func (s *Server) serve(socket net.Conn) {
+	c, err := s.shakeHands(socket)
+	if err != nil {
+		s.logger.Debug("a connection did not open", "app", socket.RemoteAddr().String(), "cause", err)
+		return
+	}
+	defer s.engine.Leave(c.vhost)
+	defer context.AfterFunc(s.ctx, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.abort(wire.Errorf(wire.ConnectionForced, "shardproxy is shutting down"))
+	})()
+	c.run()
+}

@@ -1,0 +1,136 @@
+package proxy
+
+import (
+	"slices"
+
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// heldOverhead is what a held publish costs beside its own bytes.
+const heldOverhead = 128
+
+// transaction holds a channel's sharded publishes until the commit. Routing
+// them only then keeps an open transaction from holding up a layout change.
+type transaction struct {
+	// emulated is set when unseen confirms were on before the app chose
+	// transactions. The broker allows only one of the two, so all is held here,
+	// and confirms stand in for the commit.
+	emulated bool
+
+	publishes []publishing
+	// settles are the frames that an emulated transaction owes the broker.
+	settles []byte
+	bytes   int
+	claims  []claim
+}
+
+func (t *transaction) hold(ch *channel, p *publishing) {
+	t.publishes = append(t.publishes, p.clone())
+	t.bytes += p.Size() + heldOverhead
+	if ch.conn.heldBytes += p.Size() + heldOverhead; ch.conn.heldBytes > maxHeldBytes {
+		ch.fail(wire.BasicPublishID, wire.Errorf(wire.PreconditionFailed, "uncommitted publishes exceed shardproxy's limit of %d bytes", wire.MaxBody))
+	}
+}
+
+func (t *transaction) discard(c *connection) {
+	c.heldBytes -= t.bytes
+	t.publishes, t.settles, t.bytes = nil, nil, 0
+}
+
+// selectTransactions handles tx.select.
+func (ch *channel) selectTransactions(frame wire.Frame) {
+	if ch.transaction == nil && !ch.confirms.visible {
+		ch.transaction = &transaction{emulated: ch.brokerConfirms}
+	}
+	if ch.transaction == nil || !ch.transaction.emulated {
+		ch.relayRequest(frame, false)
+	} else if ch.barrier() {
+		ch.reply(wire.TxSelectOKID)
+	}
+}
+
+// rollBack handles tx.rollback.
+func (ch *channel) rollBack(frame wire.Frame) {
+	tx := ch.transaction
+	if tx != nil {
+		tx.discard(ch.conn)
+		ch.deliveries.each(func(d *delivery) { d.taken = false })
+	}
+	if tx == nil || !tx.emulated {
+		ch.relayRequest(frame, false)
+	} else if ch.barrier() {
+		ch.reply(wire.TxRollbackOKID)
+	}
+}
+
+// commit handles tx.commit. The broker's part goes first: when it refuses, the
+// streams get nothing and the app's acks are void. As on the broker, a failure
+// after that leaves the transaction partly done.
+func (ch *channel) commit(frame wire.Frame) {
+	c, tx := ch.conn, ch.transaction
+	if tx == nil {
+		ch.relayRequest(frame, false)
+		return
+	}
+	publishes, settles := tx.publishes, tx.settles
+	tx.discard(c)
+	ch.confirms.failed = false
+	var toStreams []publishing
+	waiting := map[string]bool{}
+	for i := range publishes {
+		// Once a name's publish waits, its later ones do, whatever its layout becomes.
+		p := &publishes[i]
+		if _, name := destination(bytesOf(p.Exchange), bytesOf(p.RoutingKey)); waiting[string(name)] || !tx.emulated && ch.goesToStream(p) {
+			toStreams, waiting[string(name)] = append(toStreams, *p), true
+		} else if !ch.stopped {
+			ch.forward(p)
+		}
+	}
+	ch.commitOnBroker()
+	for i := range toStreams {
+		if !ch.stopped {
+			ch.forward(&toStreams[i])
+		}
+	}
+	if len(tx.claims) > 0 {
+		// Some could not go to their stream after all.
+		ch.commitOnBroker()
+	}
+	c.await(0, func() bool { return ch.confirms.pending.len() == 0 || ch.stopped })
+	if ch.confirms.failed {
+		ch.fail(wire.TxCommitID, wire.Errorf(wire.PreconditionFailed, "partial tx completion"))
+	}
+	if ch.stopped {
+		return
+	}
+	c.broker.write(settles)
+	ch.deliveries.each(func(d *delivery) {
+		if d.taken {
+			ch.finish(d)
+		}
+	})
+	ch.reply(wire.TxCommitOKID)
+}
+
+// goesToStream makes the checks of a publish without sending it.
+func (ch *channel) goesToStream(p *publishing) bool {
+	route := ch.conn.route(bytesOf(p.Exchange), bytesOf(p.RoutingKey))
+	if route == nil || route.Generation == nil || route.Generation.Backend != routing.Stream {
+		return false
+	}
+	return wire.ParseProperties(p.Properties, &ch.properties) == nil && ch.mayGoDirect(route, p)
+}
+
+func (ch *channel) commitOnBroker() {
+	tx := ch.transaction
+	if tx.emulated {
+		ch.barrier()
+		return
+	}
+	err := ch.call(wire.TxCommitID, nil)
+	for _, claim := range tx.claims {
+		claim.end(err == nil)
+	}
+	tx.claims = slices.Delete(tx.claims, 0, len(tx.claims))
+}
