@@ -1,6 +1,8 @@
 package rig
 
 import (
+	"strings"
+
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/status"
@@ -27,6 +29,10 @@ func (s *Sidecar) Shards(t T, queue string) []status.Shard {
 	return nil
 }
 
+// NameOf gives the Sidecar.Name of a pool member, whose own name has a suffix
+// that is new at each start.
+func NameOf(member string) string { return member[:max(0, strings.LastIndexByte(member, '-'))] }
+
 // AwaitBalance waits until these sidecars, and no others, hold all shards of a
 // queue in equal parts. They must have equally many consumers.
 func AwaitBalance(t T, queue string, sidecars ...*Sidecar) {
@@ -36,7 +42,7 @@ func AwaitBalance(t T, queue string, sidecars ...*Sidecar) {
 		held := map[string]int{}
 		for _, shard := range shards {
 			if shard.Role != status.RoleDraining {
-				held[shard.Holder]++
+				held[NameOf(shard.Holder)]++
 			}
 		}
 		total := 0

@@ -76,9 +76,9 @@ func awaitPhase(t rig.T, history *traffic.History) {
 func printShards(before, now []status.Shard) {
 	fmt.Printf("\n  %5s  %9s  %s\n", "shard", "published", "read by")
 	for i, shard := range now {
-		holder := shard.Holder
-		if before[i].Holder != holder {
-			holder += " (was " + before[i].Holder + ")"
+		holder := rig.NameOf(shard.Holder)
+		if was := rig.NameOf(before[i].Holder); was != holder {
+			holder += " (was " + was + ")"
 		}
 		fmt.Printf("  %5d  %9d  %s\n", shard.Index, shard.Published, holder)
 	}
