@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -125,12 +126,16 @@ func (s *poolStatus) current(ctx context.Context) ([]byte, error) {
 	// Others will get this answer, so one client's leaving must not cut it short.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), gatherTimeout)
 	defer cancel()
-	asked, reports := time.Now(), []status.Report{s.options.Local()}
+	var reports []status.Report
 	if s.options.Pool != nil {
-		reports = append(reports, s.options.Pool(ctx)...)
+		reports = s.options.Pool(ctx)
+	}
+	// The pool's report of this member is the fuller one: it has every shard's backlog.
+	if !slices.ContainsFunc(reports, func(r status.Report) bool { return r.Member == s.options.Member }) {
+		reports = append(reports, s.options.Local())
 	}
 	pool := status.Merge(reports)
-	pool.Time = asked.UTC()
+	pool.Time = time.Now().UTC()
 	document, err := json.Marshal(pool)
 	if err != nil {
 		return nil, fmt.Errorf("encoding the status: %w", err)

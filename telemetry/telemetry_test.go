@@ -78,6 +78,17 @@ func TestEndpoints(t *testing.T) {
 	rig.Check(t, "stopping", served.Shutdown(t.Context()))
 }
 
+func TestStatusPrefersThePoolsReportOfThisMember(t *testing.T) {
+	report := func(backlog int64) status.Report {
+		return status.Report{Member: "a", Queues: []status.QueueReport{oneQueue("orders", []status.ShardReport{{Backlog: backlog}})}}
+	}
+	served := start(t, Options{
+		Member: "a", Local: func() status.Report { return report(-1) },
+		Pool: func(context.Context) []status.Report { return []status.Report{report(42)} },
+	})
+	expect(t, served, "GET", "/status.json", 200, `"backlog":42`)
+}
+
 func TestMetricsSurviveHostileNamesAndManyShards(t *testing.T) {
 	shards := make([]status.ShardReport, 1024)
 	shards[1023] = status.ShardReport{Role: status.RoleActive, Published: 7, Backlog: -1, Buffered: 2, Unacked: 3}

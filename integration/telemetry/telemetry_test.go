@@ -90,7 +90,7 @@ func TestReadinessWaitsForTheBrokerButNotForPeers(t *testing.T) {
 	}})
 	rig.Eventually(t, "the status to name the broker", func() bool {
 		document, _ := sidecar.Get("/status.json")
-		return strings.Contains(document, "broker-unreachable")
+		return strings.Contains(document, "control-log-unavailable")
 	})
 	if _, err := sidecar.Get("/healthz"); err != nil || sidecar.Ready() {
 		t.Fatalf("with no broker it must be alive and not ready; /healthz gave %v", err)

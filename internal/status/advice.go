@@ -92,7 +92,7 @@ func (q *Queue) hottestKey(shard *Shard) (key string, share float64) {
 func (q *Queue) finerKey(reason string) *Advice {
 	return &Advice{
 		Remedy:  FinerKey,
-		Reason:  reason + " Choose a SPEC that splits each key; --finer declares that no new key spans two old ones, so the backlog is split at once.",
+		Reason:  reason + " Choose a SPEC that splits each key. With --finer, which declares that no new key spans two old ones, it splits the backlog too.",
 		Command: reshardCommand(q.Name, "--key SPEC --finer"),
 	}
 }
