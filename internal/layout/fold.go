@@ -48,7 +48,7 @@ func (f *Fold) restore(entries []Entry) bool {
 			f.Newer = true
 			return true
 		}
-		if err == nil && record.Type == TypeSnapshot && record.Through+1 >= entries[0].Offset {
+		if err == nil && record.Type == TypeSnapshot && record.Through+1 >= entries[0].Offset && record.Through < entry.Offset {
 			f.State, f.Next = record.State, record.Through+1
 			return true
 		}

@@ -63,6 +63,9 @@ type Layout struct {
 	Purge     *Purge `json:"purge,omitempty"`
 	// Failures carries the counts of failing messages from reader to reader.
 	Failures []Failure `json:"failures,omitempty"`
+
+	// size is its share of a snapshot, in bytes.
+	size int
 }
 
 // Purge says which messages a queue.purge removed from readers' hands.

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"fmt"
+	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/routing"
@@ -123,8 +125,12 @@ var (
 	ErrSkip = errors.New("not a record that matters")
 )
 
-// Encode writes the record in the current format.
+// Encode writes the record in the current format. It refuses one that Decode
+// would take for a newer release's, since that would stop every sidecar.
 func (r Record) Encode() ([]byte, error) {
+	if !r.understood() {
+		return nil, fmt.Errorf("a %q record is not valid", r.Type)
+	}
 	r.Version = Version
 	return json.Marshal(r)
 }
@@ -143,6 +149,11 @@ func Decode(data []byte) (Record, error) {
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
 	if head.Version <= Version && decoder.Decode(&record) == nil && record.understood() {
+		if record.Type == TypeSnapshot {
+			for _, l := range record.State.Layouts {
+				l.measure()
+			}
+		}
 		return record, nil
 	}
 	if head.Optional {
@@ -157,24 +168,32 @@ func (r *Record) understood() bool {
 		return r.State != nil && r.State.valid()
 	case TypePropose:
 		return r.Proposal != nil && r.Proposal.valid()
+	case TypeRead:
+		return r.Round <= Emptied
 	case TypeAmend:
 		return r.Spec != nil && r.Spec.valid()
 	}
 	return stateRules[r.Type] != nil || layoutRules[r.Type] != nil
 }
 
+func knownBackend(b routing.Backend) bool {
+	return b == routing.Classic || b == routing.Quorum || b == routing.Stream || b.Borrowed()
+}
+
 func validGeneration(g *routing.Generation) bool {
-	switch g.Backend {
-	case routing.Classic, routing.Quorum, routing.Stream, routing.Plain, routing.Plugin:
-		return g.Validate() == nil && len(g.BindingKeys) <= g.Shards
-	}
-	return false
+	return knownBackend(g.Backend) && g.Validate() == nil
+}
+
+// unnameable is for generations that are only ever removed, and may have no key.
+func unnameable(g routing.Generation) bool {
+	return !knownBackend(g.Backend) || g.Shards < 1 || len(g.Queues) != g.Shards && (len(g.Queues) > 0 || g.Shards > routing.MaxShards)
 }
 
 func (s *Spec) valid() bool {
 	knownKind := s.Kind == routing.KindQueue || s.Kind == routing.KindExchange
 	knownOrder := s.Order == routing.OrderKey || s.Order == routing.OrderStrict || s.Order == routing.OrderNone
-	return knownKind && knownOrder && validGeneration(&s.Generation) && s.Arguments.Validate() == nil
+	validTables := s.Arguments.Validate() == nil && (s.Declared == nil || s.Declared.Arguments.Validate() == nil)
+	return knownKind && knownOrder && validGeneration(&s.Generation) && validTables
 }
 
 func (p *Proposal) valid() bool {
@@ -182,23 +201,23 @@ func (p *Proposal) valid() bool {
 }
 
 func (l *Layout) valid() bool {
-	if l == nil || !l.Spec.valid() {
+	if l == nil || !l.Spec.valid() || slices.ContainsFunc(l.Kept, unnameable) {
 		return false
 	}
 	if l.Old == nil {
 		return true
 	}
 	for _, rounds := range l.Old.Rounds {
-		if len(rounds) != l.Old.Generation.Shards {
+		if len(rounds) != l.Old.Generation.Shards || slices.ContainsFunc(rounds, func(round byte) bool { return round > Emptied }) {
 			return false
 		}
 	}
-	return validGeneration(&l.Old.Generation)
+	return validGeneration(&l.Old.Generation) && l.Old.Arguments.Validate() == nil
 }
 
 func (s *State) valid() bool {
-	for _, l := range s.Layouts {
-		if !l.valid() {
+	for name, l := range s.Layouts {
+		if !l.valid() || l.Name != name {
 			return false
 		}
 	}
@@ -207,5 +226,5 @@ func (s *State) valid() bool {
 			return false
 		}
 	}
-	return true
+	return !slices.ContainsFunc(s.Discarded, unnameable)
 }

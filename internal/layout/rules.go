@@ -102,7 +102,7 @@ func amend(_ *State, l *Layout, r Record) error {
 	l.Kind, l.Generation = kind, current
 	// The plugin makes queues when a node joins. Nothing else about placement may change.
 	grown := len(amended.Queues) > current.Shards && slices.Equal(amended.Queues[:current.Shards], current.Queues)
-	if current.Backend == routing.Plugin && grown {
+	if current.Backend == routing.Plugin && grown && len(current.Weights) == 0 {
 		l.Generation.Queues, l.Generation.Shards = amended.Queues, amended.Shards
 	}
 	return nil

@@ -10,7 +10,7 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// Limits that keep a snapshot small.
+// Limits on the parts of a state. See sizeLimit for the whole.
 const (
 	MaxLayouts   = 4096
 	MaxGroups    = 256
@@ -54,6 +54,9 @@ func (s *State) Apply(r Record) (*State, error) {
 		err = rule(&next, r)
 	} else if rule := layoutRules[r.Type]; rule != nil {
 		err = next.edit(r.Queue, func(l *Layout) error { return rule(&next, l, r) })
+	}
+	if err == nil {
+		err = next.fits(s, r.Type)
 	}
 	if err != nil {
 		return s, err
@@ -126,12 +129,12 @@ func (s *State) edit(queue string, change func(*Layout) error) error {
 	if err := change(&edited); err != nil {
 		return err
 	}
-	s.Layouts = with(s.Layouts, queue, &edited)
+	s.put(&edited)
 	return nil
 }
 
 func (s *State) initialise(r Record) error {
-	if s.Secret == nil {
+	if len(s.Secret) == 0 {
 		s.Secret = r.Secret
 	}
 	return nil
@@ -162,7 +165,7 @@ func (s *State) saveNote(r Record) error {
 // replaceWriters removes r.Gone. A registering writer takes their place in the
 // changes under way, since it is the same process with the same publishes.
 func (s *State) replaceWriters(r Record) error {
-	gone := func(writer string) bool { return slices.Contains(r.Gone, writer) }
+	gone := func(writer string) bool { return writer != "" && slices.Contains(r.Gone, writer) }
 	replace := func(writers []string) []string {
 		writers = without(writers, func(writer string) bool { return gone(writer) || writer == r.Writer })
 		if r.Writer != "" {
@@ -217,6 +220,10 @@ func (s *State) propose(r Record) error {
 	if err := s.admits(p); err != nil {
 		return err
 	}
+	// A late repeat must not bring back shards that are being deleted.
+	if slices.ContainsFunc(s.Discarded, func(g routing.Generation) bool { return g.ID == p.Spec.Generation.ID }) {
+		return ErrStale
+	}
 	if p.From == "" && s.Seed(p.Queue) != nil {
 		return ErrBusy
 	}
@@ -246,7 +253,7 @@ func (s *State) open(r Record) error {
 		}
 	}
 	opened.Spec = p.Spec
-	s.Layouts = with(s.Layouts, p.Queue, &opened)
+	s.put(&opened)
 	s.Proposals = without(s.Proposals, func(other Proposal) bool { return other.Spec.Generation.ID == r.Generation })
 	s.dropProposals(func(rival *Proposal) bool { return rival.Queue == p.Queue })
 	return nil

@@ -1,0 +1,59 @@
+package layout
+
+import (
+	"encoding/json"
+	"fmt"
+)
+
+// MaxRecordBytes bounds a record, and so the state, which must fit a snapshot:
+// a log that cannot be snapshotted takes no more records.
+const MaxRecordBytes = 4 << 20
+
+// sizeLimit is how large a record may make the state. When the queues have
+// taken all their room, sidecars can still start and changes still finish.
+func sizeLimit(t Type) int {
+	const roomForQueues, reserve = 3 << 20, 384 << 10
+	switch t {
+	case TypeCut, TypeForce:
+		return roomForQueues + 2*reserve
+	case TypeInit, TypePeer, TypeRegister:
+		return roomForQueues + reserve
+	}
+	return roomForQueues
+}
+
+// fits refuses a state that has grown past a record's limit.
+func (s *State) fits(before *State, t Type) error {
+	if size := s.size(); size > sizeLimit(t) && size > before.size() {
+		return fmt.Errorf("%w: the vhost's layouts would take more than %d bytes", ErrLimit, sizeLimit(t))
+	}
+	return nil
+}
+
+// size is the length of the state in a snapshot, within a few bytes.
+func (s *State) size() int {
+	rest := *s
+	rest.Layouts = nil
+	size := encodedSize(&rest)
+	for _, l := range s.Layouts {
+		size += l.size
+	}
+	return size
+}
+
+// put stores a layout that nobody else has yet.
+func (s *State) put(l *Layout) {
+	l.measure()
+	s.Layouts = with(s.Layouts, l.Name, l)
+}
+
+func (l *Layout) measure() { l.size = encodedSize(l.Name) + encodedSize(l) + len(":,") }
+
+// encodedSize counts what cannot be encoded as too large.
+func encodedSize(value any) int {
+	encoded, err := json.Marshal(value)
+	if err != nil {
+		return MaxRecordBytes
+	}
+	return len(encoded)
+}
