@@ -3,6 +3,7 @@ package rig
 import (
 	"net"
 	"sync"
+	"sync/atomic"
 )
 
 const relayBufferBytes = 32 << 10
@@ -12,6 +13,7 @@ type Relay struct {
 	listener net.Listener
 	target   string
 	running  sync.WaitGroup
+	accepted atomic.Int64
 
 	mu      sync.Mutex
 	changed *sync.Cond
@@ -39,6 +41,9 @@ func NewRelay(t T, target string) *Relay {
 
 // Addr is the host:port to dial in place of the target.
 func (r *Relay) Addr() string { return r.listener.Addr().String() }
+
+// Accepted counts the connections so far, refused ones too.
+func (r *Relay) Accepted() int { return int(r.accepted.Load()) }
 
 // Cut drops the open connections. New ones are still relayed.
 func (r *Relay) Cut() { r.change(r.dropAll) }
@@ -81,6 +86,7 @@ func (r *Relay) accept() {
 		if err != nil {
 			return
 		}
+		r.accepted.Add(1)
 		r.running.Go(func() { r.serve(client) })
 	}
 }
