@@ -42,6 +42,8 @@ type Config struct {
 	// GossipAdvertise is the address that peers use, when it differs.
 	GossipAdvertise string
 	Join            []string
+	// JoinResolver is the DNS server for the names in Join, or "" for the system's.
+	JoinResolver string
 
 	// Heartbeat is for the sidecar's own connections.
 	Heartbeat time.Duration

@@ -112,6 +112,8 @@ var sidecarSettings = []setting[draft]{
 		apply: (*draft).setGossipAdvertise},
 	{key: "join", help: "`HOST:PORT` of peers, besides those that the control log names", list: true,
 		apply: (*draft).setJoin},
+	{key: "join_resolver", help: "`HOST:PORT` of the DNS server for the names in join, such as Consul's (default: the system's)",
+		apply: into(func(d *draft) *string { return &d.JoinResolver }, remoteAddress("53"))},
 	{key: "heartbeat", help: "heartbeat `INTERVAL` of the sidecar's own connections; a frozen sidecar loses its shards after three", fallback: "2s",
 		apply: into(func(d *draft) *time.Duration { return &d.Heartbeat }, interval(time.Second, time.Hour))},
 	{key: "handover_timeout", help: "`INTERVAL` for which a hand-over waits for the app's acks", fallback: "10s",
