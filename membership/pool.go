@@ -49,7 +49,7 @@ type Config struct {
 	Seeds func() []string
 	// Join lists more such addresses, or DNS names, which are resolved again and again.
 	Join []string
-	// Resolver defaults to the system's.
+	// Resolver looks up the names in Join. It defaults to the system's.
 	Resolver *net.Resolver
 	// Report answers Collect, with up to MaxReportBytes. It may be called from several goroutines at once.
 	Report func() []byte
@@ -95,7 +95,7 @@ type Pool struct {
 	awaited   map[uint64]chan []byte
 }
 
-// Start listens and begins to look for peers. It does not wait for any.
+// Start listens and begins to look for peers. It does not wait for any. A taken port gives syscall.EADDRINUSE.
 func Start(config Config) (*Pool, error) {
 	if err := config.check(); err != nil {
 		return nil, err

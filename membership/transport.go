@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/hashicorp/memberlist"
@@ -28,13 +29,13 @@ type transport struct {
 func (p *Pool) openTransport(logger *log.Logger) (*transport, error) {
 	ctx, cancel := context.WithTimeout(p.ctx, p.config.timing.stream)
 	defer cancel()
-	bind, err := resolve(ctx, p.config.Resolver, p.config.Bind, DefaultPort)
+	bind, err := resolve(ctx, net.DefaultResolver, p.config.Bind, DefaultPort)
 	if err != nil {
 		return nil, err
 	}
 	advertise := bind
 	if p.config.Advertise != "" {
-		if advertise, err = resolve(ctx, p.config.Resolver, p.config.Advertise, 0); err != nil {
+		if advertise, err = resolve(ctx, net.DefaultResolver, p.config.Advertise, 0); err != nil {
 			return nil, err
 		}
 	}
@@ -57,6 +58,10 @@ func bindBoth(address netip.AddrPort, logger *log.Logger) (*memberlist.NetTransp
 	config := &memberlist.NetTransportConfig{BindAddrs: []string{address.Addr().String()}, BindPort: int(address.Port()), Logger: logger}
 	for attempt := 1; ; attempt++ {
 		network, err := memberlist.NewNetTransport(config)
+		// The library keeps only the text of the cause.
+		if err != nil && address.Port() != 0 && strings.HasSuffix(err.Error(), syscall.EADDRINUSE.Error()) {
+			return nil, syscall.EADDRINUSE
+		}
 		if err == nil || address.Port() != 0 || attempt == bindAttempts {
 			return network, err
 		}

@@ -63,7 +63,7 @@ func routes(options Options, scrape http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if report := options.Local(); report.Ready {
+		if report := options.Readiness(); report.Ready {
 			reply(w, http.StatusOK, "ready")
 		} else {
 			reply(w, http.StatusServiceUnavailable, whyNotReady(report))

@@ -43,6 +43,8 @@ type Options struct {
 	// Local returns this member's report. It is called from several goroutines,
 	// from the moment of Start until Shutdown returns.
 	Local func() status.Report
+	// Readiness is a cheaper Local for probes, which need no backlogs. It is optional.
+	Readiness func() status.Report
 	// Pool returns the reports of the members that answer before ctx ends.
 	Pool   func(context.Context) []status.Report
 	Logger *slog.Logger
@@ -61,6 +63,9 @@ type Telemetry struct {
 func Start(ctx context.Context, options Options) (*Telemetry, error) {
 	if options.Logger == nil {
 		options.Logger = slog.New(slog.DiscardHandler)
+	}
+	if options.Readiness == nil {
+		options.Readiness = options.Local
 	}
 	t := &Telemetry{}
 	if err := t.start(ctx, options); err != nil {

@@ -37,10 +37,15 @@ type pool struct {
 	collectedAt time.Time
 }
 
-// Join makes the engine share its shards with the members that gossip finds.
-func (e *Engine) Join(gossip Gossip) {
+// Join makes the engine share its shards with the members that gossip finds,
+// until leave. After that it acts alone, since what it last heard would go stale.
+func (e *Engine) Join(gossip Gossip) (leave func()) {
 	e.pool.gossip.Store(&gossip)
 	e.pool.dirty.raise()
+	return func() {
+		e.pool.gossip.Store(nil)
+		e.pool.dirty.raise()
+	}
 }
 
 func (p *pool) claims() map[string]consumerpool.Claims {
@@ -61,7 +66,6 @@ func (p *pool) knowsWriter(writer string) bool {
 // balancer turns claims into seats, again and again.
 type balancer struct {
 	engine *Engine
-	sent   []byte
 	// states holds what each peer's decoded claims were decoded from.
 	states map[string][]byte
 }
@@ -85,6 +89,8 @@ func (e *Engine) balance() {
 		if gossip := e.pool.gossip.Load(); gossip != nil {
 			peersChanged = (*gossip).Changed()
 			b.exchange(*gossip, view)
+		} else {
+			e.pool.peers.Store(nil)
 		}
 		seats := consumerpool.Assign(e.member, view)
 		for _, q := range queues {
@@ -96,10 +102,7 @@ func (e *Engine) balance() {
 // exchange tells the pool our claims, and adds the peers' to the view.
 func (b *balancer) exchange(gossip Gossip, view map[string]consumerpool.Claims) {
 	e := b.engine
-	if state := consumerpool.EncodeClaims(view[e.member]); !bytes.Equal(state, b.sent) {
-		b.sent = state
-		gossip.SetState(state)
-	}
+	gossip.SetState(consumerpool.EncodeClaims(view[e.member]))
 	known, states, peers := e.pool.claims(), gossip.States(), map[string]consumerpool.Claims{}
 	for member, state := range states {
 		if member == e.member {

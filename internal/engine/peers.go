@@ -101,7 +101,7 @@ func (e *Engine) PoolReports(ctx context.Context) []status.Report {
 	for _, peer := range e.collect(ctx, false) {
 		reports = append(reports, peer.Report)
 	}
-	return reports
+	return reconcileBacklogs(reports)
 }
 
 // PollBacklogs asks the broker for the backlogs that the next Report shows: of

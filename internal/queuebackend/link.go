@@ -4,18 +4,11 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/shardproxy/shardproxy/internal/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/budget"
 )
-
-// maxOverdraft is how far past the budget a link reads for a closing reader,
-// whose replies lie behind the other readers' messages.
-const maxOverdraft = 64 << 20
-
-const lostWhilePaused = "readers lost their connection while the memory budget was spent; " +
-	"the broker drops one that is not read for its TCP send timeout, 30 s by default. " +
-	"Lower the prefetch or raise the budget, so that the prefetched messages fit"
 
 var errUnused = errors.New("the connection has no readers")
 
@@ -30,16 +23,16 @@ type link struct {
 	ready chan struct{}
 	// readers is guarded by the source's lock.
 	readers int
-	// overdraft belongs to the reading goroutine.
-	overdraft int
+	// intake belongs to the reading goroutine.
+	intake intake
 
 	mu       sync.Mutex
 	closing  int
 	endPause context.CancelFunc
 }
 
-func newLink(ctx context.Context, account *budget.Account) *link {
-	l := &link{account: account, ready: make(chan struct{}), endPause: func() {}}
+func newLink(ctx context.Context, account *budget.Account, stallLimit time.Duration) *link {
+	l := &link{account: account, intake: intake{stallLimit: stallLimit}, ready: make(chan struct{}), endPause: func() {}}
 	l.ctx, l.cancel = context.WithCancelCause(ctx)
 	return l
 }
@@ -56,9 +49,6 @@ func (l *link) serve(options *SourceOptions) {
 	select {
 	case <-conn.Done():
 		l.cancel(conn.Err())
-		if !l.account.HasRoom() {
-			options.Logger.Warn(lostWhilePaused, "vhost", options.VHost, "shard", options.Generation.ShardName(0))
-		}
 	case <-l.ctx.Done():
 	}
 	if reason := context.Cause(l.ctx); errors.Is(reason, errCloseTimedOut) {
@@ -76,20 +66,30 @@ func (l *link) hurry(change int) {
 	l.endPause()
 }
 
+func (l *link) hurried() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.closing > 0
+}
+
+func (l *link) admit(size int) bool {
+	hasRoom := l.account.HasRoom()
+	return l.intake.admit(size, hasRoom, !hasRoom && l.hurried())
+}
+
 func (l *link) pause(ctx context.Context) {
-	for !l.account.HasRoom() {
-		wait, cancel := context.WithCancel(ctx)
+	for !l.account.HasRoom() && l.intake.patience() > 0 && ctx.Err() == nil {
+		began := time.Now()
+		wait, cancel := context.WithTimeout(ctx, l.intake.patience())
 		l.mu.Lock()
 		l.endPause = cancel
-		hurried := l.closing > 0 && l.overdraft < maxOverdraft
 		l.mu.Unlock()
-		if !hurried {
-			l.account.Wait(wait.Done())
-		}
-		cancel()
-		if hurried || ctx.Err() != nil {
+		if l.hurried() {
+			cancel()
 			return
 		}
+		l.account.Wait(wait.Done())
+		cancel()
+		l.intake.stalled += time.Since(began)
 	}
-	l.overdraft = 0
 }

@@ -42,6 +42,8 @@ type reader struct {
 	ctx  context.Context
 	stop context.CancelCauseFunc
 	wake chan struct{}
+	// spent says that only shed messages are unsettled.
+	spent chan struct{}
 
 	// telling keeps the sink's calls apart.
 	telling    sync.Mutex
@@ -59,12 +61,14 @@ type reader struct {
 	settles   []wire.Settle
 	settledAt time.Time
 	search    search
+	// shed counts the deliveries that were read and forgotten.
+	shed int
 }
 
 func newReader(s *source, l *link, shard int, turn *turn, sink backend.Sink) *reader {
 	r := &reader{
 		source: s, link: l, shard: shard, queue: s.Generation.ShardName(shard), turn: turn,
-		sink: sink, wake: make(chan struct{}, 1),
+		sink: sink, wake: make(chan struct{}, 1), spent: make(chan struct{}, 1),
 	}
 	r.ctx, r.stop = context.WithCancelCause(l.ctx)
 	return r
@@ -87,6 +91,7 @@ func (r *reader) send(settles []wire.Settle) {
 	if len(settles) > 0 && r.ctx.Err() == nil {
 		r.settledAt = time.Now()
 		r.channel.Settle(settles)
+		r.noteSettled()
 	}
 }
 
@@ -109,6 +114,7 @@ func (r *reader) run() {
 	finished := make(chan struct{})
 	var watching sync.WaitGroup
 	watching.Go(func() { r.limitClosing(finished) })
+	watching.Go(r.endWhenSpent)
 	err := r.hold()
 	r.stop(err)
 	close(finished)
@@ -236,9 +242,8 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	switch {
 	case isMark:
 		r.marks = append(r.marks, tag)
-		r.reached = r.search.arrived(nonce, r.source.Generation.Backend) || r.reached
-	case !r.search.sealed && r.ctx.Err() == nil:
-		r.link.overdraft += m.Size()
+		r.reached = r.shed == 0 && r.search.arrived(nonce, r.source.Generation.Backend) || r.reached
+	case !r.search.sealed && r.ctx.Err() == nil && r.keeps(m.Size()):
 		r.batch = append(r.batch, backend.Delivery{Message: m, ID: tag, Redelivered: redelivered})
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/broker"
@@ -30,9 +31,10 @@ type SourceOptions struct {
 
 type source struct {
 	SourceOptions
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
-	running sync.WaitGroup
+	ctx        context.Context
+	cancel     context.CancelCauseFunc
+	running    sync.WaitGroup
+	stallLimit time.Duration
 
 	mu    sync.Mutex
 	link  *link
@@ -42,7 +44,7 @@ type source struct {
 // NewSource reads a generation's queues over one connection.
 func NewSource(options SourceOptions) backend.Source {
 	options.Logger = cmp.Or(options.Logger, slog.Default())
-	s := &source{SourceOptions: options, turns: map[int]*turn{}}
+	s := &source{SourceOptions: options, stallLimit: stallLimit, turns: map[int]*turn{}}
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	return s
 }
@@ -51,7 +53,7 @@ func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.link == nil || s.link.ctx.Err() != nil {
-		fresh := newLink(s.ctx, s.Account)
+		fresh := newLink(s.ctx, s.Account, s.stallLimit)
 		s.link = fresh
 		s.spawn(func() { fresh.serve(&s.SourceOptions) })
 	}

@@ -8,6 +8,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strconv"
+	"sync"
 	"syscall"
 	"time"
 
@@ -21,12 +23,8 @@ const gossipRetryDelay = 5 * time.Second
 // gossip keeps this member in the pool of the home vhost's control log.
 func (s *Sidecar) gossip(ctx context.Context) {
 	for s.config.Gossip != config.GossipOff && ctx.Err() == nil {
-		if err := s.gossipOnce(ctx); err != nil && ctx.Err() == nil {
-			s.logger.Warn("gossip is not running, so shards are read but not shared evenly", "cause", err)
-			select {
-			case <-ctx.Done():
-			case <-time.After(gossipRetryDelay):
-			}
+		if err := s.gossipOnce(ctx); err != nil {
+			s.awaitRetry(ctx, "gossip is not running, so shards are read but not shared evenly", err)
 		}
 	}
 }
@@ -49,15 +47,43 @@ func (s *Sidecar) gossipOnce(ctx context.Context) error {
 		return err
 	}
 	defer pool.Leave()
-	s.engine.Join(pool)
+	defer s.engine.Join(pool)()
 	s.logger.Info("gossiping", "address", pool.Address())
 
-	// An alarm may hold this back, but we can find the others meanwhile.
-	if err := home.Log().Append(ctx, layout.Record{Type: layout.TypePeer, Address: pool.Address()}); err != nil {
-		return err
-	}
-	pool.Rejoin()
+	var announcing sync.WaitGroup
+	defer announcing.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	announcing.Go(func() { s.announce(ctx, pool) })
 	return home.Await(ctx, func(state *layout.State) bool { return state.Secret != nil && !bytes.Equal(state.Secret, secret) })
+}
+
+// announce puts this member's address in the log. While an alarm or a fault
+// holds that back, the member still finds the others, and they learn of it so.
+func (s *Sidecar) announce(ctx context.Context, pool *membership.Pool) {
+	for {
+		err := s.engine.Home().Log().Append(ctx, layout.Record{Type: layout.TypePeer, Address: pool.Address()})
+		if err == nil {
+			pool.Rejoin()
+			return
+		}
+		if !s.awaitRetry(ctx, "the gossip address is not in the control log, so new members may not find this one", err) {
+			return
+		}
+	}
+}
+
+// awaitRetry is false when ctx has ended.
+func (s *Sidecar) awaitRetry(ctx context.Context, effect string, cause error) bool {
+	if ctx.Err() == nil {
+		s.logger.Warn(effect, "cause", cause)
+	}
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(gossipRetryDelay):
+		return true
+	}
 }
 
 func derive(secret []byte, purpose string) []byte {
@@ -71,15 +97,15 @@ func (s *Sidecar) startPool(ctx context.Context, settings membership.Config) (*m
 	if err != nil {
 		return nil, err
 	}
-	defaulted := host == ""
-	if defaulted {
+	movable := host == "" && port == strconv.Itoa(membership.DefaultPort) && settings.Advertise == ""
+	if host == "" {
 		if host, err = s.addressFacingBroker(ctx); err != nil {
 			return nil, err
 		}
 	}
 	settings.Bind = net.JoinHostPort(host, port)
 	pool, err := membership.Start(settings)
-	if defaulted && errors.Is(err, syscall.EADDRINUSE) {
+	if movable && errors.Is(err, syscall.EADDRINUSE) {
 		// Another sidecar on this host has the port. Peers learn ours from the log.
 		settings.Bind = net.JoinHostPort(host, "0")
 		return membership.Start(settings)

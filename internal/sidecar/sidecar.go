@@ -59,6 +59,7 @@ func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidec
 	var err error
 	s.telemetry, err = telemetry.Start(ctx, telemetry.Options{
 		Admin: cfg.Admin, Version: buildinfo.Version(), Member: e.Member(), Logger: logger, Pool: e.PoolReports,
+		Readiness: e.Report,
 		Local: func() status.Report {
 			e.PollBacklogs(false)
 			return e.Report()
@@ -106,7 +107,7 @@ func (s *Sidecar) Stop(grace context.Context) {
 }
 
 func (s *Sidecar) awaitApps(grace context.Context) {
-	var quietAt time.Time
+	quietAt := time.Now().Add(quietPeriod)
 	for grace.Err() == nil {
 		if s.engine.Connections.Load() > 0 {
 			quietAt = time.Now().Add(quietPeriod)
