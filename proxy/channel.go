@@ -63,6 +63,8 @@ type channel struct {
 	// brokerConfirms is set once the broker's channel is in confirm mode.
 	brokerConfirms bool
 	transaction    *transaction
+	// viaInlet lists the queues that the channel's publishes reach by the inlet.
+	viaInlet map[*engine.Queue]bool
 
 	deliveries deliveries
 	consumers  map[string]*consumer

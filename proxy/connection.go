@@ -17,7 +17,8 @@ import (
 const (
 	// deliveryHighWater is how much may wait for the app before deliveries pause.
 	deliveryHighWater = 256 << 10
-	// replyHighWater is how much may wait for the app before its input is left unread.
+	// replyHighWater is how much may wait for the app before its input is left
+	// unread. Deliveries do not count: an app may finish a write before it reads on.
 	replyHighWater = 4 << 20
 	// confirmTimeout is how long a close or a count waits for sharded publishes.
 	confirmTimeout = 5 * time.Second
@@ -55,6 +56,8 @@ type connection struct {
 	rights           rights
 	// heldBytes counts the publishes being assembled or waiting for a commit.
 	heldBytes int
+	// queuedDeliveries counts the bytes of our own deliveries that wait for the app.
+	queuedDeliveries int
 	// brokerBlocked and selfBlocked are the two causes of connection.blocked.
 	brokerBlocked, selfBlocked bool
 	// registering is set while a publish waits for the control log.
@@ -135,7 +138,7 @@ func (c *connection) readApp() {
 		if err = c.handleBatch(&c.app, c.fromApp); err == nil {
 			c.mu.Lock()
 			c.endAppBatch()
-			c.await(0, func() bool { return c.app.queued() < replyHighWater })
+			c.await(0, func() bool { return c.app.queued()-c.queuedDeliveries < replyHighWater })
 			c.mu.Unlock()
 		}
 		c.turn.Unlock()
@@ -209,7 +212,7 @@ func (c *connection) endAppBatch() {
 
 // abort closes the connection with a reason of our own.
 func (c *connection) abort(reason *wire.Error) {
-	if c.closing {
+	if c.limitClosing(); c.closing {
 		return
 	}
 	c.logger.Info("closing an app's connection", "app", c.app.socket.RemoteAddr().String(), "cause", reason.Text)
@@ -221,7 +224,7 @@ func (c *connection) abort(reason *wire.Error) {
 	c.kick(&c.broker)
 }
 
-// beginClosing stops all sharded work, and bounds the wait for both peers.
+// beginClosing stops all sharded work.
 func (c *connection) beginClosing() {
 	if c.closing {
 		return
@@ -233,8 +236,11 @@ func (c *connection) beginClosing() {
 	c.cancel()
 	c.progress.Broadcast()
 	c.spawn(c.finishChores)
-	time.AfterFunc(closeTimeout, c.dropSockets)
 }
+
+// limitClosing bounds the wait for both peers. An app's own close has no such
+// limit, as the broker may still be working through what the app published.
+func (c *connection) limitClosing() { time.AfterFunc(closeTimeout, c.dropSockets) }
 
 func (c *connection) dropSockets() {
 	_ = c.app.socket.Close()

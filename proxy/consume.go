@@ -24,10 +24,11 @@ const (
 func (ch *channel) qos(frame wire.Frame, m *wire.BasicQos) error {
 	if m.Global {
 		ch.sharedPrefetch = int(m.PrefetchCount)
-		ch.conn.resumeStalled()
 	} else {
-		ch.prefetch = int(m.PrefetchCount)
+		// As on the broker, a limit for each consumer lifts the shared one.
+		ch.prefetch, ch.sharedPrefetch = int(m.PrefetchCount), 0
 	}
+	ch.conn.resumeStalled()
 	return ch.relay(frame, false)
 }
 

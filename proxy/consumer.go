@@ -42,8 +42,9 @@ func (k *consumer) Offer(m *consumerpool.Message) bool {
 		}
 		return false
 	}
-	tag := ch.deliveries.number(true)
+	tag, queued := ch.deliveries.number(true), c.app.queued()
 	k.write(m, tag)
+	c.queuedDeliveries += c.app.queued() - queued
 	if tracer := c.hooks.Tracer; tracer != nil {
 		m.Span = tracer.Deliver(observe.Place{VHost: c.vhost.Name(), Queue: k.queue, Shard: m.Shard().Index}, &m.Message)
 	}

@@ -21,6 +21,7 @@ func (c *connection) fromApp(frame wire.Frame) {
 		ch.failingFromApp(frame)
 	case ch.stopped:
 		if method == wire.ChannelCloseOKID {
+			ch.silence()
 			delete(c.channels, id)
 		}
 		if method == wire.ChannelCloseOKID || method == wire.ChannelCloseID || ch.fromApp.unfinished() {
@@ -39,7 +40,7 @@ func (c *connection) fromApp(frame wire.Frame) {
 
 func (c *connection) openChannel(frame wire.Frame) {
 	id, limit := frame.Channel(), c.terms.appChannelMax
-	if limit != 0 && id > limit {
+	if limit != 0 && c.channels[id] == nil && len(c.channels) >= int(limit) {
 		reason := wire.Errorf(wire.NotAllowed, "number of channels opened (%d) has reached the negotiated channel_max (%d)", len(c.channels), limit)
 		reason.Cause = wire.ChannelOpenID
 		c.abort(reason)
@@ -90,8 +91,12 @@ func (ch *channel) methodFromApp(frame wire.Frame) {
 		handle(ch, frame, ch.cancel)
 	case wire.BasicGetID:
 		handle(ch, frame, ch.get)
-	case wire.BasicRecoverID, wire.BasicRecoverAsyncID:
-		ch.recoverAll(frame)
+	case wire.BasicRecoverID:
+		ch.relayRequest(frame, false)
+		ch.barrier()
+	case wire.BasicRecoverAsyncID:
+		ch.relayRequest(frame, true)
+		ch.requeueAll()
 	case wire.QueueDeclareID:
 		handle(ch, frame, ch.declareQueue)
 	case wire.QueueBindID:

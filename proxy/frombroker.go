@@ -18,6 +18,7 @@ func (c *connection) fromBroker(frame wire.Frame) {
 		c.app.write(frame)
 		if ch.toApp.pass(frame); !ch.toApp.unfinished() {
 			c.app.write(ch.deferred)
+			c.queuedDeliveries += len(ch.deferred)
 			ch.deferred = nil
 			c.resumeStalled()
 		}
@@ -43,6 +44,7 @@ func (c *connection) connectionFrameFromBroker(frame wire.Frame) {
 		c.spawn(c.recheckConsumers)
 	case wire.ConnectionCloseID, wire.ConnectionCloseOKID:
 		c.beginClosing()
+		c.limitClosing()
 		for _, ch := range c.channels {
 			ch.silence()
 		}
@@ -94,10 +96,13 @@ func (ch *channel) relayReply(frame wire.Frame, request *request) {
 		var cancelled wire.BasicCancelOK
 		_ = wire.Decode(frame, &cancelled)
 		delete(ch.plainConsumers, cancelled.Tag)
+	case wire.BasicRecoverOKID:
+		ch.requeueAll()
 	case wire.QueueDeclareOKID:
 		var declared wire.QueueDeclareOK
-		_ = wire.Decode(frame, &declared)
-		ch.lastQueue = declared.Queue
+		if wire.Decode(frame, &declared) == nil && ch.lastQueue == "" {
+			ch.lastQueue = declared.Queue
+		}
 	}
 	ch.conn.app.write(frame)
 }

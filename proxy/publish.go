@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"slices"
-	"strconv"
 	"time"
 	"unsafe"
 
@@ -19,8 +18,6 @@ const (
 	maxUnconfirmed = 1 << 16
 	// One in this many sharded publishes has its confirm timed.
 	latencySample = 16
-	// maxExpiration is the broker's limit, ten years in milliseconds.
-	maxExpiration = 315_360_000_000
 )
 
 // claim keeps a route from being reported as left until a publish is confirmed.
@@ -75,6 +72,9 @@ func (ch *channel) takeRoute(p *publishing, readable bool) (route *engine.Route,
 			return nil, false
 		}
 		direct = readable && route.Generation != nil && ch.mayGoDirect(route, p)
+		if !direct && route.Generation != nil {
+			ch.keepToInlet(route.Queue)
+		}
 		if route.Hold() {
 			return route, direct
 		}
@@ -92,89 +92,6 @@ func (ch *channel) takeRoute(p *publishing, readable bool) (route *engine.Route,
 		}
 	}
 	return nil, false
-}
-
-func (ch *channel) mayGoDirect(route *engine.Route, p *publishing) bool {
-	headers := ch.properties.Headers()
-	if _, copied := headers.Get("CC"); copied {
-		return false
-	}
-	if _, copied := headers.Get("BCC"); copied {
-		return false
-	}
-	in := &ch.incoming
-	if version := ch.conn.rights.version; in.cleared != route || in.clearedVersion != version {
-		if !ch.conn.mayUse(route) {
-			return false
-		}
-		in.cleared, in.clearedVersion = route, version
-	}
-	return route.Generation.Backend != routing.Stream || ch.brokerWouldAccept(p)
-}
-
-// mayUse checks the user's right to the logical name and, where the publish
-// stays on the user's own channel, to the shards' exchanges.
-func (c *connection) mayUse(route *engine.Route) bool {
-	l := route.Queue.Layout()
-	// Only the broker can apply topic permissions, which go by routing key.
-	if l.ExchangeType == "topic" || c.rights.slowPath[route.Queue] || c.checkWrite(l.Exchange()) != nil {
-		return false
-	}
-	if route.Generation.Backend == routing.Stream {
-		return true
-	}
-	err := c.checkWrite(route.Exchange(0))
-	if wire.HasCode(err, wire.AccessRefused) {
-		remember(&c.rights.slowPath, route.Queue, true)
-		route.Queue.NoGrant()
-		return false
-	}
-	// A shard that is missing closes the channel, rather than have the inlet take
-	// publishes that later ones would overtake.
-	return true
-}
-
-// brokerWouldAccept makes the checks that the broker skips on the stream protocol.
-func (ch *channel) brokerWouldAccept(p *publishing) bool {
-	c, properties := ch.conn, &ch.properties
-	if expiration := properties[wire.Expiration]; expiration != nil {
-		if milliseconds, err := strconv.ParseInt(string(expiration), 10, 64); err != nil || milliseconds < 0 || milliseconds > maxExpiration {
-			return false
-		}
-	}
-	if headers := properties.Headers(); len(headers) > 0 && headers.Validate() != nil {
-		return false
-	}
-	// Direct reply-to needs the broker to rewrite the address on the app's channel.
-	if string(properties[wire.ReplyTo]) == "amq.rabbitmq.reply-to" {
-		return false
-	}
-	if user := properties[wire.UserID]; user != nil && c.check(right{claimUserID, string(user)}, tryPublish(&p.Message)) != nil {
-		return false
-	}
-	if len(p.Body) > max(alwaysAccepted, c.rights.largestBody) {
-		return c.acceptsSize(p)
-	}
-	return true
-}
-
-// acceptsSize tries a body a little larger first, so that growing messages do
-// not each cost a probe.
-func (c *connection) acceptsSize(p *publishing) bool {
-	const worthRoundingUp = 1 << 20
-	if size := 2 * len(p.Body); size <= worthRoundingUp && !c.rights.nearSizeLimit {
-		larger := wire.Message{Exchange: p.Exchange, Properties: wire.NoProperties, Body: make([]byte, size)}
-		if c.onSpareChannel(tryPublish(&larger)) == nil {
-			c.rights.largestBody = size
-			return true
-		}
-		c.rights.nearSizeLimit = true
-	}
-	if c.onSpareChannel(tryPublish(&p.Message)) != nil {
-		return false
-	}
-	c.rights.largestBody = len(p.Body)
-	return true
 }
 
 // relayPublish publishes on the app's own channel of the broker.

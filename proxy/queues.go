@@ -88,9 +88,8 @@ func (ch *channel) declareQueue(frame wire.Frame, m *wire.QueueDeclare) error {
 	}
 	q, concerned := c.lookUp(name)
 	if !concerned {
-		if name != "" {
-			ch.lastQueue = name
-		}
+		// The reply brings a name that the broker chose.
+		ch.lastQueue = name
 		return ch.relay(frame, noWait)
 	}
 	if !ch.barrier() {

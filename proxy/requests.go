@@ -90,7 +90,7 @@ func (c *connection) onSpareChannel(probe func(*channel) error) error {
 	for id > 0 && c.channels[id] != nil {
 		id--
 	}
-	if id == 0 {
+	if limit := int(c.terms.channelMax); id == 0 || limit != 0 && len(c.channels) >= limit {
 		return wire.Errorf(wire.NotAllowed, "shardproxy needs one free channel to check the user's rights")
 	}
 	spare := &channel{conn: c, id: id, spare: true, stopped: c.closing}

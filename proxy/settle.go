@@ -61,17 +61,10 @@ func (ch *channel) finish(d *delivery) {
 	ch.deliveries.forget(d)
 }
 
-// recoverAll handles basic.recover and basic.recover-async, which requeue all
-// that the app has not answered.
-func (ch *channel) recoverAll(frame wire.Frame) {
-	// The broker requeues its own, and refuses what it does not support. Its
-	// deliveries that are still on their way here stay tracked, and it refuses
-	// their tags by itself.
-	seen := ch.deliveries.lastTag
-	ch.relayRequest(frame, frame.Method() == wire.BasicRecoverAsyncID)
-	ch.barrier()
+// requeueAll is our part of basic.recover. The broker requeues its own.
+func (ch *channel) requeueAll() {
 	ch.deliveries.each(func(d *delivery) {
-		if !d.taken && d.tag <= seen {
+		if !d.taken {
 			d.outcome = consumerpool.Returned
 			ch.finish(d)
 		}

@@ -26,7 +26,12 @@ type transaction struct {
 }
 
 func (t *transaction) hold(ch *channel, p *publishing) {
-	t.publishes = append(t.publishes, p.clone())
+	held := p.clone()
+	if err := ch.vet(&held); err != nil || ch.stopped {
+		ch.fail(wire.BasicPublishID, err)
+		return
+	}
+	t.publishes = append(t.publishes, held)
 	t.bytes += p.Size() + heldOverhead
 	if ch.conn.heldBytes += p.Size() + heldOverhead; ch.conn.heldBytes > maxHeldBytes {
 		ch.fail(wire.BasicPublishID, wire.Errorf(wire.PreconditionFailed, "uncommitted publishes exceed shardproxy's limit of %d bytes", wire.MaxBody))
@@ -41,6 +46,8 @@ func (t *transaction) discard(c *connection) {
 // selectTransactions handles tx.select.
 func (ch *channel) selectTransactions(frame wire.Frame) {
 	if ch.transaction == nil && !ch.confirms.visible {
+		// The fate of earlier publishes must not pass for that of the first commit.
+		ch.conn.await(0, func() bool { return ch.confirms.pending.len() == 0 || ch.stopped })
 		ch.transaction = &transaction{emulated: ch.brokerConfirms}
 	}
 	if ch.transaction == nil || !ch.transaction.emulated {
@@ -64,9 +71,9 @@ func (ch *channel) rollBack(frame wire.Frame) {
 	}
 }
 
-// commit handles tx.commit. The broker's part goes first: when it refuses, the
-// streams get nothing and the app's acks are void. As on the broker, a failure
-// after that leaves the transaction partly done.
+// commit handles tx.commit. Acks take effect last, so a failure on the way may
+// repeat messages but loses none. As on the broker, it can leave some of the
+// publishes done.
 func (ch *channel) commit(frame wire.Frame) {
 	c, tx := ch.conn, ch.transaction
 	if tx == nil {
@@ -76,32 +83,21 @@ func (ch *channel) commit(frame wire.Frame) {
 	publishes, settles := tx.publishes, tx.settles
 	tx.discard(c)
 	ch.confirms.failed = false
-	var toStreams []publishing
-	waiting := map[string]bool{}
-	for i := range publishes {
-		// Once a name's publish waits, its later ones do, whatever its layout becomes.
-		p := &publishes[i]
-		if _, name := destination(bytesOf(p.Exchange), bytesOf(p.RoutingKey)); waiting[string(name)] || !tx.emulated && ch.goesToStream(p) {
-			toStreams, waiting[string(name)] = append(toStreams, *p), true
-		} else if !ch.stopped {
-			ch.forward(p)
-		}
+	if tx.emulated {
+		ch.barrier()
+	} else if slices.ContainsFunc(publishes, c.goesToStream) {
+		// A stream cannot roll back, so the broker must first have had its chance to
+		// refuse the plain publishes. Selecting again changes nothing.
+		_ = ch.call(wire.TxSelectID, nil)
 	}
-	ch.commitOnBroker()
-	for i := range toStreams {
-		if !ch.stopped {
-			ch.forward(&toStreams[i])
-		}
-	}
-	if len(tx.claims) > 0 {
-		// Some could not go to their stream after all.
-		ch.commitOnBroker()
+	for i := 0; i < len(publishes) && !ch.stopped; i++ {
+		ch.forward(&publishes[i])
 	}
 	c.await(0, func() bool { return ch.confirms.pending.len() == 0 || ch.stopped })
 	if ch.confirms.failed {
 		ch.fail(wire.TxCommitID, wire.Errorf(wire.PreconditionFailed, "partial tx completion"))
 	}
-	if ch.stopped {
+	if ch.commitOnBroker(); ch.stopped {
 		return
 	}
 	c.broker.write(settles)
@@ -113,19 +109,14 @@ func (ch *channel) commit(frame wire.Frame) {
 	ch.reply(wire.TxCommitOKID)
 }
 
-// goesToStream makes the checks of a publish without sending it.
-func (ch *channel) goesToStream(p *publishing) bool {
-	route := ch.conn.route(bytesOf(p.Exchange), bytesOf(p.RoutingKey))
-	if route == nil || route.Generation == nil || route.Generation.Backend != routing.Stream {
-		return false
-	}
-	return wire.ParseProperties(p.Properties, &ch.properties) == nil && ch.mayGoDirect(route, p)
+func (c *connection) goesToStream(p publishing) bool {
+	route := c.route(bytesOf(p.Exchange), bytesOf(p.RoutingKey))
+	return route != nil && route.Generation != nil && route.Generation.Backend == routing.Stream
 }
 
 func (ch *channel) commitOnBroker() {
 	tx := ch.transaction
 	if tx.emulated {
-		ch.barrier()
 		return
 	}
 	err := ch.call(wire.TxCommitID, nil)

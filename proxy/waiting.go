@@ -117,6 +117,9 @@ func (c *connection) drain(p *peer) {
 		buffer := p.pending
 		p.pending, p.wrote = nil, true
 		autoAcked := len(c.autoAcked)
+		if p == &c.app {
+			c.queuedDeliveries = 0
+		}
 		if !p.broken {
 			c.mu.Unlock()
 			_, err := p.socket.Write(*buffer)

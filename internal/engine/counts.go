@@ -3,6 +3,8 @@ package engine
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -178,7 +180,11 @@ func (q *Queue) watchRetention(ctx context.Context) error {
 	if g.Backend != routing.Stream {
 		return nil
 	}
-	for group := range l.Groups {
+	groups := slices.Sorted(maps.Keys(l.Groups))
+	if len(groups) == 0 {
+		groups = []string{q.defaultGroup().name}
+	}
+	for _, group := range groups {
 		backlogs, err := q.poll(ctx, l, g, group, everyShard(g))
 		if err != nil {
 			return err

@@ -11,6 +11,8 @@ import (
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/origin"
+	"github.com/shardproxy/shardproxy/internal/queuebackend"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -119,7 +121,14 @@ func (q *Queue) Republish(ctx context.Context, messages []*backend.Delivery) (st
 			m.Properties = properties.Append(nil)
 		}
 		outcome.pending.Add(1)
-		if err := writer.Write(ctx, shard, &m, &properties, outcome, uint64(i)); err != nil {
+		err := writer.Write(ctx, shard, &m, &properties, outcome, uint64(i))
+		if errors.Is(err, queuebackend.ErrUnfit) {
+			// Headers that fill a frame leave no room for ours, and must not block the inlet.
+			origin.Strip(&properties)
+			m.Properties = properties.Append(nil)
+			err = writer.Write(ctx, shard, &m, &properties, outcome, uint64(i))
+		}
+		if err != nil {
 			outcome.Confirmed([]uint64{uint64(i)}, err)
 		}
 	}

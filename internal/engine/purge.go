@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -12,6 +13,12 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/routing"
+)
+
+// A purge waits this often, and this long, for the inlet's forwarder.
+const (
+	maxForwarderWaits = 200
+	forwarderWait     = 10 * time.Millisecond
 )
 
 // Purge removes the messages that no app holds, and counts them.
@@ -35,6 +42,9 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 		if err != nil {
 			return 0, err
 		}
+		if g.Backend == routing.Plain {
+			q.purgeForwarder(ctx, record)
+		}
 	}
 	// Counting again lets what was on its way to our readers arrive.
 	if _, err := q.MessagesHere(ctx); err != nil {
@@ -42,7 +52,7 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 	}
 	q.change(func() {
 		for _, r := range q.readings {
-			r.group.Discard(func(m *consumerpool.Message) bool { return !feedOf(m.Shard()).streamed })
+			r.discardAll(record)
 		}
 	})
 	q.eachPeerReport(q.peerReports(ctx, true), func(peer *peerReport, report *status.QueueReport) {
@@ -53,6 +63,32 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 		return purged, nil
 	}
 	return purged, q.vhost.log.Append(ctx, layout.Record{Type: layout.TypePurge, Queue: q.name, Generation: l.ID, Purge: record})
+}
+
+// purgeForwarder drops what was read from the inlets, and lets the batch that is
+// on its way land in the shards before they are purged.
+func (q *Queue) purgeForwarder(ctx context.Context, purge *layout.Purge) {
+	for range maxForwarderWaits {
+		busy := false
+		q.change(func() {
+			for _, r := range q.readings {
+				if f := r.forwarder; f != nil {
+					busy = r.discardAll(purge) > 0 || f.working || len(f.offered) > 0
+				}
+			}
+		})
+		if !busy || !sleep(ctx, forwarderWait) {
+			return
+		}
+	}
+}
+
+// discardAll drops what waits here for a consumer, up to a stream's purged end.
+func (r *reading) discardAll(purge *layout.Purge) int {
+	return r.group.Discard(func(m *consumerpool.Message) bool {
+		f := feedOf(m.Shard())
+		return !f.streamed || m.ID < f.firstKept(purge, m.Shard().Index)
+	})
 }
 
 func readerName(member, group string) string { return member + "/" + group }

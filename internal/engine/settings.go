@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -121,7 +122,31 @@ func (v *VHost) checkExchange(ctx context.Context, name string, spec *layout.Spe
 		spec.ExchangeType = exchange.Type
 		return err
 	}
+	if err == nil {
+		spec.ExchangeType, err = v.exchangeType(ctx, name)
+	}
 	return err
+}
+
+var currentType = regexp.MustCompile(`inequivalent arg 'type' .* but current is '?([^' ]+)'?$`)
+
+// exchangeType reads an exchange's type from the refusal of a declare that can
+// create nothing. Topic permissions hold only where the type is known.
+func (v *VHost) exchangeType(ctx context.Context, name string) (string, error) {
+	err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
+		return channel.ExchangeDeclare(name, amqp.ExchangeFanout, true, false, false, false, amqp.Table{"alternate-exchange": int64(0)})
+	})
+	var refusal *wire.Error
+	if !errors.As(err, &refusal) || refusal.Code != wire.PreconditionFailed {
+		return "", err
+	}
+	if match := currentType.FindStringSubmatch(refusal.Text); match != nil {
+		return match[1], nil
+	}
+	if strings.Contains(refusal.Text, "inequivalent arg") && !strings.Contains(refusal.Text, "inequivalent arg 'type'") {
+		return amqp.ExchangeFanout, nil
+	}
+	return "", fmt.Errorf("cannot tell the exchange's type; set `management`: %s", refusal.Text)
 }
 
 // pluginShards lists the sharding plugin's queues of an exchange. AMQP alone

@@ -40,21 +40,30 @@ type Carrier struct {
 	Exchange string
 }
 
-func (c Carrier) seal(fields wire.Table, body []byte) []byte {
+// sealedProperties are those that no broker changes. Sealing them and the body
+// keeps a header that was read from a dead letter from vouching for another message.
+var sealedProperties = []wire.Property{
+	wire.ContentType, wire.ContentEncoding, wire.CorrelationID, wire.ReplyTo, wire.MessageID, wire.Type, wire.AppID,
+}
+
+func (c Carrier) seal(fields wire.Table, properties *wire.Properties, body []byte) []byte {
+	text := append(binary.BigEndian.AppendUint32([]byte(Header), uint32(len(fields))), fields...)
+	for _, property := range sealedProperties {
+		text = append(append(text, byte(len(properties[property]))), properties[property]...)
+	}
 	mac := hmac.New(sha256.New, c.Secret)
-	mac.Write(binary.BigEndian.AppendUint32([]byte(Header), uint32(len(fields))))
-	mac.Write(fields)
+	mac.Write(text)
 	mac.Write(body)
 	return mac.Sum(nil)[:sealSize]
 }
 
-func (c Carrier) open(headers wire.Table, body []byte) wire.Table {
-	sealed, _ := headers.Get(Header)
+func (c Carrier) open(properties *wire.Properties, body []byte) wire.Table {
+	sealed, _ := properties.Headers().Get(Header)
 	if len(sealed.Data) < 1+sealSize || sealed.Data[0] != version {
 		return nil
 	}
 	fields := wire.Table(sealed.Data[1+sealSize:])
-	if !hmac.Equal(sealed.Data[1:1+sealSize], c.seal(fields, body)) {
+	if !hmac.Equal(sealed.Data[1:1+sealSize], c.seal(fields, properties, body)) {
 		return nil
 	}
 	return fields
@@ -86,7 +95,7 @@ func (c Carrier) wrap(m *wire.Message, properties *wire.Properties, fields wire.
 	if history := properties.Headers().Filter(isHistory); len(history) > 0 {
 		fields = fields.Append(fieldHistory, wire.Nested(history))
 	}
-	sealed := append(append([]byte{version}, c.seal(fields, m.Body)...), fields...)
+	sealed := append(append([]byte{version}, c.seal(fields, properties, m.Body)...), fields...)
 	headers := properties.Headers().Filter(func(name []byte) bool { return !isHistory(name) && !isReserved(name) })
 	properties[wire.Headers] = headers.Append(Header, wire.Bytes(sealed))
 }
@@ -94,7 +103,7 @@ func (c Carrier) wrap(m *wire.Message, properties *wire.Properties, fields wire.
 // Unwrap restores a message that was read from a shard or an inlet, and drops
 // its reserved headers. On one from an inlet, the broker's exchange stands.
 func (c Carrier) Unwrap(m *wire.Message, properties *wire.Properties, fromInlet bool) (redelivered, changed bool) {
-	fields := c.open(properties.Headers(), m.Body)
+	fields := c.open(properties, m.Body)
 	changed = Strip(properties)
 	if fields != nil && !fromInlet {
 		m.Exchange, redelivered = fields.Text(fieldExchange), fields.Flag(fieldRedelivered)
