@@ -53,6 +53,8 @@ type feed struct {
 	failures int
 	meter    consumerpool.LoadMeter
 	loads    map[int]uint32
+	// ended holds the shards that a private reading has read to their end.
+	ended map[int]bool
 }
 
 // isStreamed also holds for the inlet of a queue that the app declared as a stream.
@@ -64,7 +66,7 @@ func newFeed(r *reading, l *layout.Layout, g *routing.Generation, unit *consumer
 	q, v := r.queue, r.queue.vhost
 	f := &feed{
 		reading: r, generation: *g, streamed: isStreamed(l, g), unit: unit, key: g.Key,
-		account: v.engine.budget.Account(), next: make([]uint64, g.Shards), blocked: map[int]string{},
+		account: v.engine.budget.Account(), next: make([]uint64, g.Shards), blocked: map[int]string{}, ended: map[int]bool{},
 	}
 	unit.Source = f
 	if !f.streamed {
@@ -76,24 +78,14 @@ func newFeed(r *reading, l *layout.Layout, g *routing.Generation, unit *consumer
 		return f
 	}
 	options := streambackend.SourceOptions{
-		Group: Position(l, g, r.spec.name), Account: f.account, Notes: controllog.Notes{Log: v.log, Generation: g.ID},
+		Group: r.position(l, g), Account: f.account, Notes: controllog.Notes{Log: v.log, Generation: g.ID},
 		Overtaken: func(int) { q.counters.overtaken.Add(1) },
 	}
 	if g.Backend == routing.Stream {
 		options.Filter, options.MatchUnfiltered = r.spec.filter, r.spec.matchUnfiltered
-		// A group that goes on from an earlier generation must skip nothing of this one.
-		if g.ID == l.ID || r.spec.private || len(r.feeds) == 0 && !carriesOver(l, r.spec.name) {
-			options.Start = r.spec.start
-		}
 	}
 	f.source = v.streams.NewSource(*g, options)
 	return f
-}
-
-// carriesOver reports whether a group may have read an earlier generation.
-func carriesOver(l *layout.Layout, group string) bool {
-	_, known := l.Groups[group]
-	return known || group == ""
 }
 
 func (f *feed) handovers() uint64 {
@@ -166,11 +158,15 @@ func (s *sink) Deliver(batch []backend.Delivery) {
 	// The forwarder needs keys only where a full shard may refuse one message
 	// and take the next.
 	ordered := l.Order != routing.OrderNone && (r.forwarder == nil || refusesWhenFull(l))
-	messages, weight := make([]consumerpool.Message, len(batch)), 0
+	messages, weight := make([]consumerpool.Message, 0, len(batch)), 0
 	s.keys = s.keys[:0]
 	for i := range batch {
-		m := &messages[i]
-		m.Delivery = batch[i]
+		if f.generation.Backend == routing.Stream && isForAnotherGroup(&batch[i].Message, r.spec.name) {
+			s.reader.Ack([]uint64{batch[i].ID})
+			continue
+		}
+		messages = append(messages, consumerpool.Message{Delivery: batch[i]})
+		m := &messages[len(messages)-1]
 		key := s.restore(&m.Delivery, carrier)
 		if key != "" && ordered {
 			m.Key = maphash.String(keySeed, key) | 1
@@ -190,7 +186,7 @@ func (s *sink) receive(messages []consumerpool.Message) {
 		f.failures = 0
 		q.vhost.resolve(problemReader, q.name)
 	}
-	if l.Old != nil && l.Old.Generation.ID == f.generation.ID && l.Old.Done(r.spec.name, s.shard) >= layout.Drained {
+	if l.Old != nil && l.Old.Generation.ID == f.generation.ID && !r.spec.private && l.Old.Done(r.spec.name, s.shard) >= layout.Drained {
 		q.counters.late.Add(uint64(len(messages)))
 	}
 	if r.hotKeys == nil && r.forwarder == nil {

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -13,6 +14,7 @@ import (
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/origin"
 	"github.com/shardproxy/shardproxy/internal/queuebackend"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
@@ -26,6 +28,8 @@ const (
 	HeaderDeliveries = routing.HeaderPrefix + "deliveries"
 	// HeaderUndecodable marks a stream record that is no message, and says why.
 	HeaderUndecodable = routing.HeaderPrefix + "undecodable"
+	// HeaderReplayFor names the one group that a replayed message is for.
+	HeaderReplayFor = routing.HeaderPrefix + "replay-for"
 )
 
 const (
@@ -51,7 +55,7 @@ func (r *reading) Failed(m *consumerpool.Message, outcome consumerpool.Outcome) 
 		fingerprint := r.fingerprint(m)
 		for _, failure := range l.Failures {
 			if failure.Fingerprint == fingerprint {
-				m.Failures = failure.Count
+				m.Failures, r.logged[m] = failure.Count, true
 			}
 		}
 	}
@@ -68,6 +72,7 @@ func (r *reading) Failed(m *consumerpool.Message, outcome consumerpool.Outcome) 
 
 func (r *reading) recordFailures(m *consumerpool.Message, count int) {
 	if q := r.queue; q.Layout().MaxDeliveries > 0 {
+		r.logged[m] = true
 		q.vhost.tell(layout.Record{
 			Type: layout.TypeFailures, Queue: q.name, Failures: []layout.Failure{{Fingerprint: r.fingerprint(m), Count: count}},
 		})
@@ -87,9 +92,6 @@ func (r *reading) Bury(m *consumerpool.Message, rejected bool) bool {
 	_, hasDeadLetters := l.Arguments.Get("x-dead-letter-exchange")
 	if rejected && (!feedOf(m.Shard()).streamed || !hasDeadLetters) {
 		return false
-	}
-	if m.Failures > 0 && len(l.Failures) > 0 {
-		r.recordFailures(m, 0)
 	}
 	if q.burials = append(q.burials, burial{m, rejected}); !q.burying {
 		q.burying = true
@@ -144,7 +146,15 @@ func (q *Queue) bury(b burial) error {
 			return err
 		}
 	}
-	return q.park(m)
+	if err := q.park(m); err != nil {
+		return err
+	}
+	cause := "it failed too often"
+	if b.message.Undecodable != nil {
+		cause = "it cannot be decoded: " + b.message.Undecodable.Error()
+	}
+	q.vhost.engine.logger.Warn("parked a message; see `shardproxy dlq list`", "vhost", q.vhost.name, "queue", q.name, "cause", cause)
+	return nil
 }
 
 func (q *Queue) deadLetter(b burial) *wire.Message {
@@ -193,6 +203,22 @@ func (q *Queue) park(m *wire.Message) error {
 		return err
 	}
 	q.counters.parked.Add(1)
-	v.engine.logger.Warn("parked a message that could not be handled; see `shardproxy dlq list`", "vhost", v.name, "queue", q.name)
 	return nil
+}
+
+// wrapForShard is Carrier.Wrap, but keeps the group that a replay is for.
+func wrapForShard(carrier origin.Carrier, m *wire.Message, properties *wire.Properties, redelivered bool) {
+	group, addressed := properties.Headers().Get(HeaderReplayFor)
+	if carrier.Wrap(m, properties, redelivered); addressed {
+		properties.SetHeaders(properties.Headers().Append(HeaderReplayFor, group))
+	}
+}
+
+func isForAnotherGroup(m *wire.Message, group string) bool {
+	var properties wire.Properties
+	if !bytes.Contains(m.Properties, []byte(HeaderReplayFor)) || wire.ParseProperties(m.Properties, &properties) != nil {
+		return false
+	}
+	addressee, addressed := properties.Headers().Get(HeaderReplayFor)
+	return addressed && string(addressee.Data) != group
 }

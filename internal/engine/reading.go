@@ -29,6 +29,8 @@ type groupSpec struct {
 	matchUnfiltered bool
 	// private marks the group of a single consumer that chose its own offset.
 	private bool
+	// history is where a private group starts out.
+	history []routing.Generation
 }
 
 // reading is one group's share of a queue on this sidecar, and the
@@ -43,6 +45,10 @@ type reading struct {
 	subscribers int
 	// registering is set while the log is being told of the group.
 	registering bool
+	// trail is what a private reading has yet to read, the oldest first.
+	trail []routing.Generation
+	// logged holds the messages whose failures the control log counts.
+	logged map[*consumerpool.Message]bool
 
 	hotKeys            *hotkeys.Sketch
 	meteredAt, decayed time.Time
@@ -51,7 +57,7 @@ type reading struct {
 
 func newReading(q *Queue, spec groupSpec, order routing.Order) *reading {
 	e := q.vhost.engine
-	r := &reading{queue: q, spec: spec}
+	r := &reading{queue: q, spec: spec, trail: spec.history, logged: map[*consumerpool.Message]bool{}}
 	r.group = consumerpool.NewGroup(consumerpool.Settings{Self: e.member, Order: order, HandoverTimeout: e.config.HandoverTimeout}, r)
 	return r
 }
@@ -59,10 +65,10 @@ func newReading(q *Queue, spec groupSpec, order routing.Order) *reading {
 // generations lists what the reading should read under a layout.
 func (r *reading) generations(l *layout.Layout) []*routing.Generation {
 	switch {
-	case r.forwarder == nil && !r.spec.private:
-		return l.Generations()
+	case r.spec.private:
+		return r.walkTrail(l)
 	case r.forwarder == nil:
-		return []*routing.Generation{&l.Generation}
+		return l.Generations()
 	case inletsOf(l) == nil:
 		return nil
 	}
@@ -98,9 +104,12 @@ func (r *reading) follow(l *layout.Layout) {
 	for _, g := range r.generations(l) {
 		f := r.feedFor(l, g)
 		f.leaving = false
-		if l.Old != nil && g == &l.Old.Generation {
+		switch {
+		case r.spec.private:
+			followPrivate(f, l)
+		case l.Old != nil && g == &l.Old.Generation:
 			r.followOld(f, l)
-		} else {
+		default:
 			r.followCurrent(f, l)
 		}
 	}
@@ -116,7 +125,7 @@ func (r *reading) follow(l *layout.Layout) {
 func (r *reading) followCurrent(f *feed, l *layout.Layout) {
 	gates := l.Gates(r.spec.name)
 	for i, shard := range f.unit.Shards {
-		shard.SetGate(r.forwarder != nil || r.spec.private || gates[i])
+		shard.SetGate(r.forwarder != nil || gates[i])
 	}
 }
 
@@ -127,6 +136,7 @@ func (r *reading) followOld(f *feed, l *layout.Layout) {
 		f.key = l.Generation.Key
 	}
 	_, counts := old.Rounds[old.RoundsFor(r.spec.name)]
+	counts = counts && (old.Generation.Backend == routing.Stream || r.inheritsQueue(l))
 	for i, shard := range f.unit.Shards {
 		done := old.Done(r.spec.name, i)
 		// A borrowed queue that is drained becomes an inlet, which others read.
@@ -142,6 +152,14 @@ func (r *reading) followOld(f *feed, l *layout.Layout) {
 	}
 }
 
+// inheritsQueue reports whether the group gets the backlog of a queue that
+// becomes a stream. Any other would take those messages from the usual consumers.
+func (r *reading) inheritsQueue(l *layout.Layout) bool {
+	usual := r.queue.defaultGroup().name
+	_, usualReads := l.Groups[usual]
+	return r.spec.name == usual || !usualReads || l.Generation.Backend != routing.Stream
+}
+
 // Position is the name under which a group's place in a stream is saved.
 func Position(l *layout.Layout, g *routing.Generation, group string) string {
 	if g.Backend != routing.Stream {
@@ -151,6 +169,13 @@ func Position(l *layout.Layout, g *routing.Generation, group string) string {
 		return group + "#" + epoch
 	}
 	return group
+}
+
+func (r *reading) position(l *layout.Layout, g *routing.Generation) string {
+	if r.spec.private {
+		return r.spec.name
+	}
+	return Position(l, g, r.spec.name)
 }
 
 func unitKey(l *layout.Layout, g *routing.Generation, group string) string {
@@ -188,6 +213,9 @@ func (r *reading) dropFeeds(unwanted func(*feed) bool) {
 
 func (r *reading) tick(now time.Time) {
 	r.dropFeeds(func(f *feed) bool { return f.leaving && !f.unit.Reading() })
+	if r.spec.private {
+		r.moveOn()
+	}
 	r.group.Tick(now)
 	if now.Sub(r.meteredAt) >= meterInterval && r.forwarder == nil {
 		r.meteredAt = now
@@ -212,7 +240,10 @@ func (r *reading) Open(subscription *consumerpool.Subscription) backend.Reader {
 func (r *reading) Freed(m *consumerpool.Message, settled bool) {
 	if !settled && m.Failures > 0 {
 		r.recordFailures(m, m.Failures)
+	} else if settled && r.logged[m] {
+		r.recordFailures(m, 0)
 	}
+	delete(r.logged, m)
 	feedOf(m.Shard()).account.Add(-m.Weight)
 	// Messages are allocated in batches, so one that stays must not keep the others' bytes.
 	m.Delivery = backend.Delivery{}
@@ -220,6 +251,10 @@ func (r *reading) Freed(m *consumerpool.Message, settled bool) {
 
 // Emptied implements consumerpool.Host.
 func (r *reading) Emptied(shard *consumerpool.Shard, round int) {
+	if r.spec.private {
+		feedOf(shard).ended[shard.Index] = true
+		return
+	}
 	r.queue.vhost.tell(layout.Record{
 		Type: layout.TypeRead, Queue: r.queue.name, Generation: feedOf(shard).generation.ID,
 		Group: r.spec.name, Round: round, Shards: []int{shard.Index},

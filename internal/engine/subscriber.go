@@ -10,6 +10,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/streambackend"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -45,6 +46,9 @@ type Subscriber struct {
 func (q *Queue) Subscribe(ctx context.Context, subscription Subscription) (*Subscriber, error) {
 	spec, err := q.groupSpec(&subscription)
 	if err != nil {
+		return nil, err
+	}
+	if err := q.introduce(ctx, &spec); err != nil {
 		return nil, err
 	}
 	if err := q.checkExclusive(ctx, subscription.Exclusive); err != nil {
@@ -100,8 +104,11 @@ func (q *Queue) groupSpec(s *Subscription) (groupSpec, error) {
 	}
 	if s.Start != nil {
 		if spec.start = *s.Start; spec.name == "" {
-			spec.name, spec.private = "private-"+newID(), true
+			spec.name, spec.private = streambackend.TransientPrefix+newID(), true
 		}
+	} else if l.Generation.ID != l.ID && len(l.Groups) == 0 {
+		// These may be the consumers of the queue that the stream replaced.
+		spec.start = routing.Start{}
 	}
 	if len(s.Filter) > 0 {
 		// What a filter skips counts as read, so each filter keeps its own position.
@@ -132,7 +139,7 @@ func (q *Queue) readingFor(spec groupSpec) *reading {
 }
 
 // registerGroups has the log remember the groups that read a stream here, so
-// that a layout change waits for them. Consuming does not wait for the record.
+// that a layout change waits for them. It catches what introduce could not.
 func (q *Queue) registerGroups() {
 	l := q.Layout()
 	for _, r := range q.readings {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/streamwire"
@@ -17,10 +18,16 @@ const (
 	// MaxGroupName leaves room for seenSuffix in the broker's 255 bytes.
 	MaxGroupName = 200
 
+	// TransientPrefix starts the name of a group that does not come back, so
+	// that retention may erase all trace of it.
+	TransientPrefix = "shardproxy-private-"
+
 	seenSuffix = ".shardproxy-seen-v1"
 	// seenBias keeps the seen mark above every offset. Retention erases a stored
 	// number that is below the first, and the group would then look new.
 	seenBias = 1 << 62
+	// seenAll is a seen mark that the next reader lowers to the stream's end.
+	seenAll = 1 << 61
 
 	commitPoll    = 2 * time.Millisecond
 	commitTimeout = 10 * time.Second
@@ -35,6 +42,8 @@ type bookmark struct {
 	name   string
 	// note is the key of the offsets that are acked beyond next.
 	note string
+	// bias is added to the seen mark as it is stored.
+	bias uint64
 
 	// next is the first offset that is not acked.
 	next uint64
@@ -49,7 +58,11 @@ func newBookmark(g *routing.Generation, shard int, group string) (bookmark, erro
 		return bookmark{}, fmt.Errorf("a group's name is limited to %d bytes", MaxGroupName)
 	}
 	name := cmp.Or(group, defaultGroup)
-	return bookmark{stream: g.ShardName(shard), name: name, note: fmt.Sprintf("acked/%s/%d/%s", g.ID, shard, name)}, nil
+	b := bookmark{stream: g.ShardName(shard), name: name, note: fmt.Sprintf("acked/%s/%d/%s", g.ID, shard, name)}
+	if !strings.HasPrefix(name, TransientPrefix) {
+		b.bias = seenBias
+	}
+	return b, nil
 }
 
 func (b *bookmark) load(ctx context.Context) error {
@@ -62,7 +75,7 @@ func (b *bookmark) load(ctx context.Context) error {
 	if hasLast {
 		b.next = last + 1
 	}
-	b.seen = max(seen, seenBias) - seenBias
+	b.seen = max(seen, b.bias) - b.bias
 	return err
 }
 
@@ -75,7 +88,7 @@ func (b *bookmark) storeNext(next uint64) {
 
 func (b *bookmark) storeSeen(seen uint64) {
 	b.seen = seen
-	b.link.StoreOffset(b.name+seenSuffix, b.stream, seenBias+seen)
+	b.link.StoreOffset(b.name+seenSuffix, b.stream, b.bias+seen)
 }
 
 // verify returns once the number and all stores before it would survive the
@@ -106,7 +119,7 @@ func (b *bookmark) saveNext(ctx context.Context, next uint64) error {
 
 func (b *bookmark) saveSeen(ctx context.Context, seen uint64) error {
 	b.storeSeen(seen)
-	return b.verify(ctx, b.name+seenSuffix, seenBias+seen)
+	return b.verify(ctx, b.name+seenSuffix, b.bias+seen)
 }
 
 // committed waits until what the stream holds now can be read.

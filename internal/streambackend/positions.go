@@ -54,11 +54,7 @@ func (c *Client) Positions(ctx context.Context, g routing.Generation, group stri
 // What the group was given before comes again as redelivered.
 func (c *Client) Seek(ctx context.Context, g routing.Generation, group string, to routing.Start, notes backend.Notes) error {
 	return c.eachBookmark(ctx, &g, group, func(ctx context.Context, _ int, b *bookmark) error {
-		first, end, err := b.bounds(ctx)
-		if err != nil {
-			return err
-		}
-		next, err := b.resolve(ctx, to, first, end)
+		next, end, err := b.locate(ctx, to)
 		if err != nil {
 			return err
 		}
@@ -72,6 +68,51 @@ func (c *Client) Seek(ctx context.Context, g routing.Generation, group string, t
 		b.storeSeen(max(b.seen, b.next))
 		return b.saveNext(ctx, next)
 	})
+}
+
+// Begin saves where a group starts, in the partitions where it has no position.
+// With replays, all that they hold once it reads them comes as redelivered.
+func (c *Client) Begin(ctx context.Context, g routing.Generation, group string, at routing.Start, replays bool) error {
+	return c.eachBookmark(ctx, &g, group, func(ctx context.Context, _ int, b *bookmark) error {
+		if b.saved {
+			return nil
+		}
+		next, _, err := b.locate(ctx, at)
+		if err != nil {
+			return err
+		}
+		var seen uint64
+		if replays {
+			seen = seenAll
+		}
+		b.storeNext(next)
+		return b.saveSeen(ctx, seen)
+	})
+}
+
+// Preview describes each partition as a group would find it that began at a place.
+func (c *Client) Preview(ctx context.Context, g routing.Generation, at routing.Start) ([]Position, error) {
+	positions := make([]Position, g.Shards)
+	err := c.eachBookmark(ctx, &g, "", func(ctx context.Context, shard int, b *bookmark) error {
+		now, err := b.position(ctx)
+		if err == nil {
+			b.saved = true
+			b.next, err = b.resolve(ctx, at, now.First, now.End)
+		}
+		if err == nil {
+			positions[shard], err = b.position(ctx)
+		}
+		return err
+	})
+	return positions, err
+}
+
+func (b *bookmark) locate(ctx context.Context, place routing.Start) (offset, end uint64, err error) {
+	first, end, err := b.bounds(ctx)
+	if err == nil {
+		offset, err = b.resolve(ctx, place, first, end)
+	}
+	return offset, end, err
 }
 
 func removeNote(ctx context.Context, notes backend.Notes, key string) error {

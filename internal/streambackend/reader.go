@@ -111,18 +111,14 @@ func (r *reader) activate(ctx context.Context) error {
 	}
 	// A position can lie past the end when the broker lost what it had not synced.
 	start := min(max(b.next, first), end)
-	if !b.saved {
-		if start, err = b.resolve(ctx, r.source.Start, first, end); err != nil {
-			return err
-		}
-	} else if b.next < first {
+	if b.saved && b.next < first {
 		r.overtaken()
 	}
 	r.ledger.next, r.inherited = start, min(b.seen, end)
 	if r.inherited > start {
 		r.loadNote(ctx)
 	}
-	if b.saved && start == b.next {
+	if b.saved && start == b.next && b.seen != seenAll {
 		return nil
 	}
 	b.storeNext(start)

@@ -141,7 +141,11 @@ func TestStartsAndSeeks(t *testing.T) {
 		"future": {routing.Start{Kind: routing.StartTime, Time: between.Add(time.Hour)}, 20},
 		"ago":    {routing.Start{Kind: routing.StartAgo, Ago: time.Hour}, 0},
 	} {
-		c := f.holder(SourceOptions{Group: name, Start: test.start})
+		if preview, err := f.client.Preview(t.Context(), f.g, test.start); err != nil || preview[0].Backlog != uint64(20-test.from) {
+			t.Fatalf("a preview of %s: %+v, %v", name, preview, err)
+		}
+		rig.Check(t, "begin", f.client.Begin(t.Context(), f.g, name, test.start, false))
+		c := f.holder(SourceOptions{Group: name})
 		got := c.toEnd()
 		expect(t, "start at "+name, got, run(test.from, 20))
 		c.Ack(ids(got[len(got)/2:]))
@@ -150,7 +154,8 @@ func TestStartsAndSeeks(t *testing.T) {
 		if got := f.position(name); !got.Saved || got.Backlog != uint64(20-test.from) {
 			t.Fatalf("after a seek to %s: %+v", name, got)
 		}
-		got = f.holder(SourceOptions{Group: name, Start: routing.Start{Kind: routing.StartNext}}).toEnd()
+		rig.Check(t, "begin again", f.client.Begin(t.Context(), f.g, name, routing.Start{Kind: routing.StartNext}, false))
+		got = f.holder(SourceOptions{Group: name}).toEnd()
 		expect(t, "seek to "+name, flagged(got), run(test.from, 20))
 	}
 }
@@ -158,7 +163,8 @@ func TestStartsAndSeeks(t *testing.T) {
 func TestFailoverKeepsANewGroupsStart(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, 1)
-	options := SourceOptions{Start: routing.Start{Kind: routing.StartNext}}
+	var options SourceOptions
+	rig.Check(t, "begin", f.client.Begin(t.Context(), f.g, "", routing.Start{Kind: routing.StartNext}, false))
 	faulty, relay := f.relayed()
 	first := faulty.holder(options).awaitActive()
 	relay.Refuse()
@@ -247,7 +253,7 @@ func TestRetentionOvertakingIsReported(t *testing.T) {
 		g.Stream.MaxBytes, g.Stream.SegmentBytes, g.Prefetch = 200_000, 100_000, 1
 	})
 	var away, slow atomic.Int32
-	awayOptions := SourceOptions{Group: "away", Start: routing.Start{Kind: routing.StartNext}, Overtaken: func(int) { away.Add(1) }}
+	awayOptions := SourceOptions{Group: "away", Overtaken: func(int) { away.Add(1) }}
 	f.holder(awayOptions).awaitActive().release(0)
 	c := f.holder(SourceOptions{Overtaken: func(int) { slow.Add(1) }}).awaitActive()
 	stuck := f.holder(SourceOptions{Group: "stuck"}).awaitActive()

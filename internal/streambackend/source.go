@@ -15,10 +15,8 @@ import (
 
 // SourceOptions say who reads, and what.
 type SourceOptions struct {
-	// Group is "" for the default group.
+	// Group is "" for the default group. With no saved position it reads everything.
 	Group string
-	// Start counts only while the group has no saved position.
-	Start routing.Start
 	// Filter lists the filter values to deliver; none means every message.
 	Filter []string
 	// MatchUnfiltered adds the messages that have no filter value.

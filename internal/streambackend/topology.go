@@ -75,7 +75,9 @@ func declare(channel *amqp.Channel, g routing.Generation) error {
 
 func streamArguments(s routing.StreamSettings) amqp.Table {
 	arguments := amqp.Table{"x-queue-type": "stream", "x-queue-leader-locator": cmp.Or(s.LeaderLocator, "balanced")}
-	arguments["x-max-age"] = fmt.Sprintf("%ds", int64((cmp.Or(s.MaxAge, DefaultMaxAge)+time.Second-1)/time.Second))
+	if s.MaxAge > 0 || s.MaxBytes == 0 {
+		arguments["x-max-age"] = fmt.Sprintf("%ds", int64((cmp.Or(s.MaxAge, DefaultMaxAge)+time.Second-1)/time.Second))
+	}
 	for name, value := range map[string]int64{
 		"x-max-length-bytes": s.MaxBytes, "x-stream-max-segment-size-bytes": s.SegmentBytes,
 		"x-stream-filter-size-bytes": int64(s.FilterBytes), "x-initial-cluster-size": int64(s.Replicas),

@@ -1,0 +1,95 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// registerTimeout is how long a consume waits for the log to learn of its
+// group. An alarm blocks the log, and only consumers can clear one.
+const registerTimeout = 2 * time.Second
+
+// introduce saves where a new group starts, and tells the log of the group,
+// before the app hears that it consumes. Readers take a partition with no saved
+// position from its first message, so nothing published later can be skipped.
+func (q *Queue) introduce(ctx context.Context, spec *groupSpec) error {
+	l, log := q.Layout(), q.vhost.log
+	if _, known := l.Groups[spec.name]; known || l.Generation.Backend != routing.Stream {
+		return nil
+	}
+	places := []routing.Generation{l.Generation}
+	if spec.private {
+		// Offsets and ends mean nothing in an earlier generation; times do.
+		reachesBack := slices.Contains([]routing.StartKind{routing.StartFirst, routing.StartTime, routing.StartAgo}, spec.start.Kind)
+		if reachesBack && l.Old != nil && isStreamed(l, &l.Old.Generation) {
+			places = []routing.Generation{l.Old.Generation, l.Generation}
+		}
+		spec.history = places
+	}
+	for _, g := range places {
+		if spec.start.Kind == routing.StartFirst {
+			break
+		}
+		if err := q.vhost.streams.Begin(ctx, g, spec.name, spec.start, false); err != nil {
+			return fmt.Errorf("saving where the consumer starts: %w", err)
+		}
+	}
+	if !spec.private && !log.Blocked() {
+		ctx, cancel := context.WithTimeout(ctx, registerTimeout)
+		defer cancel()
+		// After a failure, registerGroups keeps trying.
+		_ = log.Append(ctx, layout.Record{Type: layout.TypeGroup, Queue: q.name, Group: spec.name})
+	}
+	return nil
+}
+
+// walkTrail returns the one generation that a private reading reads now. No
+// layout change waits for it, so it finishes each old stream in its own time.
+func (r *reading) walkTrail(l *layout.Layout) []*routing.Generation {
+	if last := len(r.trail) - 1; last >= 0 && l.Generation.Backend == routing.Stream && r.trail[last].ID != l.Generation.ID {
+		r.trail = append(r.trail, l.Generation)
+	}
+	r.trail = slices.DeleteFunc(r.trail, func(g routing.Generation) bool {
+		kept := slices.ContainsFunc(l.Kept, func(kept routing.Generation) bool { return kept.ID == g.ID })
+		return !kept && g.Backend == routing.Stream && g.ID != l.Generation.ID && (l.Old == nil || l.Old.Generation.ID != g.ID)
+	})
+	if len(r.trail) == 0 {
+		return nil
+	}
+	return []*routing.Generation{&r.trail[0]}
+}
+
+func followPrivate(f *feed, l *layout.Layout) {
+	id := f.generation.ID
+	written := id == l.Generation.ID || l.Old != nil && l.Old.Generation.ID == id && l.Old.Round() == 0
+	for _, shard := range f.unit.Shards {
+		if shard.SetGate(true); !written {
+			shard.WantEnd(layout.Drained)
+		}
+	}
+}
+
+// moveOn takes a private reading past a generation that it has finished. When
+// no stream follows, its consumer is cancelled: on a queue it would take
+// messages away from the others.
+func (r *reading) moveOn() {
+	finished := func(f *feed) bool { return !f.leaving && len(f.ended) == f.generation.Shards }
+	if len(r.trail) > 0 && slices.ContainsFunc(r.feeds, finished) {
+		r.trail = r.trail[1:]
+		r.follow(r.queue.Layout())
+		r.ClaimChanged()
+	}
+	if len(r.trail) > 0 {
+		return
+	}
+	for s := range r.queue.subscribers {
+		if s.reading == r {
+			s.evict()
+		}
+	}
+}
