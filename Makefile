@@ -3,6 +3,7 @@
 PACKAGES ?= ./...
 TESTFLAGS ?=
 BENCHFLAGS ?=
+SOAKFLAGS ?=
 FUZZTIME ?= 10s
 GOLANGCI_LINT ?= golangci-lint
 
@@ -11,7 +12,7 @@ RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 MODULES = $(dir $(shell find . -name go.mod -not -path '*/node_modules/*'))
 BUILDFLAGS = -trimpath -ldflags '-s -w'
 
-.PHONY: build install test demo bench lint fuzz
+.PHONY: build install test demo bench soak lint fuzz
 
 build:
 	CGO_ENABLED=0 go build $(BUILDFLAGS) -o bin/shardproxy ./cmd/shardproxy
@@ -30,6 +31,9 @@ bench:
 ifeq ($(BENCHFLAGS),)
 	go run ./internal/tools/gossipsim
 endif
+
+soak:
+	go run ./internal/tools/soak $(SOAKFLAGS)
 
 lint:
 	@unformatted=$$(gofmt -l .); test -z "$$unformatted" || { echo "run gofmt -w on:" $$unformatted; exit 1; }

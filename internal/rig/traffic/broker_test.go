@@ -73,7 +73,7 @@ func TestCheckerCatchesWhatAPlainQueueDoes(t *testing.T) {
 				h.Consume(t, connection, ConsumerOptions{Queue: "q", Prefetch: 2 / c.consumers, Paused: true})
 			}
 			h.Await(t, "the messages arrive", func(counts Counts) bool { return counts.Delivered == c.arrive })
-			if got := brokenRules(&h); !slices.Equal(got, []Rule{rule}) {
+			if got := rulesOf(h.Faults()); !slices.Equal(got, []Rule{rule}) {
 				t.Errorf("broken rules %v", got)
 			}
 		})

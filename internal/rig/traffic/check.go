@@ -12,6 +12,8 @@ const (
 	pollInterval = 10 * time.Millisecond
 	// faultsShown limits the examples printed for each rule.
 	faultsShown = 5
+	// clock is the layout of times, for looking them up in logs.
+	clock = "15:04:05.000"
 )
 
 // Rule is something that a history must obey.
@@ -41,21 +43,33 @@ type Fault struct {
 func (h *History) Faults() []Fault {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	faults := slices.Clone(h.faults)
-	for publisher, from := range h.sources {
-		for seq, f := range from.fates {
-			if f.confirmed && f.deliveries == 0 {
-				faults = append(faults, Fault{NoLoss, fmt.Sprintf("%s was confirmed and never delivered", Message{f.key, publisher, seq})})
-			}
-		}
-	}
+	faults := slices.Concat(h.faults, h.losses())
 	for _, o := range h.overlaps {
-		if !o.first.wasLostBy(o.at) && !o.second.wasLostBy(o.at) {
-			faults = append(faults, Fault{OneHolder,
-				fmt.Sprintf("consumer %d got %s while consumer %d held that key", o.second.id, o.message, o.first.id)})
+		if o.bothConnected() {
+			faults = append(faults, o.fault())
 		}
 	}
 	return faults
+}
+
+func (h *History) losses() []Fault {
+	var faults []Fault
+	for publisher, from := range h.sources {
+		for seq, f := range from.fates {
+			if f.confirmed && f.deliveries == 0 {
+				faults = append(faults, Fault{NoLoss, fmt.Sprintf("%s, sent at %s, was confirmed and never delivered",
+					Message{f.key, publisher, seq}, f.sentAt.Format(clock))})
+			}
+		}
+	}
+	return faults
+}
+
+func (o overlap) bothConnected() bool { return !o.first.wasLostBy(o.at) && !o.second.wasLostBy(o.at) }
+
+func (o overlap) fault() Fault {
+	return Fault{OneHolder, fmt.Sprintf("at %s consumer %d got %s while consumer %d held %s",
+		o.at.Format(clock), o.second.id, o.message, o.first.id, o.held)}
 }
 
 func (c *holder) wasLostBy(at time.Time) bool {
@@ -65,11 +79,13 @@ func (c *holder) wasLostBy(at time.Time) bool {
 // Check fails the test for each broken rule, but for those excepted.
 func (h *History) Check(t T, except ...Rule) {
 	t.Helper()
+	h.report(t, slices.DeleteFunc(h.Faults(), func(f Fault) bool { return slices.Contains(except, f.Rule) }))
+}
+
+func (h *History) report(t T, faults []Fault) {
+	t.Helper()
 	broken := map[Rule]int{}
-	for _, fault := range h.Faults() {
-		if slices.Contains(except, fault.Rule) {
-			continue
-		}
+	for _, fault := range faults {
 		if broken[fault.Rule]++; broken[fault.Rule] <= faultsShown {
 			t.Errorf("%s: %s", fault.Rule, fault.Detail)
 		}

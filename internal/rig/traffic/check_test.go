@@ -50,7 +50,7 @@ func TestCheckerJudgesHistories(t *testing.T) {
 				h.answered(0, message.Seq, true)
 			}
 			c.play(&h, h.addConsumer(), h.addConsumer())
-			if got := brokenRules(&h); !slices.Equal(got, c.want) {
+			if got := rulesOf(h.Faults()); !slices.Equal(got, c.want) {
 				t.Errorf("broken rules %v, want %v", got, c.want)
 			}
 			var spy spyT
@@ -61,9 +61,9 @@ func TestCheckerJudgesHistories(t *testing.T) {
 	}
 }
 
-func brokenRules(h *History) []Rule {
+func rulesOf(faults []Fault) []Rule {
 	var rules []Rule
-	for _, fault := range h.Faults() {
+	for _, fault := range faults {
 		rules = append(rules, fault.Rule)
 	}
 	slices.Sort(rules)

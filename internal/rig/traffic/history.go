@@ -35,6 +35,9 @@ type fate struct {
 	key                       string
 	confirmed, nacked, acked  bool
 	deliveries, unflaggedSeen int
+	// rank is the place of its first delivery among all, from 1.
+	rank   int
+	sentAt time.Time
 }
 
 // source is one publishing channel.
@@ -54,9 +57,16 @@ type holder struct {
 
 // overlap is a delivery of a key that another consumer still held.
 type overlap struct {
-	message       Message
+	// held is the last message of that key that the first consumer had got.
+	message, held Message
 	first, second *holder
 	at            time.Time
+}
+
+// hold is a consumer's unacked messages of one key.
+type hold struct {
+	count int
+	last  Message
 }
 
 // Counts sums up a history.
@@ -77,7 +87,7 @@ type History struct {
 	counts    Counts
 	sources   []*source
 	consumers int
-	holds     map[string]map[*holder]int
+	holds     map[string]map[*holder]hold
 	overlaps  []overlap
 	faults    []Fault
 }
@@ -107,7 +117,7 @@ func (h *History) sent(m Message) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	from := h.sources[m.Publisher]
-	from.fates = append(from.fates, fate{key: m.Key})
+	from.fates = append(from.fates, fate{key: m.Key, sentAt: time.Now()})
 	h.counts.Sent++
 }
 
@@ -157,7 +167,7 @@ func (h *History) delivered(to *holder, m Message, redelivered bool) {
 	// Counted, because a dying consumer may report the original after its repeat.
 	if !redelivered {
 		if f.unflaggedSeen++; f.unflaggedSeen > 1 {
-			h.fault(Flagged, "%s came again without the redelivered flag", m)
+			h.fault(Flagged, "at %s %s came again without the redelivered flag", time.Now().Format(clock), m)
 		}
 	}
 	h.hold(to, m)
@@ -165,6 +175,7 @@ func (h *History) delivered(to *holder, m Message, redelivered bool) {
 
 func (h *History) firstDelivery(m Message, f *fate) {
 	h.counts.Delivered++
+	f.rank = h.counts.Delivered
 	if f.confirmed {
 		h.counts.Missing--
 	}
@@ -180,19 +191,19 @@ func (h *History) hold(by *holder, m Message) {
 		return
 	}
 	if h.holds == nil {
-		h.holds = map[string]map[*holder]int{}
+		h.holds = map[string]map[*holder]hold{}
 	}
 	if h.holds[m.Key] == nil {
-		h.holds[m.Key] = map[*holder]int{}
+		h.holds[m.Key] = map[*holder]hold{}
 	}
-	for other := range h.holds[m.Key] {
+	for other, held := range h.holds[m.Key] {
 		if other.gone {
 			delete(h.holds[m.Key], other)
 		} else if other != by {
-			h.overlaps = append(h.overlaps, overlap{m, other, by, time.Now()})
+			h.overlaps = append(h.overlaps, overlap{m, held.last, other, by, time.Now()})
 		}
 	}
-	h.holds[m.Key][by]++
+	h.holds[m.Key][by] = hold{h.holds[m.Key][by].count + 1, m}
 }
 
 // settled must be called before the ack or reject is sent.
@@ -203,8 +214,8 @@ func (h *History) settled(by *holder, m Message, acked bool) {
 		f.acked = true
 		h.counts.Acked++
 	}
-	if holders := h.holds[m.Key]; holders[by] > 1 {
-		holders[by]--
+	if holders := h.holds[m.Key]; holders[by].count > 1 {
+		holders[by] = hold{holders[by].count - 1, holders[by].last}
 	} else {
 		delete(holders, by)
 	}

@@ -26,7 +26,8 @@ const (
 	Transactions
 )
 
-var errStalled = errors.New("the publisher stalled")
+// ErrStalled says that a channel stayed open and gave no answer to a publish.
+var ErrStalled = errors.New("the publisher stalled")
 
 // PublisherOptions shape a publisher.
 type PublisherOptions struct {
@@ -163,7 +164,7 @@ func (p *Publisher) reserve() error {
 	case <-p.closed:
 		return amqp.ErrClosed
 	case <-time.After(patience):
-		return errStalled
+		return ErrStalled
 	}
 }
 

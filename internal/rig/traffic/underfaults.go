@@ -1,0 +1,88 @@
+package traffic
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+)
+
+// CheckUnderFaults is Check for a history in which links, sidecars and nodes
+// failed. It asks for what is promised then, and no more:
+//
+//   - Only confirmed messages have a place in the order.
+//   - A key is held as the broker sees it. Two consumers may hold one when the
+//     broker took either's message back, which shows as its repeat.
+//   - As many messages may be out of place as the sidecars counted as late.
+//
+// It returns how many were out of place.
+func (h *History) CheckUnderFaults(t T, late int) int {
+	t.Helper()
+	faults, displaced := h.judge(late)
+	h.report(t, faults)
+	return displaced
+}
+
+func (h *History) judge(late int) (faults []Fault, displaced int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	faults = slices.DeleteFunc(slices.Concat(h.faults, h.losses()), func(f Fault) bool { return f.Rule == Order })
+	misplaced := h.overtaken()
+	for _, o := range h.overlaps {
+		got, held := h.fateOf(o.message), h.fateOf(o.held)
+		_, gotIsKnown := misplaced[got]
+		_, heldIsKnown := misplaced[held]
+		if !o.bothConnected() || got.deliveries > 1 || held.deliveries > 1 || gotIsKnown || heldIsKnown {
+			continue
+		}
+		// If one of the two is late, it is the older.
+		misplaced[slices.MinFunc([]*fate{got, held}, bySending)] = o.fault()
+	}
+	if len(misplaced) > late {
+		for _, f := range slices.SortedFunc(maps.Keys(misplaced), bySending) {
+			faults = append(faults, misplaced[f])
+		}
+	}
+	return faults, len(misplaced)
+}
+
+func bySending(a, b *fate) int { return a.sentAt.Compare(b.sentAt) }
+
+// overtaken finds the confirmed messages that were first delivered after a
+// later confirmed one of their key and publisher.
+func (h *History) overtaken() map[*fate]Fault {
+	found := map[*fate]Fault{}
+	for publisher, from := range h.sources {
+		earliest := map[string]int{}
+		for seq := len(from.fates) - 1; seq >= 0; seq-- {
+			f := &from.fates[seq]
+			if !f.confirmed || f.deliveries == 0 {
+				continue
+			}
+			if later, exists := earliest[f.key]; exists && from.fates[later].rank < f.rank {
+				found[f] = Fault{Order, fmt.Sprintf("%s, sent at %s, came after message %d",
+					Message{f.key, publisher, seq}, f.sentAt.Format(clock), later)}
+			} else {
+				earliest[f.key] = seq
+			}
+		}
+	}
+	return found
+}
+
+// MissingBefore counts the confirmed messages that were sent before a moment
+// and have not been delivered.
+func (h *History) MissingBefore(moment time.Time) int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	// Most of what is missing is recent, so counting that is far cheaper.
+	missing := h.counts.Missing
+	for _, from := range h.sources {
+		for seq := len(from.fates) - 1; seq >= 0 && !from.fates[seq].sentAt.Before(moment); seq-- {
+			if f := &from.fates[seq]; f.confirmed && f.deliveries == 0 {
+				missing--
+			}
+		}
+	}
+	return missing
+}
