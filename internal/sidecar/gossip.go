@@ -38,7 +38,7 @@ func (s *Sidecar) gossipOnce(ctx context.Context) error {
 	}
 	secret := home.Log().State().Secret
 	pool, err := s.startPool(ctx, membership.Config{
-		Name: s.engine.Member(), Advertise: s.config.GossipAdvertise, Join: s.config.Join,
+		Name: s.engine.Member(), Advertise: s.config.GossipAdvertise, Join: s.config.Join, Resolver: resolverAt(s.config.JoinResolver),
 		Key: derive(secret, "gossip key"), Label: fmt.Sprintf("shardproxy-%x", derive(secret, "gossip label")[:8]),
 		Seeds:  func() []string { return home.Log().State().Peers },
 		Report: s.engine.PeerReport, Logger: s.logger,
@@ -84,6 +84,16 @@ func (s *Sidecar) awaitRetry(ctx context.Context, effect string, cause error) bo
 	case <-time.After(gossipRetryDelay):
 		return true
 	}
+}
+
+// resolverAt asks one DNS server. It is nil, the system's, for no address.
+func resolverAt(server string) *net.Resolver {
+	if server == "" {
+		return nil
+	}
+	return &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, network, server)
+	}}
 }
 
 func derive(secret []byte, purpose string) []byte {
