@@ -22,20 +22,22 @@ func (q *Queue) introduce(ctx context.Context, spec *groupSpec) error {
 	if _, known := l.Groups[spec.name]; known || l.Generation.Backend != routing.Stream {
 		return nil
 	}
-	places := []routing.Generation{l.Generation}
-	if spec.private {
-		// Offsets and ends mean nothing in an earlier generation; times do.
-		reachesBack := slices.Contains([]routing.StartKind{routing.StartFirst, routing.StartTime, routing.StartAgo}, spec.start.Kind)
-		if reachesBack && l.Old != nil && isStreamed(l, &l.Old.Generation) {
-			places = []routing.Generation{l.Old.Generation, l.Generation}
+	for _, g := range l.Generations() {
+		if g.Backend != routing.Stream && (!spec.private || !isStreamed(l, g)) {
+			continue
 		}
-		spec.history = places
-	}
-	for _, g := range places {
-		if spec.start.Kind == routing.StartFirst {
-			break
+		start := spec.start
+		// An offset, or the last chunk, is a place in the newest generation.
+		if g != &l.Generation && (start.Kind == routing.StartOffset || start.Kind == routing.StartLast) {
+			start = routing.Start{Kind: routing.StartNext}
 		}
-		if err := q.vhost.streams.Begin(ctx, g, spec.name, spec.start, false); err != nil {
+		if spec.private {
+			spec.history = append(spec.history, *g)
+		}
+		if start.Kind == routing.StartFirst {
+			continue
+		}
+		if err := q.vhost.streams.Begin(ctx, *g, spec.name, start, false); err != nil {
 			return fmt.Errorf("saving where the consumer starts: %w", err)
 		}
 	}

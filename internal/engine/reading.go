@@ -135,17 +135,11 @@ func (r *reading) followOld(f *feed, l *layout.Layout) {
 	if rekeyed {
 		f.key = l.Generation.Key
 	}
-	_, counts := old.Rounds[old.RoundsFor(r.spec.name)]
-	counts = counts && (old.Generation.Backend == routing.Stream || r.inheritsQueue(l))
+	reads := old.Generation.Backend == routing.Stream || r.inheritsQueue(l)
 	for i, shard := range f.unit.Shards {
-		done := old.Done(r.spec.name, i)
-		// A borrowed queue that is drained becomes an inlet, which others read.
-		shard.SetGate(counts && (done < layout.Drained || !old.Generation.Backend.Borrowed()))
-		if done < old.Round() {
-			shard.WantEnd(old.Round())
-		} else {
-			shard.WantEnd(0)
-		}
+		duty := old.Duty(r.spec.name, i)
+		shard.SetGate(duty.Open && reads)
+		shard.WantEnd(duty.Round)
 		if rekeyed {
 			shard.Restart()
 		}
