@@ -159,10 +159,14 @@ func Position(l *layout.Layout, g *routing.Generation, group string) string {
 	if g.Backend != routing.Stream {
 		return ""
 	}
-	if epoch := l.Groups[group]; epoch != "" {
-		return group + "#" + epoch
+	return positionIn(group, l.Groups[group])
+}
+
+func positionIn(group, epoch string) string {
+	if epoch == "" {
+		return group
 	}
-	return group
+	return group + "#" + epoch
 }
 
 func (r *reading) position(l *layout.Layout, g *routing.Generation) string {
