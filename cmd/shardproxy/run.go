@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/shardproxy/shardproxy/internal/budget"
 	"github.com/shardproxy/shardproxy/internal/config"
 )
 
@@ -33,6 +34,7 @@ A flag beats a variable, which beats the file.`,
 			}
 			logger := newLogger(cfg, cmd.ErrOrStderr())
 			slog.SetDefault(logger)
+			go budget.LimitHeap(cmd.Context(), cfg.Memory)
 			return serve(cmd.Context(), cfg, logger)
 		},
 	}

@@ -6,9 +6,13 @@ import (
 	"sync/atomic"
 )
 
-// floor is what an account may hold whatever the others do, so that one stuck
-// queue cannot stop the rest.
-const floor = 256 << 10
+// Stuck queues must not stop the rest. So accounts above their floor leave a
+// reserve to those below it, and when even that is spent each still has a trickle.
+const (
+	floor        = 256 << 10
+	reserveShare = 8
+	trickle      = 8 << 10
+)
 
 // Budget is the one limit that all accounts share.
 type Budget struct {
@@ -50,10 +54,11 @@ func (a *Account) Add(n int) {
 }
 
 // HasRoom reports whether the account may take more. No account grows past
-// what it would leave free, so a single one stops at half the budget.
+// what it would leave free, so a single one stops short of half the budget.
 func (a *Account) HasRoom() bool {
-	used := a.used.Load()
-	return used < floor || used < a.budget.limit-a.budget.used.Load()
+	b := a.budget
+	used, free := a.used.Load(), b.limit-b.used.Load()
+	return used < free-b.limit/reserveShare || used < floor && free > 0 || used < trickle
 }
 
 // Wait blocks until the account has room, and is false if cancel closed first.

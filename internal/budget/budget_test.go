@@ -1,6 +1,8 @@
 package budget
 
 import (
+	"context"
+	"runtime/debug"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -15,17 +17,54 @@ func fill(a *Account) (held int) {
 
 func TestEachAccountLeavesRoomForTheNext(t *testing.T) {
 	b := New(8 << 20)
-	for _, want := range []int{4 << 20, 2 << 20, 1 << 20} {
+	for _, want := range []int{7 << 19, 7 << 18, 7 << 17} {
 		if got := fill(b.Account()); got != want {
 			t.Errorf("an account took %d, want %d", got, want)
 		}
 	}
-	if b.Used() != 7<<20 {
+	if b.Used() != 49<<17 {
 		t.Errorf("used %d", b.Used())
 	}
-	b.Account().Add(64 << 20)
-	if got := fill(b.Account()); got != floor {
-		t.Errorf("beside a stuck account one took %d, want the floor", got)
+}
+
+func TestManyStuckAccountsStayNearTheLimit(t *testing.T) {
+	const limit, accounts = 96 << 20, 2000
+	b := New(limit)
+	for i := range accounts {
+		if got := fill(b.Account()); got < trickle || i < 50 && got < floor {
+			t.Fatalf("beside %d stuck accounts, one could take only %d", i, got)
+		}
+	}
+	if b.Used() > limit+accounts*trickle {
+		t.Errorf("they hold %d of %d", b.Used(), limit)
+	}
+}
+
+func TestHeapLimitYieldsToWhatIsLive(t *testing.T) {
+	const budget = 96 << 20
+	if got := heapLimit(budget, budget); got > 180<<20 || got < budget*3/2 {
+		t.Errorf("with the budget spent, the limit is %d MiB", got>>20)
+	}
+	if got := heapLimit(budget, 1<<30); got < 1<<30*5/4 {
+		t.Errorf("with 1 GiB live, the limit of %d MiB leaves the collector no rest", got>>20)
+	}
+}
+
+func TestLimitHeapLastsAsLongAsItsContext(t *testing.T) {
+	for variable, limited := range map[string]bool{"": true, "1GiB": false} {
+		t.Setenv("GOMEMLIMIT", variable)
+		synctest.Test(t, func(t *testing.T) {
+			before := debug.SetMemoryLimit(-1)
+			ctx, cancel := context.WithCancel(t.Context())
+			go LimitHeap(ctx, 96<<20)
+			if synctest.Wait(); limited != (debug.SetMemoryLimit(-1) != before) {
+				t.Errorf("with GOMEMLIMIT=%s the limit is %d", variable, debug.SetMemoryLimit(-1))
+			}
+			cancel()
+			if synctest.Wait(); debug.SetMemoryLimit(-1) != before {
+				t.Error("the limit stayed")
+			}
+		})
 	}
 }
 
