@@ -1,0 +1,128 @@
+package pool_test
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/internal/status"
+)
+
+// consumeAtOnce releases all the consumers from one barrier.
+func (p *pool) consumeAtOnce(members []*member, counts []int) []*traffic.Consumer {
+	p.Helper()
+	var (
+		mu        sync.Mutex
+		consumers []*traffic.Consumer
+		failure   error
+		opening   sync.WaitGroup
+	)
+	barrier := make(chan struct{})
+	for i, m := range members {
+		for range counts[i] {
+			opening.Go(func() {
+				<-barrier
+				consumer, err := p.OpenConsumer(m.app, traffic.ConsumerOptions{Queue: queue})
+				mu.Lock()
+				defer mu.Unlock()
+				consumers, failure = append(consumers, consumer), errors.Join(failure, err)
+			})
+		}
+	}
+	close(barrier)
+	opening.Wait()
+	rig.Check(p, "consume", failure)
+	return consumers
+}
+
+func TestConsumersThatStartTogetherCoverAndShareTheShards(t *testing.T) {
+	extra(t)
+	eachBackend(t, func(t *testing.T, backend string) {
+		p := newPool(t, backend, sized(20, 100))
+		members := []*member{p.start(), p.start(), p.start(), p.start()}
+		awaitPool(members...)
+		for _, counts := range sized(
+			[][]int{{5, 5, 5, 5}, {0, 1, 0, 0}, {1, 0, 1, 1}, {3, 6, 9, 12}},
+			[][]int{{25, 25, 25, 25}, {0, 1, 0, 0}, {1, 0, 1, 1}, {15, 30, 45, 60}},
+		) {
+			consumers := p.consumeAtOnce(members, counts)
+			timed(t, fmt.Sprint(counts, " covered"), members[0].awaitCovered)
+			timed(t, "shared", func() { awaitShares(members, counts...) })
+			members[0].awaitCovered()
+			for _, consumer := range consumers {
+				consumer.Stop(t)
+			}
+		}
+		p.finishWithoutRepeats()
+	})
+}
+
+func TestManySmallQueuesSpread(t *testing.T) {
+	extra(t)
+	p := newPool(t, "classic", 1)
+	members := []*member{p.start(), p.start(), p.start()}
+	names := []string{queue}
+	for i := range 11 {
+		names = append(names, fmt.Sprint(queue, i))
+	}
+	members[0].declare(names...)
+	for _, m := range members {
+		for _, name := range names {
+			m.consume(traffic.ConsumerOptions{Queue: name})
+		}
+	}
+	// Only a delivery shows who really holds a queue.
+	for _, name := range names {
+		p.NewPublisher(t, members[0].app, traffic.PublisherOptions{Queue: name, KeyOf: func(int) string { return name }}).Start(t, 5)
+	}
+	p.Await(t, "the queues flow", func(c traffic.Counts) bool { return c.Acked > 5*len(names) })
+	awaitShares(members)
+}
+
+// subscribers counts the consumers of each shard, as the broker does.
+func (p *pool) subscribers(backend string, shards []status.Shard) []int {
+	p.Helper()
+	path := "/api/consumers/"
+	if backend == "stream" {
+		path = "/api/stream/consumers/"
+	}
+	broker := p.vhost.Broker
+	request, err := http.NewRequest(http.MethodGet, broker.ManagementURL+path+p.vhost.Name, nil)
+	rig.Check(p, "make a request", err)
+	request.SetBasicAuth(broker.Admin.Name, broker.Admin.Password)
+	response, err := http.DefaultClient.Do(request)
+	rig.Check(p, "list the consumers", err)
+	defer response.Body.Close()
+	var consumers []struct{ Queue struct{ Name string } }
+	rig.Check(p, "decode the consumers", json.NewDecoder(response.Body).Decode(&consumers))
+	counts := map[string]int{}
+	for _, consumer := range consumers {
+		counts[consumer.Queue.Name]++
+	}
+	var list []int
+	for _, shard := range shards {
+		list = append(list, counts[shard.Name])
+	}
+	return list
+}
+
+func TestStandbysAreCapped(t *testing.T) {
+	extra(t)
+	eachBackend(t, func(t *testing.T, backend string) {
+		p := newPool(t, backend, 5)
+		members, _ := p.startConsuming(5, traffic.ConsumerOptions{})
+		awaitShares(members)
+		shards, want := members[0].Shards(t, queue), slices.Repeat([]int{1 + consumerpool.MaxStandbys}, p.shards)
+		members[0].awaitStatus("the broker counts a reader and its standbys on each shard", func(status.Pool) bool {
+			return slices.Equal(p.subscribers(backend, shards), want)
+		})
+		members[0].awaitCovered()
+	})
+}
