@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 	"go.yaml.in/yaml/v3"
@@ -125,8 +126,15 @@ func (s *Sidecar) Stop(t T) {
 	}
 }
 
-// Freeze suspends the sidecar with SIGSTOP.
-func (s *Sidecar) Freeze() { s.Signal(syscall.SIGSTOP) }
+// Freeze suspends the sidecar with SIGSTOP, and returns once every thread has stopped.
+func (s *Sidecar) Freeze() {
+	s.Signal(syscall.SIGSTOP)
+	for deadline := time.Now().Add(Patience); !s.Exited() && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		if pid, _ := syscall.Wait4(s.Pid(), nil, syscall.WUNTRACED|syscall.WNOHANG, nil); pid > 0 {
+			return
+		}
+	}
+}
 
 // Thaw lets a frozen sidecar go on.
 func (s *Sidecar) Thaw() { s.Signal(syscall.SIGCONT) }
