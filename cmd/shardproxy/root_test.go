@@ -22,7 +22,7 @@ func runLine(t *testing.T, root *cobra.Command, line string) (output string, cod
 }
 
 func TestCommandLines(t *testing.T) {
-	const sample = " --config=../../internal/config/testdata/sample.yaml"
+	const sample = " --offline --config=../../internal/config/testdata/sample.yaml"
 	for _, c := range []struct {
 		line string
 		code int

@@ -2,26 +2,41 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
 	"text/tabwriter"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/display"
+	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	sourcePolicy = "policy"
+	sourceLog    = "control-log"
+	// routeTimeout is how long route waits for the broker before it does without.
+	routeTimeout = 10 * time.Second
 )
 
 // routeReport is the output of route --json.
 type routeReport struct {
-	VHost    string        `json:"vhost"`
-	Name     string        `json:"name"`
-	Kind     routing.Kind  `json:"kind"`
-	Sharded  bool          `json:"sharded"`
-	Layout   *routeLayout  `json:"layout,omitempty"`
+	VHost   string       `json:"vhost"`
+	Name    string       `json:"name"`
+	Kind    routing.Kind `json:"kind"`
+	Sharded bool         `json:"sharded"`
+	// Source says where Layout is from.
+	Source string       `json:"source,omitempty"`
+	Layout *routeLayout `json:"layout,omitempty"`
+	// LogError says why the broker's control log could not be asked.
+	LogError string        `json:"log_error,omitempty"`
 	Keys     []routeKey    `json:"keys,omitempty"`
 	Policies []routePolicy `json:"policies"`
 }
@@ -51,13 +66,14 @@ type routePolicy struct {
 
 func newRouteCommand() *cobra.Command {
 	var vhost, kind string
-	var asJSON bool
+	var asJSON, offline bool
 	kinds := []string{string(routing.KindQueue), string(routing.KindExchange)}
 	cmd := &cobra.Command{
 		Use:   "route NAME [KEY...]",
 		Short: "Say which policy a name gets, and which shard a key",
 		Long: `Say which policy applies to a queue or an exchange, why each other policy does not, and
-on which shard each key lands. It also checks the settings, and needs no broker.`,
+on which shard each key lands. It also checks the settings, and needs no broker. With one,
+it shows the layout in the control log, which rules over the policies; it changes nothing there.`,
 		Example: `  shardproxy route orders 1042 1043 --config shardproxy.yaml
   shardproxy route sharding_exchange --vhost /mirror --config shardproxy.yaml
   shardproxy route orders 1042 --queue orders --key header:order-id --shards 8 --json`,
@@ -74,7 +90,15 @@ on which shard each key lands. It also checks the settings, and needs no broker.
 			if vhost == "" && len(cfg.Brokers) > 0 {
 				vhost = cfg.Brokers[0].VHost
 			}
-			report := explainRoute(cfg.Policies, cmp.Or(vhost, "/"), routing.Kind(kind), args[0], args[1:])
+			vhost = cmp.Or(vhost, "/")
+			var logged *layout.Layout
+			if len(cfg.Brokers) > 0 && !offline {
+				logged, err = loggedLayout(cmd, vhost, args[0])
+			}
+			report := explainRoute(cfg.Policies, logged, vhost, routing.Kind(kind), args[0], args[1:])
+			if err != nil {
+				report.LogError = err.Error()
+			}
 			if asJSON {
 				return printJSON(cmd.OutOrStdout(), report)
 			}
@@ -83,6 +107,7 @@ on which shard each key lands. It also checks the settings, and needs no broker.
 	}
 	cmd.Flags().StringVar(&vhost, "vhost", "", "`VHOST` in which to look the name up (default: that of the broker's URL, else /)")
 	cmd.Flags().StringVar(&kind, "kind", "", "`KIND` of the name: queue or exchange (default: whichever has a policy)")
+	cmd.Flags().BoolVar(&offline, "offline", false, "go by the policies alone, even when a broker is set")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("kind", cobra.FixedCompletions(kinds, cobra.ShellCompDirectiveNoFileComp)))
 	shown := []string{"config", "broker", "queue", "exchange", "key", "shards", "weights", "policies"}
@@ -90,8 +115,30 @@ on which shard each key lands. It also checks the settings, and needs no broker.
 	return cmd
 }
 
-func explainRoute(policies routing.Policies, vhost string, kind routing.Kind, name string, keys []string) routeReport {
-	if kind == "" && policies.Match(vhost, routing.KindExchange, name) != nil {
+// loggedLayout returns nil when the control log has no layout of that name.
+func loggedLayout(cmd *cobra.Command, vhost, name string) (*layout.Layout, error) {
+	cfg, err := loadConfig(cmd)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(cmd.Context(), routeTimeout)
+	defer cancel()
+	connection, err := cfg.Dialer().Connect(ctx, vhost, "route")
+	if err != nil {
+		return nil, err
+	}
+	defer connection.Shutdown()
+	state, err := controllog.Peek(ctx, connection)
+	if err != nil {
+		return nil, err
+	}
+	return state.Layouts[name], nil
+}
+
+func explainRoute(policies routing.Policies, logged *layout.Layout, vhost string, kind routing.Kind, name string, keys []string) routeReport {
+	if kind == "" && logged != nil {
+		kind = logged.Kind
+	} else if kind == "" && policies.Match(vhost, routing.KindExchange, name) != nil {
 		kind = routing.KindExchange
 	}
 	report := routeReport{VHost: vhost, Name: name, Kind: cmp.Or(kind, routing.KindQueue), Policies: []routePolicy{}}
@@ -99,15 +146,22 @@ func explainRoute(policies routing.Policies, vhost string, kind routing.Kind, na
 		p := &policies[i]
 		report.Policies = append(report.Policies, routePolicy{p.Kind, p.Pattern.String(), p.VHost, p.Priority, verdict.Outcome, verdict.Reason})
 		if verdict.Outcome == routing.Chosen {
-			report.place(&routing.Generation{Backend: p.Backend, Shards: p.Shards, Weights: p.Weights, Key: p.Key}, p.Order, keys)
+			report.place(sourcePolicy, &routing.Generation{Backend: p.Backend, Shards: p.Shards, Weights: p.Weights, Key: p.Key}, p.Order, keys)
 		}
+	}
+	if logged != nil && logged.Kind == kind {
+		report.place(sourceLog, &logged.Generation, logged.Order, keys)
 	}
 	return report
 }
 
 // place reports where the keys land in a generation.
-func (r *routeReport) place(g *routing.Generation, order routing.Order, keys []string) {
-	r.Sharded, r.Layout = true, &routeLayout{g.Backend, g.Shards, g.Weights, g.Key, order}
+func (r *routeReport) place(source string, g *routing.Generation, order routing.Order, keys []string) {
+	r.Source, r.Layout, r.Keys = source, &routeLayout{g.Backend, g.Shards, g.Weights, g.Key, order}, nil
+	// The sharding plugin places keys by a hash of its own.
+	if r.Sharded = g.Backend != routing.Plain; g.Backend.Borrowed() {
+		return
+	}
 	r.Keys = make([]routeKey, len(keys))
 	placement := g.Placement()
 	for i, key := range keys {
@@ -120,10 +174,18 @@ func (r *routeReport) place(g *routing.Generation, order routing.Order, keys []s
 
 func (r *routeReport) print(out io.Writer) error {
 	var text strings.Builder
-	if r.Sharded {
+	switch {
+	case r.Sharded:
 		fmt.Fprintf(&text, "%s %q in vhost %q is sharded: %s\n", r.Kind, r.Name, r.VHost, r.Layout)
-	} else {
+	case r.Source == sourceLog:
+		fmt.Fprintf(&text, "%q in vhost %q was unsharded, so it is one ordinary queue\n", r.Name, r.VHost)
+	default:
 		fmt.Fprintf(&text, "%q in vhost %q gets no policy, so it is relayed untouched\n", r.Name, r.VHost)
+	}
+	if r.Source == sourceLog {
+		text.WriteString("  this is the layout in the control log, which rules over the policies\n")
+	} else if r.LogError != "" {
+		fmt.Fprintf(&text, "  this goes by the policies alone, as the control log could not be read: %s\n", display.Text(r.LogError))
 	}
 	for _, key := range r.Keys {
 		if key.Shard == nil {

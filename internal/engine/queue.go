@@ -176,34 +176,10 @@ func (q *Queue) reviewSettings(l *layout.Layout) {
 	} else {
 		v.resolve(problemUnknownSettings, q.name)
 	}
-	if difference := describeDifference(v.Policy(l.Kind, q.name), l); difference != "" {
+	if difference := l.Difference(v.Policy(l.Kind, q.name)); difference != "" {
 		v.raise(problemPolicyDiffers, q.name, difference,
 			"the control log rules: change the layout with `shardproxy reshard` or `migrate`, or bring the policy up to date")
 	} else {
 		v.resolve(problemPolicyDiffers, q.name)
 	}
-}
-
-func describeDifference(policy *routing.Policy, l *layout.Layout) string {
-	g := &l.Generation
-	differs := func(setting string, configured, logged any) string {
-		return fmt.Sprintf("the policy has %s %v, but the layout has %v", setting, configured, logged)
-	}
-	switch {
-	case policy == nil || g.Backend.Borrowed():
-		return ""
-	case policy.Backend != "" && policy.Backend != g.Backend:
-		return differs("backend", policy.Backend, g.Backend)
-	case policy.Shards != g.Shards && !g.Attached:
-		return differs("shards", policy.Shards, g.Shards)
-	case !slices.Equal(policy.Weights, g.Weights):
-		return differs("weights", policy.Weights, g.Weights)
-	case !policy.Key.Equal(g.Key):
-		return differs("key", policy.Key, g.Key)
-	case policy.Order != l.Order:
-		return differs("order", policy.Order, l.Order)
-	case policy.MaxDeliveries != 0 && policy.MaxDeliveries != l.MaxDeliveries:
-		return differs("max_deliveries", policy.MaxDeliveries, l.MaxDeliveries)
-	}
-	return ""
 }

@@ -41,14 +41,12 @@ func (c *Client) effective(ctx context.Context, vhost string, queue target, own 
 	if err != nil {
 		return nil, err
 	}
+	if policies, err = queue.allInForce(policies); err != nil {
+		return nil, err
+	}
 	var definition wire.Table
-	for _, operator := range []bool{false, true} {
-		policy, err := queue.inForce(policies, operator)
-		if err != nil {
-			return nil, err
-		} else if policy != nil {
-			definition = merge(definition, asArguments(policy.Definition), operatorPrecedence)
-		}
+	for _, policy := range policies {
+		definition = merge(definition, policy.Arguments(), operatorPrecedence)
 	}
 	return merge(own, definition, queue.precedence), nil
 }

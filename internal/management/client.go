@@ -1,9 +1,10 @@
 // Package management asks RabbitMQ's management API for what AMQP cannot tell.
-// It reads only definitions, never the statistics, which lag by seconds.
+// A sidecar reads only definitions, never the statistics, which lag by seconds.
 package management
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -67,6 +68,29 @@ func ask[T any](ctx context.Context, c *Client, what string, request func(*rabbi
 	return answer, err
 }
 
+// get is ask for the fields and parameters that rabbit-hole lacks.
+func get[T any](ctx context.Context, c *Client, what, path string) (T, error) {
+	return ask(ctx, c, what, func(api *rabbithole.Client) (answer T, err error) {
+		request, err := http.NewRequest(http.MethodGet, api.Endpoint+"/api/"+path, nil)
+		if err != nil {
+			return answer, err
+		}
+		request.SetBasicAuth(api.Username, api.Password)
+		limited, cancel := context.WithTimeout(ctx, requestTimeout)
+		defer cancel()
+		response, err := transport{limited, c.cfg}.RoundTrip(request)
+		if err != nil {
+			return answer, err
+		}
+		defer response.Body.Close()
+		if response.StatusCode != http.StatusOK {
+			return answer, rabbithole.ErrorResponse{StatusCode: response.StatusCode, Message: http.StatusText(response.StatusCode)}
+		}
+		err = json.NewDecoder(response.Body).Decode(&answer)
+		return answer, err
+	})
+}
+
 func notFound(err error) bool {
 	response, _ := errors.AsType[rabbithole.ErrorResponse](err)
 	return response.StatusCode == http.StatusNotFound
@@ -76,7 +100,7 @@ func notFound(err error) bool {
 // same answer. It asks for an exchange that every vhost has.
 func (c *Client) checkVHost(ctx context.Context, vhost string) error {
 	_, err := ask(ctx, c, fmt.Sprintf("vhost %q", vhost), func(api *rabbithole.Client) (*rabbithole.DetailedExchangeInfo, error) {
-		return api.GetExchange(vhost, defaultExchange)
+		return api.GetExchange(vhost, DefaultExchange)
 	})
 	return err
 }

@@ -9,6 +9,8 @@ import (
 
 	"github.com/dlclark/regexp2"
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
+
+	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
 // Kinds of target.
@@ -64,7 +66,7 @@ func (c *Client) PluginPolicy(ctx context.Context, vhost, name string) (*Policy,
 		return nil, err
 	}
 	policy, err := target{name: name, kind: exchange}.inForce(policies, false)
-	if policy == nil || policy.Definition["shards-per-node"] == nil {
+	if policy == nil || policy.ShardsPerNode() == 0 {
 		return nil, err
 	}
 	return policy, nil
@@ -99,18 +101,49 @@ func (p *Policy) Matches(name, kind string) (bool, error) {
 	if !slices.Contains(applyTo[kind], p.ApplyTo) || slices.ContainsFunc(unsupported[kind], hasKey) {
 		return false, nil
 	}
-	// The broker's patterns often look ahead, as in ^(?!amq\.), which Go's cannot.
-	pattern, err := regexp2.Compile(p.Pattern, regexp2.RE2)
-	matches := false
-	if err == nil {
-		pattern.MatchTimeout = matchTimeout
-		matches, err = pattern.MatchString(name)
-	}
+	matches, err := match(p.Pattern, name)
 	if err != nil {
 		return false, fmt.Errorf("the pattern of broker policy %q: %w", p.Name, err)
 	}
 	return matches, nil
 }
+
+// match takes the broker's patterns, which often look ahead, as in ^(?!amq\.). Go's cannot.
+func match(pattern, name string) (bool, error) {
+	compiled, err := regexp2.Compile(pattern, regexp2.RE2)
+	if err != nil {
+		return false, err
+	}
+	compiled.MatchTimeout = matchTimeout
+	return compiled.MatchString(name)
+}
+
+// InForce picks, from what Policies returned, the policy and the operator policy
+// that a name of this kind gets.
+func InForce(policies []Policy, name, kind string) ([]Policy, error) {
+	return target{name: name, kind: kind}.allInForce(policies)
+}
+
+func (t target) allInForce(policies []Policy) ([]Policy, error) {
+	var chosen []Policy
+	for _, operator := range []bool{false, true} {
+		if policy, err := t.inForce(policies, operator); err != nil {
+			return nil, err
+		} else if policy != nil {
+			chosen = append(chosen, *policy)
+		}
+	}
+	return chosen, nil
+}
+
+// ShardsPerNode is 0 unless this is a policy of the sharding plugin.
+func (p *Policy) ShardsPerNode() int {
+	shards, _ := p.Definition["shards-per-node"].(float64)
+	return int(shards)
+}
+
+// Arguments are the queue arguments that the policy stands for.
+func (p *Policy) Arguments() wire.Table { return asArguments(p.Definition) }
 
 // target is something that policies apply to.
 type target struct {

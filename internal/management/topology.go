@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/url"
 	"regexp"
 	"slices"
 
@@ -51,7 +52,7 @@ type Exchange struct {
 // Exchange reads an exchange.
 func (c *Client) Exchange(ctx context.Context, vhost, name string) (Exchange, error) {
 	info, err := ask(ctx, c, fmt.Sprintf("exchange %q", name), func(api *rabbithole.Client) (*rabbithole.DetailedExchangeInfo, error) {
-		return api.GetExchange(vhost, cmp.Or(name, defaultExchange))
+		return api.GetExchange(vhost, cmp.Or(name, DefaultExchange))
 	})
 	if notFound(err) {
 		return Exchange{}, c.checkVHost(ctx, vhost)
@@ -61,8 +62,8 @@ func (c *Client) Exchange(ctx context.Context, vhost, name string) (Exchange, er
 	return Exchange{true, info.Type, info.Durable, info.AutoDelete, info.Internal, encodeTable(info.Arguments)}, nil
 }
 
-// defaultExchange is the API's name for the exchange that has none.
-const defaultExchange = "amq.default"
+// DefaultExchange is the name, in the API and in permissions, of the exchange that has none.
+const DefaultExchange = "amq.default"
 
 // Binding leads from an exchange to a queue or to another exchange.
 type Binding struct {
@@ -75,7 +76,7 @@ type Binding struct {
 // BindingsFrom lists an exchange's bindings; a missing exchange has none.
 func (c *Client) BindingsFrom(ctx context.Context, vhost, exchange string) ([]Binding, error) {
 	infos, err := ask(ctx, c, fmt.Sprintf("the bindings of %q", exchange), func(api *rabbithole.Client) ([]rabbithole.BindingInfo, error) {
-		return api.ListExchangeBindingsWithSource(vhost, cmp.Or(exchange, defaultExchange))
+		return api.ListExchangeBindingsWithSource(vhost, cmp.Or(exchange, DefaultExchange))
 	})
 	if notFound(err) {
 		return nil, c.checkVHost(ctx, vhost)
@@ -92,21 +93,41 @@ func (c *Client) BindingsFrom(ctx context.Context, vhost, exchange string) ([]Bi
 // PluginShards lists the sharding plugin's queues for an exchange on all nodes,
 // bound or not, sorted as text.
 func (c *Client) PluginShards(ctx context.Context, vhost, exchange string) ([]string, error) {
-	// A node's name has no spaces, which tells exchange "a" from "a - b".
-	shard, err := regexp.Compile("^" + regexp.QuoteMeta(routing.PluginPrefix+exchange) + ` - [^ ]+@[^ ]+ - \d+$`)
-	if err != nil {
-		return nil, err
+	names, err := c.QueueNames(ctx, vhost)
+	return slices.DeleteFunc(names, func(name string) bool {
+		owner, _, isShard := ParsePluginShard(name)
+		return !isShard || owner != exchange
+	}), err
+}
+
+// A node's name has no spaces, which tells exchange "a" from "a - b".
+var pluginShard = regexp.MustCompile(`(?s)^` + routing.PluginPrefix + `(.*) - ([^ ]+@[^ ]+) - \d+$`)
+
+// ParsePluginShard takes the name of one of the sharding plugin's queues apart.
+func ParsePluginShard(queue string) (exchange, node string, ok bool) {
+	parts := pluginShard.FindStringSubmatch(queue)
+	if parts == nil {
+		return "", "", false
 	}
-	queues, err := ask(ctx, c, fmt.Sprintf("the queues of vhost %q", vhost), func(api *rabbithole.Client) ([]rabbithole.QueueInfo, error) {
-		query := withoutStatistics()
-		query.Set("columns", "name")
-		return api.ListQueuesWithParametersIn(vhost, query)
-	})
+	return parts[1], parts[2], true
+}
+
+// QueueNames lists a vhost's queues, sorted as text.
+func (c *Client) QueueNames(ctx context.Context, vhost string) ([]string, error) {
+	return c.names(ctx, "queues", vhost)
+}
+
+// ExchangeNames lists a vhost's exchanges, sorted as text.
+func (c *Client) ExchangeNames(ctx context.Context, vhost string) ([]string, error) {
+	return c.names(ctx, "exchanges", vhost)
+}
+
+func (c *Client) names(ctx context.Context, of, vhost string) ([]string, error) {
+	items, err := get[[]struct{ Name string }](ctx, c, fmt.Sprintf("the %s of vhost %q", of, vhost),
+		of+"/"+url.PathEscape(vhost)+"?disable_stats=true&columns=name")
 	var names []string
-	for _, queue := range queues {
-		if shard.MatchString(queue.Name) {
-			names = append(names, queue.Name)
-		}
+	for _, item := range items {
+		names = append(names, item.Name)
 	}
 	slices.Sort(names)
 	return names, err

@@ -1,0 +1,173 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// subject is a name that is sharded, or will be at its first use.
+type subject struct {
+	name string
+	// policy is nil when only the control log knows the name.
+	policy *routing.Policy
+	// layout is the logged one, or else a forecast from the policy.
+	layout *layout.Layout
+	logged bool
+	// arguments are those that shards made now would inherit.
+	arguments wire.Table
+}
+
+// forecastID stands in for the random id of a generation that does not exist yet.
+const forecastID = "forecast"
+
+func (v *visit) findSubjects(ctx context.Context) error {
+	names := slices.Concat(slices.Collect(maps.Keys(v.layouts)), v.queues, v.exchanges)
+	for _, policy := range v.cfg.Policies {
+		if name, whole := policy.Pattern.LiteralPrefix(); whole {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
+		s := &subject{name: name, layout: v.layouts[name]}
+		if s.logged = s.layout != nil; s.logged {
+			s.policy = v.cfg.Policies.Match(v.vhost, s.layout.Kind, name)
+		} else if s.policy = v.policyFor(name); s.policy != nil {
+			s.layout = forecast(name, s.policy)
+		}
+		if s.layout == nil || s.layout.Unsharded() {
+			continue
+		}
+		if reason, err := v.readArguments(ctx, s); err != nil {
+			return err
+		} else if reason != "" && !s.logged {
+			v.find(Warning, "not-sharded", name, "it matches a policy but is not sharded, because "+reason, "declare it differently, or narrow the policy's pattern")
+			continue
+		}
+		v.subjects = append(v.subjects, s)
+	}
+	return nil
+}
+
+// policyFor passes over a policy when the name belongs to something of the other kind only.
+func (v *visit) policyFor(name string) *routing.Policy {
+	_, isQueue := slices.BinarySearch(v.queues, name)
+	_, isExchange := slices.BinarySearch(v.exchanges, name)
+	if policy := v.cfg.Policies.Match(v.vhost, routing.KindExchange, name); policy != nil && (isExchange || !isQueue) {
+		return policy
+	}
+	if isQueue || !isExchange {
+		return v.cfg.Policies.Match(v.vhost, routing.KindQueue, name)
+	}
+	return nil
+}
+
+func forecast(name string, policy *routing.Policy) *layout.Layout {
+	return &layout.Layout{Name: name, Spec: layout.Spec{Kind: policy.Kind, Generation: routing.Generation{
+		Backend: cmp.Or(policy.Backend, routing.Classic), Shards: 1, Base: cmp.Or(policy.StreamName, routing.Stem(name)+forecastID),
+	}}}
+}
+
+// readArguments also says why the queue must stay whole, if it must.
+func (v *visit) readArguments(ctx context.Context, s *subject) (unshardable string, err error) {
+	if s.layout.Declared != nil {
+		s.arguments = s.layout.Declared.Arguments
+	}
+	if s.policy != nil {
+		s.arguments = layout.Overlay(s.arguments, s.policy.Arguments)
+	}
+	if v.api == nil {
+		return "", nil
+	}
+	queue, err := v.api.QueueSettings(ctx, v.vhost, s.name)
+	s.arguments = layout.Overlay(queue.Arguments, s.arguments)
+	if !s.logged && s.policy.Backend == "" && queue.Exists {
+		s.layout.Generation.Backend = routing.Backend(queue.Type)
+	}
+	switch {
+	case queue.Exclusive:
+		return "it is exclusive", err
+	case queue.AutoDelete:
+		return "it is auto-delete", err
+	}
+	return layout.Unshardable(s.arguments), err
+}
+
+func (v *visit) checkLayouts(context.Context) error {
+	for _, s := range v.subjects {
+		if !s.logged || s.layout.Generation.Backend.Borrowed() {
+			continue
+		}
+		if difference := s.layout.Difference(s.policy); difference != "" {
+			v.find(Warning, "policy-differs", s.name, difference,
+				"the control log rules: bring the policy up to date, or change the layout with shardproxy reshard or shardproxy migrate")
+		}
+		// The type is the layout's choice, and so no setting that could be missed.
+		const queueType = "x-queue-type"
+		key := layout.Inequivalent(s.layout.Arguments.Without(queueType), s.arguments.Without(queueType))
+		if v.api != nil && key != "" {
+			v.find(Fault, "settings-missed", s.name,
+				fmt.Sprintf("%s is now %s for this name, but the shards were made with %s", key, show(s.arguments, key), show(s.layout.Arguments, key)),
+				v.command("reshard", s.name))
+		} else if v.api == nil && s.layout.Unknown {
+			v.find(Warning, "settings-unknown", s.name, "any dead-lettering, TTL or length limit that a broker policy sets on this name does not reach the shards",
+				"set `management`, or give the policy `arguments` ({} if there are none), then run: "+v.command("reshard", s.name))
+		}
+	}
+	return nil
+}
+
+func show(arguments wire.Table, key string) string {
+	if value, set := arguments.Get(key); set {
+		return fmt.Sprintf("%#v", value.Decoded())
+	}
+	return "none"
+}
+
+// checkPoliciesMatch needs the lists of names, and so the management API.
+func checkPoliciesMatch(visits []*visit) {
+	home := visits[0]
+	for i := range home.cfg.Policies {
+		policy := &home.cfg.Policies[i]
+		seen := slices.DeleteFunc(slices.Clone(visits), func(v *visit) bool { return v.api == nil || !policy.AppliesTo(v.vhost) })
+		if len(seen) == 0 || slices.ContainsFunc(seen, func(v *visit) bool { return v.uses(policy) }) {
+			continue
+		}
+		problem := fmt.Sprintf("policy %d (%s: %s) applies to no %[2]s", i+1, policy.Kind, policy.Pattern)
+		fix := "correct its pattern or vhost, unless no app has declared the name yet; shardproxy route NAME says why a name misses"
+		if name, reason := seen[0].nearMiss(i); name != "" {
+			problem += fmt.Sprintf("; it misses %q because %s", name, reason)
+		}
+		seen[0].find(Warning, "policy-unused", "", problem, fix)
+	}
+}
+
+func (v *visit) names(kind routing.Kind) []string {
+	if kind == routing.KindExchange {
+		return v.exchanges
+	}
+	return v.queues
+}
+
+func (v *visit) uses(policy *routing.Policy) bool {
+	return slices.ContainsFunc(v.names(policy.Kind), func(name string) bool { return v.cfg.Policies.Match(v.vhost, policy.Kind, name) == policy })
+}
+
+// nearMiss finds a name that fits the pattern of a policy which is not chosen for it.
+func (v *visit) nearMiss(index int) (name, reason string) {
+	for _, kind := range []routing.Kind{routing.KindQueue, routing.KindExchange} {
+		for _, name := range v.names(kind) {
+			if !routing.IsReserved(name) && v.cfg.Policies[index].Pattern.MatchString(name) {
+				return name, v.cfg.Policies.Explain(v.vhost, kind, name)[index].Reason
+			}
+		}
+	}
+	return "", ""
+}

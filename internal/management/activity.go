@@ -1,0 +1,102 @@
+package management
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/url"
+	"slices"
+
+	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
+)
+
+// IsAdministrator reports whether the account may see other users' grants and connections.
+func (c *Client) IsAdministrator(ctx context.Context) (bool, error) {
+	who, err := ask(ctx, c, "the account", (*rabbithole.Client).Whoami)
+	return err == nil && slices.Contains(who.Tags, "administrator"), err
+}
+
+// Grant is one user's permission patterns in a vhost.
+type Grant struct{ User, Configure, Write, Read string }
+
+// Grants needs an administrator.
+func (c *Client) Grants(ctx context.Context, vhost string) ([]Grant, error) {
+	return get[[]Grant](ctx, c, fmt.Sprintf("the permissions of vhost %q", vhost), "vhosts/"+url.PathEscape(vhost)+"/permissions")
+}
+
+// MayWrite reports whether the grant lets its user publish to an exchange.
+func (g Grant) MayWrite(exchange string) (bool, error) {
+	if g.Write == "" {
+		return false, nil
+	}
+	return match(g.Write, cmp.Or(exchange, DefaultExchange))
+}
+
+// Connection is a connection as the statistics have it, some seconds late.
+type Connection struct {
+	Name, User string
+	Properties map[string]any `json:"client_properties"`
+	// Consumes lists the queues on which it has consumers.
+	Consumes  []string `json:"-"`
+	Publishes bool     `json:"-"`
+}
+
+type rates struct {
+	Stats struct {
+		Publish struct{ Rate float64 } `json:"publish_details"`
+	} `json:"message_stats"`
+}
+
+type channel struct {
+	rates
+	Connection any `json:"connection_details"`
+}
+
+type consumer struct {
+	Queue   struct{ Name string }
+	Channel any `json:"channel_details"`
+}
+
+// detail reads a mapping that is an empty list until the broker has its content.
+func detail(mapping any, key string) string {
+	fields, _ := mapping.(map[string]any)
+	text, _ := fields[key].(string)
+	return text
+}
+
+// Connections lists a vhost's connections with what they do.
+func (c *Client) Connections(ctx context.Context, vhost string) ([]*Connection, error) {
+	escaped := url.PathEscape(vhost)
+	connections, err := get[[]*Connection](ctx, c, "the connections", "vhosts/"+escaped+"/connections?columns=name,user,client_properties")
+	if err != nil {
+		return nil, err
+	}
+	channels, err := get[[]channel](ctx, c, "the channels", "vhosts/"+escaped+"/channels")
+	if err != nil {
+		return nil, err
+	}
+	consumers, err := get[[]consumer](ctx, c, "the consumers", "consumers/"+escaped)
+	publishes, consumes := map[string]bool{}, map[string][]string{}
+	for _, channel := range channels {
+		if channel.Stats.Publish.Rate > 0 {
+			publishes[detail(channel.Connection, "name")] = true
+		}
+	}
+	for _, consumer := range consumers {
+		name := detail(consumer.Channel, "connection_name")
+		consumes[name] = append(consumes[name], consumer.Queue.Name)
+	}
+	for _, connection := range connections {
+		connection.Publishes, connection.Consumes = publishes[connection.Name], consumes[connection.Name]
+	}
+	return connections, err
+}
+
+// PublishRate is how many messages a second have lately reached a queue.
+func (c *Client) PublishRate(ctx context.Context, vhost, queue string) (float64, error) {
+	answer, err := get[rates](ctx, c, fmt.Sprintf("the rates of %q", queue), "queues/"+url.PathEscape(vhost)+"/"+url.PathEscape(queue))
+	if notFound(err) {
+		return 0, nil
+	}
+	return answer.Stats.Publish.Rate, err
+}
