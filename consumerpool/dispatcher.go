@@ -16,7 +16,8 @@ type Consumer struct {
 	Priority int
 
 	attached, stalled bool
-	unacked           int
+	// spared counts the unacked messages whose keys are to move to another.
+	unacked, spared int
 	// pinned holds the lanes that only this consumer may take from.
 	pinned heap[*lane]
 
@@ -38,15 +39,15 @@ func (c *Consumer) hasRoom() bool {
 	return c.attached && !c.stalled && (c.Prefetch == 0 || c.unacked < c.Prefetch)
 }
 
-// maxSpareLanes bounds the emptied lanes that are kept to save allocations.
-const maxSpareLanes = 4096
+// maxUnusedLanes bounds the emptied lanes that are kept to save allocations.
+const maxUnusedLanes = 4096
 
 // dispatcher shares messages among consumers: the oldest first, in turns, and
 // each key at one consumer while any of its messages is unacked.
 type dispatcher struct {
 	strict bool
 	lanes  map[uint64]*lane
-	spare  []*lane
+	unused []*lane
 
 	// free holds the lanes that any consumer may take from.
 	free    heap[*lane]
@@ -60,8 +61,8 @@ type dispatcher struct {
 func (d *dispatcher) add(m *Message) {
 	l := d.lanes[m.Key]
 	if l == nil {
-		if last := len(d.spare) - 1; last >= 0 {
-			l, d.spare = d.spare[last], d.spare[:last]
+		if last := len(d.unused) - 1; last >= 0 {
+			l, d.unused = d.unused[last], d.unused[:last]
 		} else {
 			l = new(lane)
 		}
@@ -86,8 +87,13 @@ func (d *dispatcher) withdraw(m *Message) {
 func (d *dispatcher) release(m *Message, again bool, retryAt int64) {
 	l := m.lane
 	holder := l.holder
+	if l.sparedUntil != 0 {
+		// The key must not come straight back.
+		holder.spared--
+		d.loseTurn(holder)
+	}
 	if l.unacked--; l.unacked == 0 {
-		l.holder = nil
+		l.holder, l.sparedUntil, l.keptUntil = nil, 0, 0
 	}
 	holder.unacked--
 	d.review(holder)
@@ -108,8 +114,8 @@ func (d *dispatcher) place(l *lane) {
 		if l.retryAt = 0; l.unacked == 0 {
 			d.retire(l)
 		}
-	case l.retryAt != 0:
-		l.waitIn(&d.delayed, l.retryAt)
+	case l.retryAt != 0, l.sparedUntil != 0:
+		l.waitIn(&d.delayed, max(l.retryAt, l.sparedUntil))
 	case !l.head.subscription.flowing(), d.strict && l.unacked > 0:
 		l.waitIn(nil, 0)
 	case l.holder != nil:
@@ -122,8 +128,8 @@ func (d *dispatcher) place(l *lane) {
 
 func (d *dispatcher) retire(l *lane) {
 	delete(d.lanes, l.key)
-	if len(d.spare) < maxSpareLanes {
-		d.spare = append(d.spare, l)
+	if len(d.unused) < maxUnusedLanes {
+		d.unused = append(d.unused, l)
 	}
 }
 
@@ -145,10 +151,20 @@ func (d *dispatcher) review(c *Consumer) {
 	}
 }
 
+// loseTurn makes the next review put the consumer at the back.
+func (d *dispatcher) loseTurn(c *Consumer) {
+	if c.ready {
+		c.ready = false
+		d.ready.remove(c)
+	}
+}
+
 func (d *dispatcher) wakeDelayed(now int64) {
-	for len(d.delayed) > 0 && d.delayed[0].retryAt <= now {
+	for len(d.delayed) > 0 && d.delayed[0].rank <= now {
 		l := d.delayed[0]
-		l.retryAt = 0
+		if l.retryAt = 0; l.sparedUntil != 0 {
+			l.keep(now)
+		}
 		d.place(l)
 	}
 }
@@ -176,8 +192,8 @@ func (d *dispatcher) next() (*Consumer, *lane) {
 // offer hands the lane's head to the consumer, which then goes to the back.
 func (d *dispatcher) offer(c *Consumer, l *lane) bool {
 	accepted := c.Outlet.Offer(l.head)
-	d.ready.remove(c)
-	c.ready, c.stalled = false, !accepted
+	d.loseTurn(c)
+	c.stalled = !accepted
 	if accepted {
 		l.remove(l.head)
 		l.holder = c

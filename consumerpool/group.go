@@ -171,6 +171,7 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 	outOfTries := failed && g.Retries.MaxDeliveries > 0 && m.Failures >= g.Retries.MaxDeliveries
 	switch {
 	case s.Outcome == Acked:
+		g.dispatcher.spare(m, now.UnixNano())
 		g.dispatcher.release(m, false, 0)
 		g.acknowledge(m)
 	case s.Outcome == Rejected, outOfTries:

@@ -9,6 +9,9 @@ type lane struct {
 	unacked int
 	// retryAt, when not 0, holds the lane back until then.
 	retryAt int64
+	// sparedUntil, when not 0, holds it back until then or until it has no holder.
+	// keptUntil forbids that.
+	sparedUntil, keptUntil int64
 
 	// A lane waits in at most one heap, ordered there by rank.
 	waitsIn *heap[*lane]
