@@ -117,7 +117,7 @@ func (o *Old) RoundsFor(group string) string {
 }
 
 // Done is the last round that a group has completed on a shard. A group that
-// is new since the change has nothing to wait for.
+// the log does not know has nothing to wait for.
 func (o *Old) Done(group string, shard int) int {
 	rounds, needed := o.Rounds[o.RoundsFor(group)]
 	if !needed {

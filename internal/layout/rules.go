@@ -118,7 +118,22 @@ func addGroup(_ *State, l *Layout, r Record) error {
 		epoch, l.Purge = r.Key, nil
 	}
 	l.Groups = with(l.Groups, r.Group, epoch)
+	if !known && l.Old != nil && l.Old.Generation.Backend == routing.Stream {
+		l.awaitGroup(r.Group)
+	}
 	return nil
+}
+
+// awaitGroup has a group that arrives during a change read the old stream first.
+// It takes the place of the unnamed group, if that was only assumed.
+func (l *Layout) awaitGroup(group string) {
+	old := l.Old
+	if _, awaited := old.Rounds[group]; !awaited {
+		old.Rounds = with(old.Rounds, group, make([]byte, old.Generation.Shards))
+	}
+	if _, known := l.Groups[""]; !known {
+		old.Rounds = lacking(old.Rounds, "")
+	}
 }
 
 func removeGroup(_ *State, l *Layout, r Record) error {
