@@ -1,0 +1,103 @@
+package shardproxytest_test
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"runtime"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/shardproxytest"
+)
+
+func TestMain(m *testing.M) { rig.Main(m) }
+
+func holders(t *testing.T, sidecar *shardproxytest.Sidecar) int {
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+	response, err := client.Get(sidecar.AdminURL() + "/status.json")
+	rig.Check(t, "ask for the status", err)
+	defer response.Body.Close()
+	var pool status.Pool
+	rig.Check(t, "read the status", json.NewDecoder(response.Body).Decode(&pool))
+	names := map[string]bool{}
+	for _, queue := range pool.Queues {
+		for _, shard := range queue.Generations[len(queue.Generations)-1].Shards {
+			names[shard.Holder] = true
+		}
+	}
+	delete(names, "")
+	return len(names)
+}
+
+func TestPoolShardsAndLeavesNothingRunning(t *testing.T) {
+	broker := rig.Shared(t)
+	for _, backend := range []string{"classic", "quorum", "stream"} {
+		t.Run(backend, func(t *testing.T) {
+			before := goleak.IgnoreCurrent()
+			t.Cleanup(func() {
+				// Gossip's last timers take a few seconds to run out.
+				for deadline := time.Now().Add(rig.Patience / 4); time.Now().Before(deadline) && goleak.Find(before) != nil; {
+					continue
+				}
+				goleak.VerifyNone(t, before)
+			})
+			vhost := broker.NewNamedVHost(t, "/a b/"+rand.Text())
+			flags := []string{"--queue", "orders", "--key", "header:key", "--shards", "4", "--backend", backend,
+				"--stream-port", strconv.Itoa(vhost.StreamPort()), "--management", broker.ManagementURL}
+			staying, leaving := shardproxytest.Start(t, vhost.URL(), flags...), shardproxytest.Start(t, vhost.URL(), flags...)
+
+			app := rig.Dial(t, staying.AmqpURL())
+			rig.DeclareQueue(t, app, "orders", nil)
+			var history traffic.History
+			history.Consume(t, app, traffic.ConsumerOptions{Queue: "orders"})
+			history.Consume(t, rig.Dial(t, leaving.AmqpURL()), traffic.ConsumerOptions{Queue: "orders"})
+			stop := history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Start(t, 500)
+			rig.Eventually(t, "both sidecars read", func() bool { return holders(t, staying) == 2 })
+			leaving.Stop()
+			history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Publish(t, 500)
+			rig.Check(t, "publish", stop())
+			history.AwaitAll(t)
+			history.Check(t)
+			history.CheckNoRepeats(t)
+		})
+	}
+}
+
+func TestFlagsBeatTheDefaults(t *testing.T) {
+	address := rig.FreeAddress(t)
+	sidecar := shardproxytest.Start(t, rig.Shared(t).NewVHost(t).URL(), "--listen", address)
+	if !strings.Contains(sidecar.AmqpURL(), "@"+address+"/") {
+		t.Errorf("%s is not on %s", sidecar.AmqpURL(), address)
+	}
+	rig.Dial(t, sidecar.AmqpURL())
+}
+
+type failing struct {
+	testing.TB
+	message chan string
+}
+
+func (f failing) Fatalf(format string, args ...any) {
+	f.message <- fmt.Sprintf(format, args...)
+	runtime.Goexit()
+}
+
+func TestMistakeFailsTheTest(t *testing.T) {
+	recorder := failing{t, make(chan string, 1)}
+	go func() {
+		defer close(recorder.message)
+		shardproxytest.Start(recorder, "amqp://"+rig.FreeAddress(t), "--shrads", "4")
+	}()
+	if message := <-recorder.message; !strings.Contains(message, "did you mean --shards") {
+		t.Errorf("failed with %q", message)
+	}
+}

@@ -1,0 +1,2 @@
+policies:
+  - {queue: ^orders$, key: routing-key, shrads: 4}
