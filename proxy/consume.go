@@ -129,6 +129,9 @@ func (k *consumer) describe(m *wire.BasicConsume, l *layout.Layout) (engine.Subs
 	if value, given := m.Arguments.Get("x-priority"); given {
 		priority, isInteger := value.Integer()
 		if !isInteger {
+			if err := k.channel.conn.onSpareChannel(tryPriority(k.queue, value)); wire.HasCode(err, wire.PreconditionFailed) {
+				return s, err
+			}
 			return invalid("x-priority", "expected integer")
 		}
 		s.Consumer.Priority = int(priority)

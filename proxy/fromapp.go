@@ -91,12 +91,8 @@ func (ch *channel) methodFromApp(frame wire.Frame) {
 		handle(ch, frame, ch.cancel)
 	case wire.BasicGetID:
 		handle(ch, frame, ch.get)
-	case wire.BasicRecoverID:
-		ch.relayRequest(frame, false)
-		ch.barrier()
-	case wire.BasicRecoverAsyncID:
-		ch.relayRequest(frame, true)
-		ch.requeueAll()
+	case wire.BasicRecoverID, wire.BasicRecoverAsyncID:
+		ch.recoverAll(frame)
 	case wire.QueueDeclareID:
 		handle(ch, frame, ch.declareQueue)
 	case wire.QueueBindID:

@@ -97,7 +97,7 @@ func (ch *channel) relayReply(frame wire.Frame, request *request) {
 		_ = wire.Decode(frame, &cancelled)
 		delete(ch.plainConsumers, cancelled.Tag)
 	case wire.BasicRecoverOKID:
-		ch.requeueAll()
+		ch.requeueOurs()
 	case wire.QueueDeclareOKID:
 		var declared wire.QueueDeclareOK
 		if wire.Decode(frame, &declared) == nil && ch.lastQueue == "" {

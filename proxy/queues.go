@@ -130,14 +130,15 @@ func (ch *channel) declareForExchange(m *wire.QueueDeclare, use engine.FirstUse)
 	if q, err := ch.existing(use.Name); q != nil || err != nil || c.vhost.Policy(routing.KindExchange, use.Name) == nil {
 		return q, err
 	}
-	if err := ch.checkDeclare(m, use.Name); err != nil {
+	if err := ch.checkDeclare(m, use.Name, true); err != nil {
 		return nil, err
 	}
 	return c.firstUse(use, routing.KindExchange)
 }
 
 // checkDeclare makes the broker's checks of rights for a declare that it will not see.
-func (ch *channel) checkDeclare(m *wire.QueueDeclare, name string) error {
+// Only the first declare needs the rights to dead-letter.
+func (ch *channel) checkDeclare(m *wire.QueueDeclare, name string, first bool) error {
 	c := ch.conn
 	if m.Passive {
 		return nil
@@ -145,7 +146,7 @@ func (ch *channel) checkDeclare(m *wire.QueueDeclare, name string) error {
 	if err := c.checkConfigure(name); err != nil {
 		return err
 	}
-	if exchange, deadLetters := m.Arguments.Get("x-dead-letter-exchange"); deadLetters {
+	if exchange, deadLetters := m.Arguments.Get("x-dead-letter-exchange"); deadLetters && first {
 		if err := c.checkRead(name); err != nil {
 			return err
 		}
@@ -156,7 +157,7 @@ func (ch *channel) checkDeclare(m *wire.QueueDeclare, name string) error {
 
 func (ch *channel) declareLocally(m *wire.QueueDeclare, q *engine.Queue) error {
 	l := q.Layout()
-	if err := ch.checkDeclare(m, l.Name); err != nil || m.Passive || l.Declared == nil {
+	if err := ch.checkDeclare(m, l.Name, l.Declared == nil); err != nil || m.Passive || l.Declared == nil {
 		return err
 	}
 	if argument := layout.Inequivalent(l.Declared.Arguments, m.Arguments); argument != "" {

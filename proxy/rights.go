@@ -95,11 +95,16 @@ func pastAccessCheck(err error) error {
 	return err
 }
 
-// checkRead probes with a consume whose argument is invalid, and so touches no message.
+// tryPriority probes with a consume whose priority is no number, and so touches no message.
+func tryPriority(queue string, priority wire.Value) func(*channel) error {
+	return func(spare *channel) error {
+		return spare.call(&wire.BasicConsume{Queue: queue, Arguments: wire.Table{}.Append("x-priority", priority)}, nil)
+	}
+}
+
 func (c *connection) checkRead(queue string) error {
 	return c.check(right{readQueue, queue}, func(spare *channel) error {
-		invalid := wire.Table{}.Append("x-priority", wire.String("shardproxy checks the right to read"))
-		return pastAccessCheck(spare.call(&wire.BasicConsume{Queue: queue, Arguments: invalid}, nil))
+		return pastAccessCheck(tryPriority(queue, wire.String("shardproxy checks the right to read"))(spare))
 	})
 }
 

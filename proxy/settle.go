@@ -61,8 +61,32 @@ func (ch *channel) finish(d *delivery) {
 	ch.deliveries.forget(d)
 }
 
-// requeueAll is our part of basic.recover. The broker requeues its own.
-func (ch *channel) requeueAll() {
+// recoverAll handles basic.recover and basic.recover-async, which requeue all
+// that the app has not answered.
+func (ch *channel) recoverAll(frame wire.Frame) {
+	noWait, requeue := frame.Method() == wire.BasicRecoverAsyncID, frame.Payload()[len(frame.Payload())-1]&1 != 0
+	if tx := ch.transaction; tx == nil || !tx.emulated || !requeue {
+		// Our part follows the broker's reply, if there is to be one.
+		if ch.relayRequest(frame, noWait); noWait {
+			ch.requeueOurs()
+		}
+		ch.barrier()
+		return
+	}
+	// The broker would also requeue what it is owed an ack for.
+	ch.barrier()
+	ch.deliveries.each(func(d *delivery) {
+		if !d.taken && d.brokerTag != 0 {
+			out := ch.conn.broker.out()
+			*out = wire.Settle{Method: wire.BasicNackID, Tag: d.brokerTag, Requeue: true}.Append(*out, ch.id)
+		}
+	})
+	ch.requeueOurs()
+	ch.answer(noWait, wire.BasicRecoverOKID)
+}
+
+// requeueOurs also forgets the broker's unanswered deliveries, which it has back.
+func (ch *channel) requeueOurs() {
 	ch.deliveries.each(func(d *delivery) {
 		if !d.taken {
 			d.outcome = consumerpool.Returned

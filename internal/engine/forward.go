@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -25,9 +26,17 @@ const (
 // ErrNoShards reports that the broker itself routes to the queue at present.
 var ErrNoShards = errors.New("the queue has no shards of shardproxy's to publish to")
 
+var errNotSent = errors.New("the message was not sent")
+
 // refusesWhenFull reports whether a shard can nack one publish and take the next.
 func refusesWhenFull(l *layout.Layout) bool {
 	return strings.HasPrefix(l.Arguments.Text("x-overflow"), "reject-publish")
+}
+
+func deadLettersWhenFull(l *layout.Layout) bool {
+	_, hasDeadLetters := l.Arguments.Get("x-dead-letter-exchange")
+	return hasDeadLetters && l.Kind == routing.KindQueue &&
+		l.Generation.Backend == routing.Classic && l.Arguments.Text("x-overflow") == "reject-publish-dlx"
 }
 
 // forwarder is the one consumer of a queue's inlets. It moves a batch at a
@@ -70,7 +79,7 @@ func (f *forwarder) forward() {
 	for i, m := range batch {
 		deliveries[i] = &m.Delivery
 	}
-	stored, err := q.Republish(q.ctx, deliveries)
+	verdicts, err := q.republish(q.ctx, deliveries)
 	if err == nil {
 		q.vhost.resolve(problemInlet, q.name)
 	} else if sleep(q.ctx, forwardRetryDelay) && !errors.Is(err, ErrNoShards) {
@@ -81,9 +90,13 @@ func (f *forwarder) forward() {
 		now := time.Now()
 		for i, m := range batch {
 			settlement := consumerpool.Settlement{Message: m, Outcome: consumerpool.Returned}
-			if stored[i] {
+			if verdicts[i] == nil {
 				settlement.Outcome = consumerpool.Acked
 				q.counters.forwarded.Add(1)
+			} else if errors.Is(verdicts[i], queuebackend.ErrNacked) && deadLettersWhenFull(q.Layout()) {
+				// Each further try would dead-letter another copy. A nack can have other
+				// causes, so the inlet dead-letters the message rather than drop it.
+				settlement.Outcome = consumerpool.Rejected
 			}
 			f.reading.group.Settle(settlement, now)
 		}
@@ -95,16 +108,25 @@ func (f *forwarder) forward() {
 // Republish sends messages through the hash with the sidecar's account, in
 // order and as they were first published. It reports which the broker confirmed.
 func (q *Queue) Republish(ctx context.Context, messages []*backend.Delivery) (stored []bool, err error) {
+	verdicts, err := q.republish(ctx, messages)
+	for _, verdict := range verdicts {
+		stored = append(stored, verdict == nil)
+	}
+	return stored, err
+}
+
+// republish returns each message's verdict, and the first failure.
+func (q *Queue) republish(ctx context.Context, messages []*backend.Delivery) (verdicts []error, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	outcome := &batchOutcome{stored: make([]bool, len(messages)), fail: cancel}
+	outcome := &batchOutcome{verdicts: slices.Repeat([]error{errNotSent}, len(messages)), fail: cancel}
 	route, err := q.holdRoute(ctx)
 	if err != nil {
-		return outcome.stored, err
+		return outcome.verdicts, err
 	}
 	defer route.Release()
 	if route.Generation == nil {
-		return outcome.stored, ErrNoShards
+		return outcome.verdicts, ErrNoShards
 	}
 	carrier, writer := q.carrier(), route.Writer()
 	for i := 0; i < len(messages) && ctx.Err() == nil; i++ {
@@ -117,7 +139,7 @@ func (q *Queue) Republish(ctx context.Context, messages []*backend.Delivery) (st
 		shard := route.Shard(&m, &properties)
 		// A stream keeps all the rest by itself, where native readers can see it.
 		if route.Generation.Backend != routing.Stream || messages[i].Redelivered {
-			carrier.Wrap(&m, &properties, messages[i].Redelivered)
+			wrapForShard(carrier, &m, &properties, messages[i].Redelivered)
 			m.Properties = properties.Append(nil)
 		}
 		outcome.pending.Add(1)
@@ -137,7 +159,7 @@ func (q *Queue) Republish(ctx context.Context, messages []*backend.Delivery) (st
 	if err = context.Cause(ctx); errors.Is(err, backend.ErrGone) {
 		q.Repair()
 	}
-	return outcome.stored, err
+	return outcome.verdicts, err
 }
 
 func (q *Queue) holdRoute(ctx context.Context) (*Route, error) {
@@ -157,9 +179,9 @@ func (q *Queue) holdRoute(ctx context.Context) (*Route, error) {
 
 // batchOutcome gathers confirms. The first failure stops the batch.
 type batchOutcome struct {
-	pending sync.WaitGroup
-	stored  []bool
-	fail    context.CancelCauseFunc
+	pending  sync.WaitGroup
+	verdicts []error
+	fail     context.CancelCauseFunc
 }
 
 // Confirmed implements backend.Confirmer.
@@ -168,7 +190,7 @@ func (b *batchOutcome) Confirmed(tokens []uint64, err error) {
 		b.fail(err)
 	}
 	for _, token := range tokens {
-		b.stored[token] = err == nil
+		b.verdicts[token] = err
 		b.pending.Done()
 	}
 }

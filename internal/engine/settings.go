@@ -47,6 +47,10 @@ func (v *VHost) ReadSettings(ctx context.Context, use FirstUse, spec *layout.Spe
 		fromPolicy = spec.Arguments
 	}
 	spec.Arguments = layout.Overlay(fromBroker, fromApp, fromPolicy)
+	if _, deadLetters := spec.Arguments.Get("x-dead-letter-exchange"); !deadLetters {
+		// A broker policy may have the key alone, which a declare may not.
+		spec.Arguments = spec.Arguments.Without("x-dead-letter-routing-key")
+	}
 
 	limit, limited := spec.Arguments.Integer("x-delivery-limit")
 	switch {

@@ -111,6 +111,10 @@ func (c Carrier) Unwrap(m *wire.Message, properties *wire.Properties, fromInlet 
 	if user, carried := fields.Get(fieldUserID); carried && properties[wire.UserID] == nil {
 		properties[wire.UserID] = user.Data
 	}
+	if fields != nil {
+		// A death in the shard since then belongs to the exchange that was carried.
+		c.Exchange = fields.Text(fieldExchange)
+	}
 	carried, _ := fields.Get(fieldHistory)
 	if _, died := properties.Headers().Get(deathsHeader); carried.Data != nil || died && fromInlet {
 		properties[wire.Headers] = c.mergeHistory(carried.Data, properties.Headers(), fields.Flag(fieldCounted))
