@@ -181,12 +181,13 @@ func backlog(b *bench, keys, rounds int, workers []*worker, rates ...int) (acked
 }
 
 func TestLateConsumerGetsKeysFromABusyOne(t *testing.T) {
-	for _, prefetch := range []int{20, 200, 0} {
+	// With no limit, the busy one still has its turn at each key that falls free.
+	for prefetch, least := range map[int]int{20: 4500, 200: 4000, 0: 3000} {
 		b := newBench(t, routing.OrderKey, 1)
 		early := b.attach(prefetch, 0)
 		backlog(b, 8, 10, []*worker{early}, 5)
 		late := b.attach(prefetch, 0)
-		if acked := backlog(b, 8, 1000, []*worker{early, late}, 5, 5); acked[0] < 4000 || acked[1] < 4000 {
+		if acked := backlog(b, 8, 1000, []*worker{early, late}, 5, 5); slices.Min(acked) < least {
 			t.Errorf("prefetch %d: of 5000 each, they did %v", prefetch, acked)
 		}
 	}

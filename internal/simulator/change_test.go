@@ -75,12 +75,12 @@ func (s *sidecar) change(p layout.Proposal) {
 	g := p.Spec.Generation
 	p.Queue, p.At = queueName, s.now().UTC()
 	s.append(layout.Record{Type: layout.TypePropose, Proposal: &p}, func(verdict error) {
-		if verdict != nil {
+		if s.answered = verdict != nil; s.answered {
 			return
 		}
 		s.alter(s.broker.declare, g, func() {
 			s.append(layout.Record{Type: layout.TypeOpen, Generation: g.ID}, func(verdict error) {
-				if verdict != nil {
+				if s.answered = true; verdict != nil {
 					s.append(layout.Record{Type: layout.TypeAbandon, Generation: g.ID}, nil)
 				}
 			})
@@ -91,11 +91,11 @@ func (s *sidecar) change(p layout.Proposal) {
 // keepUp is the work that any member does for the pool.
 func (s *sidecar) keepUp() {
 	l := s.layout()
-	if s.command && len(s.state.Proposals) == 0 && (l == nil || l.Old == nil) && s.keeping {
-		s.crash()
+	if s.answered && (l == nil || l.Old == nil) {
+		s.loseReaders()
+		s.exit()
 		return
 	}
-	s.keeping = true
 	for _, g := range s.state.Discarded {
 		s.alter(s.broker.delete, g, func() { s.append(layout.Record{Type: layout.TypeSwept, Generation: g.ID}, nil) })
 	}

@@ -53,7 +53,8 @@ type sidecar struct {
 	writer writer
 	// toLog and fromLog also carry the changes of topology.
 	toLog, fromLog link
-	keeping        bool
+	// answered says that a command knows whether its change has opened.
+	answered bool
 }
 
 func (w *world) start(command bool) *sidecar {
