@@ -3,6 +3,7 @@ package engine
 import (
 	"bytes"
 	"context"
+	"maps"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -11,8 +12,12 @@ import (
 	"github.com/shardproxy/shardproxy/consumerpool"
 )
 
-// balancePause gathers a burst of changes into one assignment.
-const balancePause = 5 * time.Millisecond
+const (
+	// balancePause gathers a burst of changes into one assignment.
+	balancePause = 5 * time.Millisecond
+	// inletSuffix ends the id of the generation that stands for a queue's inlets.
+	inletSuffix = ".inlet"
+)
 
 // Gossip is how the engine hears of its peers. Only balance depends on it.
 type Gossip interface {
@@ -92,11 +97,30 @@ func (e *Engine) balance() {
 		} else {
 			e.pool.peers.Store(nil)
 		}
-		seats := consumerpool.Assign(e.member, view)
+		seats := assign(e.member, view)
 		for _, q := range queues {
 			q.seat(seats)
 		}
 	}
+}
+
+// assign spreads the inlets apart from the shards, or a member that forwards
+// many idle inlets would get fewer shards for its consumers.
+func assign(self string, view map[string]consumerpool.Claims) map[string][]consumerpool.Seat {
+	shards, inlets := map[string]consumerpool.Claims{}, map[string]consumerpool.Claims{}
+	for member, claims := range view {
+		shards[member], inlets[member] = consumerpool.Claims{}, consumerpool.Claims{}
+		for unit, claim := range claims {
+			if generation, _, _ := strings.Cut(unit, "/"); strings.HasSuffix(generation, inletSuffix) {
+				inlets[member][unit] = claim
+			} else {
+				shards[member][unit] = claim
+			}
+		}
+	}
+	seats := consumerpool.Assign(self, shards)
+	maps.Copy(seats, consumerpool.Assign(self, inlets))
+	return seats
 }
 
 // exchange tells the pool our claims, and adds the peers' to the view.
