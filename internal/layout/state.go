@@ -204,7 +204,7 @@ func (s *State) admits(p *Proposal) error {
 		return nil
 	case current == nil:
 		return ErrNoQueue
-	case current.Generation.ID != p.From:
+	case current.Generation.ID != p.From, current.Has(p.Spec.Generation.ID):
 		return ErrStale
 	case current.Old != nil:
 		return ErrBusy

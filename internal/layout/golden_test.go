@@ -1,0 +1,94 @@
+package layout
+
+import (
+	"bytes"
+	"encoding/json"
+	"maps"
+	"os"
+	"slices"
+	"testing"
+)
+
+// The files in testdata are format version 1. Logs like
+// them are on users' brokers, so they may gain lines but never change.
+func golden(t testing.TB, name string) []byte {
+	data, err := os.ReadFile("testdata/" + name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return bytes.TrimSpace(data)
+}
+
+func TestVersion1LogFoldsAsItAlwaysHas(t *testing.T) {
+	h, seen := newHistory(t), map[Type]bool{}
+	for line := range bytes.SplitSeq(golden(t, "v1.log"), []byte("\n")) {
+		record, err := Decode(line)
+		if err != nil || !bytes.Equal(encode(t, record), line) {
+			t.Fatalf("%s does not read back: %v", line, err)
+		}
+		if seen[record.Type] = true; record.Type == TypeSnapshot {
+			h.equal(h.State, string(marshal(t, record.State)))
+		}
+		h.accept(record)
+	}
+	var want bytes.Buffer
+	if err := json.Compact(&want, golden(t, "v1.state.json")); err != nil {
+		t.Fatal(err)
+	}
+	h.equal(h.State, want.String())
+	for _, known := range slices.Concat(slices.Collect(maps.Keys(stateRules)), slices.Collect(maps.Keys(layoutRules)), []Type{TypeSnapshot}) {
+		if !seen[known] {
+			t.Errorf("the log has no %s record", known)
+		}
+	}
+}
+
+// FuzzLog puts a line anywhere in the golden log, or in place of one of its lines.
+func FuzzLog(f *testing.F) {
+	lines := bytes.Split(golden(f, "v1.log"), []byte("\n"))
+	for i, line := range lines {
+		f.Add(line, uint8(i+3), i%2 == 0)
+	}
+	f.Add([]byte(`{"v":1,"type":"snapshot","state":{"layouts":{"orders":null}}}`), uint8(0), false)
+	f.Add([]byte(`{"v":1,"type":"init","secret":""}`), uint8(0), false)
+	f.Fuzz(func(t *testing.T, line []byte, position uint8, replaces bool) {
+		at := int(position) % len(lines)
+		end := at
+		if replaces {
+			end++
+		}
+		h := newHistory(t)
+		for i, line := range slices.Concat(lines[:at], [][]byte{line}, lines[end:]) {
+			switch record, err := Decode(line); {
+			case err != nil:
+			case record.Type == TypeSnapshot:
+				h.State = record.State
+			case i == at:
+				_ = h.apply(record)
+			default:
+				h.State, _ = h.Apply(record)
+			}
+			askEverything(h.State)
+		}
+	})
+}
+
+// askEverything makes the calls that index into a state.
+func askEverything(s *State) {
+	for _, l := range s.Layouts {
+		l.Gates("")
+		l.QueueType()
+		Overlay(l.Arguments)
+		for _, g := range l.Generations() {
+			g.ShardNames()
+		}
+		if l.Old != nil {
+			l.Old.Next()
+			l.Old.Unfinished("")
+			l.Old.Duty("audit", l.Old.Generation.Shards-1)
+		}
+	}
+	for _, g := range s.Discarded {
+		g.ShardNames()
+	}
+}
