@@ -24,9 +24,10 @@ type Queue struct {
 	cancel context.CancelFunc
 	// driven makes this sidecar advance the queue's layout change without
 	// waiting to see whether another does.
-	driven   atomic.Bool
-	damaged  atomic.Bool
-	counters struct {
+	driven    atomic.Bool
+	damaged   atomic.Bool
+	restoring atomic.Bool
+	counters  struct {
 		keyless, late, parked, deadLettered, forwarded, bypassed, overtaken atomic.Uint64
 	}
 
@@ -69,9 +70,10 @@ func (q *Queue) Drive() {
 	q.vhost.upkeep.raise()
 }
 
-// Repair has the shards declared again, because one seems to be missing.
+// Repair has the shards and the inlet declared again, because one seems to be missing.
 func (q *Queue) Repair() {
 	q.damaged.Store(true)
+	q.restoreRealQueue()
 	q.vhost.upkeep.raise()
 }
 
