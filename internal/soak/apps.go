@@ -23,8 +23,8 @@ const (
 	outsiderShare = 0.2
 )
 
-// app is one life of an app's connection.
-type app func(ctx context.Context, connection *amqp.Connection) error
+// app is one life of an app's connection. It tells the number that it has in the history.
+type app func(ctx context.Context, connection *amqp.Connection, tell func(id int)) error
 
 // startApps gives each queue a publisher and a consumer on every sidecar, and a
 // publisher with no sidecar. Each of the results stops some, and waits for them.
@@ -82,25 +82,29 @@ func (a *apps) keep(name string, urls []string, run app) {
 	go func() {
 		defer close(ended)
 		for life := 0; a.ctx.Err() == nil; life++ {
-			err := connected(a.ctx, urls[life%len(urls)], run)
+			err := a.pool.connected(a.ctx, name, urls[life%len(urls)], run)
 			if errors.Is(err, traffic.ErrStalled) {
 				a.pool.journal.breach("%s got no ack, nack or close", name)
-			} else if err != nil {
-				a.pool.journal.note("%s: %v", name, err)
 			}
 			pause(a.ctx, reconnectDelay)
 		}
 	}()
 }
 
-func connected(ctx context.Context, url string, run app) error {
+func (p *pool) connected(ctx context.Context, name, url string, run app) (err error) {
+	defer func() {
+		if err != nil {
+			p.journal.note("%s: %v", name, err)
+		}
+	}()
 	connection, err := amqp.Dial(url)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = connection.CloseDeadline(time.Now().Add(time.Second)) }()
 	closed := connection.NotifyClose(make(chan *amqp.Error, 1))
-	if err = run(ctx, connection); err != nil && connection.IsClosed() {
+	tell := func(id int) { p.journal.note("%s is number %d", name, id) }
+	if err = run(ctx, connection, tell); err != nil && connection.IsClosed() {
 		return fmt.Errorf("%w: %v", err, <-closed)
 	}
 	return err
@@ -126,7 +130,7 @@ func (q *queue) declare(connection *amqp.Connection) error {
 	return channel.Close()
 }
 
-func (q *queue) consume(ctx context.Context, connection *amqp.Connection) error {
+func (q *queue) consume(ctx context.Context, connection *amqp.Connection, tell func(int)) error {
 	if err := q.declare(connection); err != nil {
 		return err
 	}
@@ -136,6 +140,7 @@ func (q *queue) consume(ctx context.Context, connection *amqp.Connection) error 
 		return err
 	}
 	defer consumer.Disown()
+	tell(consumer.ID())
 	select {
 	case <-ctx.Done():
 		return nil
@@ -147,28 +152,33 @@ func (q *queue) consume(ctx context.Context, connection *amqp.Connection) error 
 // publisher keeps to an average rate, at up to twice that after a stall.
 func (q *queue) publisher(mode traffic.Mode, perSecond float64) app {
 	began, sent := time.Now(), 0
-	return func(ctx context.Context, connection *amqp.Connection) error {
+	return func(ctx context.Context, connection *amqp.Connection, tell func(int)) error {
 		publisher, err := q.history.OpenPublisher(connection, traffic.PublisherOptions{Queue: q.name, Keys: keys, Mode: mode, Window: window})
-		for err == nil && pause(ctx, burstInterval/2+rand.N(burstInterval)) {
+		if err != nil {
+			return err
+		}
+		tell(publisher.ID())
+		for pause(ctx, burstInterval/2+rand.N(burstInterval)) {
 			burst := min(int(time.Since(began).Seconds()*perSecond)-sent, int(2*burstInterval.Seconds()*perSecond)+1)
 			sent += burst
 			if err = publisher.Send(burst); err == nil && mode == traffic.Transactions {
 				err = publisher.Flush()
 			}
-		}
-		if err != nil {
-			return err
+			if err != nil {
+				return err
+			}
 		}
 		return publisher.Flush()
 	}
 }
 
 // probe has one message of each key confirmed.
-func (q *queue) probe(_ context.Context, connection *amqp.Connection) error {
+func (q *queue) probe(_ context.Context, connection *amqp.Connection, tell func(int)) error {
 	publisher, err := q.history.OpenPublisher(connection, traffic.PublisherOptions{Queue: q.name, Keys: keys})
 	if err != nil {
 		return err
 	}
+	tell(publisher.ID())
 	answers := publisher.Channel.NotifyPublish(make(chan amqp.Confirmation, keys))
 	if err := publisher.Send(keys); err != nil {
 		return err

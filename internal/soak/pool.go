@@ -88,10 +88,10 @@ func (p *pool) startMember(index int, policies string) *member {
 		brokers = append(brokers, p.vhost.URLAt(link(node.Address)))
 		streams = append(streams, link(streamAddress(node)))
 	}
-	m.Sidecar = rig.StartSidecar(p.t, p.vhost, rig.SidecarOptions{
+	m.Sidecar = rig.StartSidecar(quiet{p.t}, p.vhost, rig.SidecarOptions{
 		Name: "sidecar" + strconv.Itoa(index+1), Policies: policies, NoWait: true,
 		Settings: map[string]any{
-			"broker": brokers, "stream_addresses": streams, "grace": "1s", "log_level": "debug",
+			"broker": brokers, "stream_addresses": streams, "grace": "1s",
 			"gossip": m.gossip.inside.String(), "gossip_advertise": m.gossip.outside,
 		},
 	})

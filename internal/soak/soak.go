@@ -46,7 +46,7 @@ type QueueSummary struct {
 // StartCluster starts a cluster to run on.
 func StartCluster(t rig.T) *rig.Cluster {
 	// Else every classic shard would live on the node of the sidecar that made it.
-	return rig.StartCluster(t, nodes, rig.Options{Config: "queue_leader_locator = balanced"})
+	return rig.StartCluster(quiet{t}, nodes, rig.Options{Config: "queue_leader_locator = balanced"})
 }
 
 // Run plays the rounds in a new vhost, and fails t if a promise is broken.
@@ -62,6 +62,7 @@ func Run(t rig.T, cluster *rig.Cluster, options Options) Summary {
 	p.awaitCoverage()
 	for i, round := range options.Rounds {
 		if t.Failed() {
+			t.Logf("the run is cut short, so what is still on its way counts as lost")
 			break
 		}
 		p.play(round)
@@ -105,14 +106,15 @@ func (p *pool) awaitCoverage() time.Duration {
 				p.t.Errorf("%s after healing, still not true: %s", coveragePatience, what)
 			}
 		}
+		p.journal.note("waited until %s", what)
 	}
+	var confirmed atomic.Int32
 	for _, m := range p.members {
-		var probed atomic.Int32
 		for _, q := range p.queues {
-			go p.probe(ctx, m, q, &probed)
+			go p.probe(ctx, m, q, &confirmed)
 		}
-		await("publishes through "+m.Name+" are confirmed", func() bool { return int(probed.Load()) == len(p.queues) })
 	}
+	await("every probe is confirmed", func() bool { return int(confirmed.Load()) == len(p.members)*len(p.queues) })
 	probed := time.Now()
 	for _, q := range p.queues {
 		await("all confirmed messages of "+q.name+" are delivered", func() bool { return q.history.MissingBefore(probed) == 0 })
@@ -128,12 +130,10 @@ func (p *pool) awaitCoverage() time.Duration {
 
 func (p *pool) probe(ctx context.Context, m *member, q *queue, probed *atomic.Int32) {
 	for again := true; again; again = pause(ctx, reconnectDelay) {
-		err := connected(ctx, m.URL(), q.probe)
-		if err == nil {
+		if p.connected(ctx, "probe of "+q.name+" on "+m.Name, m.URL(), q.probe) == nil {
 			probed.Add(1)
 			return
 		}
-		p.journal.note("probe of %s on %s: %v", q.name, m.Name, err)
 	}
 }
 
@@ -168,6 +168,11 @@ func (p *pool) judge() []QueueSummary {
 	}
 	return summaries
 }
+
+// quiet keeps the rig from printing the ends of logs, as the soak saves them whole.
+type quiet struct{ rig.T }
+
+func (quiet) Failed() bool { return false }
 
 // named says which queue a failure is about.
 type named struct {

@@ -206,6 +206,9 @@ func (c *Consumer) settle(batch []Delivery, verdict Verdict) {
 	}
 }
 
+// ID is the number by which faults name the consumer.
+func (c *Consumer) ID() int { return c.holder.id }
+
 // Pause stops the work, so that deliveries pile up unacked.
 func (c *Consumer) Pause() { c.change(func() { c.paused = true }) }
 

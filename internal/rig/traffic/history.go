@@ -36,8 +36,15 @@ type fate struct {
 	confirmed, nacked, acked  bool
 	deliveries, unflaggedSeen int
 	// rank is the place of its first delivery among all, from 1.
-	rank   int
-	sentAt time.Time
+	rank int
+	// firstTo is the consumer that got it first, and waited is how long that took.
+	firstTo int
+	waited  time.Duration
+	sentAt  time.Time
+}
+
+func (f *fate) String() string {
+	return fmt.Sprintf("sent at %s, first to consumer %d at %s", f.sentAt.Format(clock), f.firstTo, f.sentAt.Add(f.waited).Format(clock))
 }
 
 // source is one publishing channel.
@@ -157,6 +164,7 @@ func (h *History) delivered(to *holder, m Message, redelivered bool) {
 		return
 	}
 	if f.deliveries++; f.deliveries == 1 {
+		f.firstTo, f.waited = to.id, time.Since(f.sentAt)
 		h.firstDelivery(m, f)
 	} else {
 		h.counts.Repeats++
@@ -167,7 +175,7 @@ func (h *History) delivered(to *holder, m Message, redelivered bool) {
 	// Counted, because a dying consumer may report the original after its repeat.
 	if !redelivered {
 		if f.unflaggedSeen++; f.unflaggedSeen > 1 {
-			h.fault(Flagged, "at %s %s came again without the redelivered flag", time.Now().Format(clock), m)
+			h.fault(Flagged, "at %s consumer %d got %s again without the redelivered flag (%s)", time.Now().Format(clock), to.id, m, f)
 		}
 	}
 	h.hold(to, m)

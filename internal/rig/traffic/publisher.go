@@ -97,6 +97,9 @@ func (h *History) OpenPublisher(connection *amqp.Connection, options PublisherOp
 	return p, err
 }
 
+// ID is the number by which faults name the publisher.
+func (p *Publisher) ID() int { return p.id }
+
 func (p *Publisher) listen(confirms <-chan amqp.Confirmation) {
 	defer close(p.closed)
 	for confirm := range confirms {

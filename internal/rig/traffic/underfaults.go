@@ -60,8 +60,8 @@ func (h *History) overtaken() map[*fate]Fault {
 				continue
 			}
 			if later, exists := earliest[f.key]; exists && from.fates[later].rank < f.rank {
-				found[f] = Fault{Order, fmt.Sprintf("%s, sent at %s, came after message %d",
-					Message{f.key, publisher, seq}, f.sentAt.Format(clock), later)}
+				found[f] = Fault{Order, fmt.Sprintf("%s (%s) came after message %d (%s)",
+					Message{f.key, publisher, seq}, f, later, &from.fates[later])}
 			} else {
 				earliest[f.key] = seq
 			}
