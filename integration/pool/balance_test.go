@@ -1,10 +1,8 @@
 package pool_test
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"sync"
 	"testing"
@@ -86,29 +84,19 @@ func TestManySmallQueuesSpread(t *testing.T) {
 	awaitShares(members)
 }
 
-// subscribers counts the consumers of each shard, as the broker does.
-func (p *pool) subscribers(backend string, shards []status.Shard) []int {
+// subscriptions returns, for each shard, the prefetch of each consumer that the broker lists.
+func (m *member) subscriptions() [][]int {
+	p := m.pool
 	p.Helper()
-	path := "/api/consumers/"
-	if backend == "stream" {
-		path = "/api/stream/consumers/"
-	}
-	broker := p.vhost.Broker
-	request, err := http.NewRequest(http.MethodGet, broker.ManagementURL+path+p.vhost.Name, nil)
-	rig.Check(p, "make a request", err)
-	request.SetBasicAuth(broker.Admin.Name, broker.Admin.Password)
-	response, err := http.DefaultClient.Do(request)
+	consumers, err := p.vhost.Management.ListConsumersIn(p.vhost.Name)
 	rig.Check(p, "list the consumers", err)
-	defer response.Body.Close()
-	var consumers []struct{ Queue struct{ Name string } }
-	rig.Check(p, "decode the consumers", json.NewDecoder(response.Body).Decode(&consumers))
-	counts := map[string]int{}
+	byQueue := map[string][]int{}
 	for _, consumer := range consumers {
-		counts[consumer.Queue.Name]++
+		byQueue[consumer.Queue.Name] = append(byQueue[consumer.Queue.Name], consumer.PrefetchCount)
 	}
-	var list []int
-	for _, shard := range shards {
-		list = append(list, counts[shard.Name])
+	var list [][]int
+	for _, shard := range m.Shards(p, queue) {
+		list = append(list, byQueue[shard.Name])
 	}
 	return list
 }
@@ -119,9 +107,8 @@ func TestStandbysAreCapped(t *testing.T) {
 		p := newPool(t, backend, 5)
 		members, _ := p.startConsuming(5, traffic.ConsumerOptions{})
 		awaitShares(members)
-		shards, want := members[0].Shards(t, queue), slices.Repeat([]int{1 + consumerpool.MaxStandbys}, p.shards)
 		members[0].awaitStatus("the broker counts a reader and its standbys on each shard", func(status.Pool) bool {
-			return slices.Equal(p.subscribers(backend, shards), want)
+			return !slices.ContainsFunc(members[0].subscriptions(), func(each []int) bool { return len(each) != 1+consumerpool.MaxStandbys })
 		})
 		members[0].awaitCovered()
 	})

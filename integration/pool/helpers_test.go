@@ -321,11 +321,15 @@ func (j *journal) ack(d traffic.Delivery) traffic.Verdict {
 	return traffic.Ack
 }
 
-func (j *journal) count(matches func(traffic.Delivery) bool) int {
+func (j *journal) all() []traffic.Delivery {
 	j.mu.Lock()
 	defer j.mu.Unlock()
+	return slices.Clone(j.deliveries)
+}
+
+func (j *journal) count(matches func(traffic.Delivery) bool) int {
 	count := 0
-	for _, d := range j.deliveries {
+	for _, d := range j.all() {
 		if matches(d) {
 			count++
 		}

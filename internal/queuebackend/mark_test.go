@@ -6,6 +6,8 @@ import (
 	"testing"
 	"time"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
@@ -112,9 +114,35 @@ func TestNoMarkGoesWhereAnAppWouldGetIt(t *testing.T) {
 	})
 }
 
-func TestAlarmBlocksMarksButNotReaders(t *testing.T) {
+func TestOnAPrivateBroker(t *testing.T) {
 	t.Parallel()
-	node := rig.StartNode(t, rig.Options{})
+	node := rig.StartNode(t, rig.Options{Config: "consumer_timeout = 200"})
+	node.Ctl(t, "eval", "application:set_env(rabbit, channel_tick_interval, 100).")
+	t.Run("readers outlast the consumer timeout", func(t *testing.T) { readersOutlastTheConsumerTimeout(t, node) })
+	t.Run("an alarm blocks marks but not readers", func(t *testing.T) { alarmBlocksMarksButNotReaders(t, node) })
+}
+
+func readersOutlastTheConsumerTimeout(t *testing.T, node *rig.Node) {
+	for _, kind := range []routing.Backend{routing.Classic, routing.Quorum} {
+		b := emptyBed(t, node.Broker, generation(kind, 1, 10))
+		rig.Check(t, "declare", b.topology.DeclareShards(t.Context(), b.g, nil))
+		b.fill(0, 0, 1, nil)
+		reader := b.member().open(0)
+		reader.awaitDeliveries(1)
+
+		app := b.vhost.Dial(t)
+		rig.DeclareQueue(t, app, "ordinary", nil)
+		channel := rig.Channel(t, app)
+		rig.Check(t, "publish", channel.Publish("", "ordinary", false, false, amqp.Publishing{}))
+		_, err := channel.Consume("ordinary", "", false, false, false, false, nil)
+		rig.Check(t, "consume", err)
+		rig.Eventually(t, "an ordinary consumer that began later times out", channel.IsClosed)
+		reader.ackUpTo(1)
+		reader.release()
+	}
+}
+
+func alarmBlocksMarksButNotReaders(t *testing.T, node *rig.Node) {
 	b := emptyBed(t, node.Broker, generation(routing.Quorum, 1, 10))
 	rig.Check(t, "declare", b.topology.DeclareShards(t.Context(), b.g, nil))
 	b.fill(0, 0, 30, nil)

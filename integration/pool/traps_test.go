@@ -1,0 +1,152 @@
+package pool_test
+
+import (
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/internal/status"
+)
+
+// Each test here has an app or an operator do something that would spoil a
+// hand-over if it reached the broker.
+
+// A quorum queue reorders what readers with different windows hand back, and
+// lets a consumer of higher priority take over.
+func TestReadersIgnoreLocalPrefetchAndPriority(t *testing.T) {
+	extra(t)
+	p := newPool(t, "quorum", 1)
+	p.common["gossip"] = "off"
+	p.policy = strings.Replace(p.policy, "}}", "}, prefetch: 50}", 1)
+	first := p.start()
+	holder := first.consume(traffic.ConsumerOptions{Prefetch: 3})
+	first.awaitCovered()
+	p.policy = strings.Replace(p.policy, "prefetch: 50", "prefetch: 5", 1)
+	second := p.start()
+	rival := second.consume(traffic.ConsumerOptions{Prefetch: 500, Arguments: amqp.Table{"x-priority": 10}})
+	first.awaitStatus("both readers have the logged prefetch", func(status.Pool) bool {
+		return slices.Equal(first.subscriptions()[0], []int{50, 50})
+	})
+	first.publisher().Publish(t, 200)
+	p.finishWithoutRepeats()
+	if rival.Received() > 0 {
+		t.Errorf("the standby got %d messages, and the reader %d", rival.Received(), holder.Received())
+	}
+}
+
+// A quorum queue would put a message that was requeued behind those still held.
+func TestRequeueBeforeACrashKeepsItsPlace(t *testing.T) {
+	extra(t)
+	eachBackend(t, func(t *testing.T, backend string) {
+		p := newPool(t, backend, 1)
+		p.common["gossip"] = "off"
+		doomed := p.start()
+		p.NewPublisher(t, doomed.app, traffic.PublisherOptions{Queue: queue, Keys: 1}).Publish(t, 6)
+		holder := doomed.consume(traffic.ConsumerOptions{Prefetch: 3, Decide: func(d traffic.Delivery) traffic.Verdict {
+			if d.Seq == 0 && !d.Redelivered {
+				return traffic.Requeue
+			}
+			return traffic.Keep
+		}})
+		rig.Eventually(t, "the requeued message is back", func() bool { return holder.Received() == 4 })
+		var seen journal
+		heir := p.start()
+		heir.consume(traffic.ConsumerOptions{Decide: seen.ack})
+		heir.awaitStandby()
+		doomed.Kill()
+		p.finish()
+		for i, d := range seen.all() {
+			if d.Seq != i {
+				t.Errorf("message %d came in place %d", d.Seq, i)
+			}
+		}
+	})
+}
+
+// On basic.cancel the broker promotes a standby past the unacked messages.
+func TestCancelledConsumerKeepsItsShardUntilItAcks(t *testing.T) {
+	extra(t)
+	eachBackend(t, func(t *testing.T, backend string) {
+		p := newPool(t, backend, 1)
+		a := p.start()
+		a.publisher().Publish(t, 20)
+		channel := rig.Channel(t, a.app)
+		rig.Check(t, "qos", channel.Qos(1, 0, false))
+		deliveries, err := channel.Consume(queue, "holder", false, false, false, false, nil)
+		rig.Check(t, "consume", err)
+		held := <-deliveries
+		b := p.start()
+		var seen journal
+		newcomer := b.consume(traffic.ConsumerOptions{Decide: seen.ack})
+		b.awaitStandby()
+		rig.Check(t, "cancel", channel.Cancel("holder", false))
+		throughout(t, 3*time.Second, "the newcomer has nothing", func() bool { return newcomer.Received() == 0 })
+		rig.Check(t, "ack", held.Ack(false))
+		p.Await(t, "the rest has moved", func(c traffic.Counts) bool { return c.Acked >= 19 })
+		for i, d := range seen.all() {
+			if d.Seq != i+1 {
+				t.Errorf("message %d came in place %d", d.Seq, i+1)
+			}
+		}
+	})
+}
+
+// Only a delivery tells a reader that it is active, so an idle pool must get
+// its readers in the right order without one.
+func TestIdlePoolIsBalancedBeforeTheFirstMessage(t *testing.T) {
+	extra(t)
+	eachBackend(t, func(t *testing.T, backend string) {
+		p := newPool(t, backend, 6)
+		members, consumers := p.startConsuming(3, traffic.ConsumerOptions{})
+		awaitShares(members)
+		// Nothing shows when the last standby has stepped behind its owner.
+		throughout(t, 3*time.Second, "the pool is whole", func() bool { return len(members[0].Status(t).Members) == 3 })
+		members[0].awaitCovered()
+		for i, consumer := range consumers {
+			if got := consumer.Received(); got != 2 {
+				t.Errorf("%s got the probes of %d shards", members[i].Name, got)
+			}
+		}
+	})
+}
+
+// When a reader's node freezes, the broker never tells the reader that it lost the shard.
+func TestShardLeavesAReaderWhoseNodeFails(t *testing.T) {
+	if !sized(false, true) {
+		t.Skip("the cluster takes a minute to give up a frozen node; set TEST_LONG=1")
+	}
+	t.Parallel()
+	nodes := rig.StartCluster(t, 3, rig.Options{}).Nodes
+	for _, fault := range []string{"kill", "freeze"} {
+		t.Run(fault, func(t *testing.T) {
+			p := newPoolOn(t, nodes[0].Broker, "quorum", 2)
+			p.common["gossip"] = "off"
+			heir := p.start()
+			doomed := p.start(settings{"broker": []string{p.vhost.On(nodes[2]).URL()}})
+			holder := doomed.consume(traffic.ConsumerOptions{Paused: true})
+			heir.publisher().Publish(t, 200)
+			rig.Eventually(t, "a full window", func() bool { return holder.Held() == 50 })
+			successor := heir.consume(traffic.ConsumerOptions{})
+			heir.awaitStandby()
+			holder.Disown()
+			if fault == "kill" {
+				nodes[2].Kill(t)
+				defer nodes[2].Start(t)
+			} else {
+				nodes[2].Freeze(t)
+				defer nodes[2].Thaw(t)
+			}
+			timed(t, "taken over", func() {
+				rig.Within(t, 3*rig.Patience, "the heir has it all", func() bool { return successor.Received() == 200 })
+			})
+			holder.Resume()
+			throughout(t, 2*time.Second, "the old reader dispatches nothing", func() bool { return holder.Received() == 50 })
+			p.finish()
+		})
+	}
+}

@@ -1,0 +1,29 @@
+package engine
+
+import (
+	"testing"
+
+	"github.com/shardproxy/shardproxy/internal/status"
+)
+
+func TestOwnPollSpeaksForTheBacklog(t *testing.T) {
+	report := func(member, backend string, shard status.ShardReport) status.Report {
+		generation := status.GenerationReport{ID: "g", Backend: backend, Shards: []status.ShardReport{shard}}
+		return status.Report{Member: member, Queues: []status.QueueReport{{Name: "orders", Generations: []status.GenerationReport{generation}}}}
+	}
+	for _, c := range []struct {
+		backend     string
+		polled, lag int64
+	}{
+		{"classic", 0, 10}, {"classic", 25, 35}, {"classic", -1, 510}, {"stream", 25, 25}, {"stream", 4, 10},
+	} {
+		peer := report("b", c.backend, status.ShardReport{Role: status.RoleActive, Backlog: 500, Buffered: 7, Unacked: 3})
+		own := report("a", c.backend, status.ShardReport{Role: status.RoleStandby, Backlog: c.polled})
+		if lag := status.Merge(reconcileBacklogs([]status.Report{own, peer})).Queues[0].Lag; lag != c.lag {
+			t.Errorf("%+v: the lag is %d", c, lag)
+		}
+		if peer.Queues[0].Generations[0].Shards[0].Backlog != 500 {
+			t.Error("the peer's cached report was changed")
+		}
+	}
+}
