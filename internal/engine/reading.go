@@ -80,7 +80,7 @@ func inletsOf(l *layout.Layout) *routing.Generation {
 	if len(l.Forwarded()) == 0 {
 		return nil
 	}
-	return borrow(l.ID+".inlet", routing.Plain, l.Generation.Key, l.Forwarded())
+	return borrow(l.ID+inletSuffix, routing.Plain, l.Generation.Key, l.Forwarded())
 }
 
 func borrow(id string, kind routing.Backend, key routing.Key, queues []string) *routing.Generation {

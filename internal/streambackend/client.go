@@ -24,6 +24,9 @@ import (
 const (
 	// maxBalancerDials is how often a load balancer is tried for one node.
 	maxBalancerDials = 12
+	// leaderPatience is how long no other node stands in for one that was within
+	// reach. Such a leader is most likely about to be replaced.
+	leaderPatience   = 10 * time.Second
 	defaultHeartbeat = 5 * time.Second
 )
 
@@ -52,12 +55,14 @@ type Client struct {
 	freeNames []string
 	// reached remembers the way that last led to each node.
 	reached map[string]route
+	// lost says since when such a node has been out of reach.
+	lost map[string]time.Time
 }
 
 // New returns a client that connects when it has to.
 func New(options Options) *Client {
 	options.Logger = cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
-	c := &Client{options: options, library: make(chan struct{}, 1), reached: map[string]route{}}
+	c := &Client{options: options, library: make(chan struct{}, 1), reached: map[string]route{}, lost: map[string]time.Time{}}
 	c.queries = c.newPool("stream queries", readersPerLink)
 	return c
 }
@@ -112,6 +117,7 @@ func (c *Client) dial(ctx context.Context, node, role string) (*streamwire.Conn,
 		if node == anyNode || conn.Node == node {
 			c.mu.Lock()
 			c.reached[node], c.reached[conn.Node] = way, way
+			delete(c.lost, conn.Node)
 			c.mu.Unlock()
 			return conn, nil
 		}
@@ -120,8 +126,21 @@ func (c *Client) dial(ctx context.Context, node, role string) (*streamwire.Conn,
 	if other == nil {
 		return nil, cmp.Or(errors.Join(failures...), ctx.Err())
 	}
+	if c.justLost(node) {
+		other.Close()
+		return nil, fmt.Errorf("the leader %s is out of reach", node)
+	}
 	c.options.Logger.Warn("cannot reach a stream's leader; going through another node", "leader", node, "node", other.Node)
 	return other, nil
+}
+
+func (c *Client) justLost(node string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, wasReached := c.reached[node]; wasReached && c.lost[node].IsZero() {
+		c.lost[node] = time.Now()
+	}
+	return time.Since(c.lost[node]) < leaderPatience
 }
 
 func (c *Client) open(ctx context.Context, way route, role string) (*streamwire.Conn, error) {

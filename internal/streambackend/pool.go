@@ -175,6 +175,13 @@ func (l *link) retire(ended bool) bool {
 	return true
 }
 
+// standsIn reports whether the link leads to another node than the leader.
+func (l *link) standsIn() bool {
+	l.pool.mu.Lock()
+	defer l.pool.mu.Unlock()
+	return l.serves != l.Node
+}
+
 func (l *link) release() {
 	l.pool.mu.Lock()
 	defer l.pool.mu.Unlock()

@@ -110,6 +110,10 @@ func (r *reader) activate(ctx context.Context) error {
 		return err
 	}
 	// A position can lie past the end when the broker lost what it had not synced.
+	// A replica's end proves no such thing: it may lag.
+	if r.link.standsIn() {
+		end = max(end, b.next, b.seen)
+	}
 	start := min(max(b.next, first), end)
 	if b.saved && b.next < first {
 		r.overtaken()
