@@ -47,6 +47,7 @@ a queue that a policy names becomes several shards, in order by key, and all els
 	root.AddCommand(
 		newRunCommand(sidecar.Run),
 		newDoctorCommand(),
+		newReshardCommand(), newMigrateCommand(), newUnshardCommand(),
 		newRouteCommand(),
 		newStatusCommand(),
 		newVersionCommand(),

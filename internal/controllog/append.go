@@ -14,10 +14,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 )
 
-const (
-	maxRecordBytes = 4 << 20
-	resendDelay    = 100 * time.Millisecond
-)
+const resendDelay = 100 * time.Millisecond
 
 var (
 	// ErrBlocked reports an append that an alarm on the broker held back.
@@ -71,8 +68,8 @@ func (l *Log) send(ctx context.Context, record layout.Record) error {
 	if err != nil {
 		return err
 	}
-	if len(body) > maxRecordBytes {
-		return fmt.Errorf("%w: a %s record takes %d bytes of %d", layout.ErrLimit, record.Type, len(body), maxRecordBytes)
+	if len(body) > layout.MaxRecordBytes {
+		return fmt.Errorf("%w: a %s record takes %d bytes of %d", layout.ErrLimit, record.Type, len(body), layout.MaxRecordBytes)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()

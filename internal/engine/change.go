@@ -21,6 +21,9 @@ import (
 // prefetch and stream settings. With streamName it takes that name, and the
 // partitions too if such a super stream exists. It changes nothing.
 func (v *VHost) NewGeneration(ctx context.Context, queue, streamName string, shape routing.Generation) (routing.Generation, error) {
+	if shape.Backend.Borrowed() {
+		return *borrow(newID(), shape.Backend, shape.Key, shape.Queues), nil
+	}
 	g := routing.Generation{ID: newID(), Backend: shape.Backend, Shards: shape.Shards, Weights: shape.Weights, Key: shape.Key}
 	g.Base = routing.Stem(queue) + g.ID
 	if g.Backend == routing.Stream {

@@ -48,7 +48,8 @@ func (k *keeper) step() {
 	if v.log.Health() != nil {
 		return
 	}
-	stepIn := now.After(k.stepInAt)
+	// A command touches only what it was asked to, and a dry run nothing.
+	stepIn := now.After(k.stepInAt) && !v.engine.command
 	if stepIn {
 		k.stepInAt = now.Add(stepInInterval + rand.N(time.Duration(v.engine.pool.size())*stepInPerMember))
 	}
@@ -90,20 +91,20 @@ func (k *keeper) advance(ctx context.Context, q *Queue) error {
 	record := func(kind layout.Type) error {
 		return v.log.Append(ctx, layout.Record{Type: kind, Queue: q.name, Generation: old.Generation.ID})
 	}
-	switch {
-	case len(old.Writers) > 0:
+	switch old.Next() {
+	case layout.StepSwitch:
 		if since, waiting := k.waitingSince[q.name]; waiting && time.Since(since) < writerPatience {
 			return nil
 		} else if k.waitingSince[q.name] = time.Now(); !waiting {
 			return nil
 		}
 		return v.dropDeadWriters(ctx, old.Writers)
-	case old.Finished():
+	case layout.StepRetire:
 		if err := record(layout.TypeRetire); err != nil {
 			return err
 		}
 		return v.SweepDiscarded(ctx)
-	case !old.Cut && old.Reached(layout.Drained):
+	case layout.StepCut:
 		if old.Generation.Backend != routing.Stream {
 			if err := v.topology.DeleteExchanges(ctx, old.Generation); err != nil {
 				return err
@@ -161,12 +162,8 @@ func (q *Queue) finishUnread(ctx context.Context, l *layout.Layout) error {
 
 // emptyShards lists the unfinished old shards that seem to need no consumer.
 func (q *Queue) emptyShards(ctx context.Context, l *layout.Layout, group string) ([]int, error) {
-	var unfinished, empty []int
-	for shard := range l.Old.Generation.Shards {
-		if l.Old.Done(group, shard) < max(l.Old.Round(), layout.Drained) {
-			unfinished = append(unfinished, shard)
-		}
-	}
+	var empty []int
+	unfinished := l.Old.Unfinished(group)
 	backlogs, err := q.poll(ctx, l, &l.Old.Generation, group, unfinished)
 	for i, b := range backlogs {
 		if b.messages == 0 && b.readers == 0 {

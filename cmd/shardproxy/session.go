@@ -1,0 +1,75 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/layout"
+)
+
+const (
+	sessionOpenTimeout  = 30 * time.Second
+	sessionCloseTimeout = 3 * time.Second
+)
+
+// session is a command's own engine, in the vhost of the broker URL.
+type session struct {
+	config *config.Config
+	engine *engine.Engine
+	vhost  *engine.VHost
+	queue  *engine.Queue
+}
+
+// withQueue runs work on a sharded queue, once the control log has been read.
+func withQueue(cmd *cobra.Command, name string, work func(*session) error) error {
+	cfg, err := loadConfig(cmd)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(cmd.Context(), sessionOpenTimeout)
+	defer cancel()
+	vhost := cfg.Brokers[0].VHost
+	unknown := fmt.Errorf("vhost %q has no sharded queue %q; it gets a layout when an app declares or consumes it through a sidecar", vhost, name)
+	// Starting an engine would make the log, and a mistyped vhost must stay as it is.
+	if state, err := peekState(ctx, cfg); err != nil {
+		return err
+	} else if state.Layouts[name] == nil {
+		return unknown
+	}
+	if cfg.LogLevel == slog.LevelInfo {
+		cfg.LogLevel = slog.LevelWarn
+	}
+	s := &session{config: cfg, engine: engine.New(engine.Options{Config: cfg, Logger: newLogger(cfg, cmd.ErrOrStderr()), Command: true})}
+	s.engine.Start()
+	defer s.close()
+	s.vhost = s.engine.Home()
+	if err := s.vhost.Log().Sync(ctx); err != nil {
+		return fmt.Errorf("reading the control log of vhost %q: %w", vhost, err)
+	}
+	if s.queue = s.vhost.Queue(name); s.queue == nil {
+		return unknown
+	}
+	return work(s)
+}
+
+func peekState(ctx context.Context, cfg *config.Config) (*layout.State, error) {
+	connection, err := cfg.Dialer().Connect(ctx, cfg.Brokers[0].VHost, "command")
+	if err != nil {
+		return nil, err
+	}
+	defer connection.Shutdown()
+	return controllog.Peek(ctx, connection)
+}
+
+func (s *session) close() {
+	ctx, cancel := context.WithTimeout(context.Background(), sessionCloseTimeout)
+	defer cancel()
+	s.engine.Close(ctx)
+}

@@ -1,0 +1,125 @@
+package migration
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/streambackend"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	forcedMeaning    = "order: new messages are delivered without waiting for older ones of their key"
+	rebindingMeaning = "order: while the plugin's queues are unbound the broker moves keys among them, " +
+		"so publishers without a sidecar can have a moment's messages reordered; none is lost"
+	fanoutMeaning = "exchange: before RabbitMQ 4.3 it is declared again as a fanout. Sidecars translate their apps' declares. " +
+		"An app without one may have its channel closed once, and must then declare a fanout"
+)
+
+func grants(l *layout.Layout, to *routing.Generation) []Grant {
+	if to.Backend.Borrowed() {
+		return nil
+	}
+	pattern := routing.GrantPattern(l.Name)
+	if to.Base != routing.Stem(l.Name)+to.ID {
+		pattern = "^" + regexp.QuoteMeta(to.Base) + "(-.+)?$"
+	}
+	needed := []Grant{{"sidecar", []string{"configure", "write", "read"}, pattern}}
+	if to.Backend != routing.Stream {
+		needed = append(needed, Grant{"publishers", []string{"write"}, pattern})
+	}
+	return needed
+}
+
+// meaning lists what a change makes different for apps and their messages.
+func meaning(l *layout.Layout, r *Request, next *layout.Spec) []string {
+	from, to := &l.Generation, &next.Generation
+	notes := slices.Concat(settingsChanges(&l.Spec, next), backendChanges(from.Backend, next))
+	note := func(applies bool, format string, args ...any) {
+		if applies {
+			notes = append(notes, fmt.Sprintf(format, args...))
+		}
+	}
+	note(r.Force, forcedMeaning)
+	note(r.Finer, "order: the backlog is dispatched by %s at once; messages that share it but differ in %s may be reordered", to.Key, from.Key)
+	note(!r.Finer && !from.Key.Equal(to.Key), "order: no new message is delivered until the whole backlog is acked, as the key changes")
+	note(len(from.Weights) > 0 && len(to.Weights) == 0 && !to.Backend.Borrowed(), "weights: the new shards are all equal")
+	note(to.Attached, "stream: %q exists, and what it holds is delivered too", to.Base)
+	note(from.Backend == routing.Stream, "stream: %q gets no more messages; native stream clients must move themselves", from.Base)
+	note(from.Backend == routing.Plugin, "plugin: its queues go on catching publishers that have no sidecar, until `migrate --finish`")
+	note(from.Backend == routing.Plugin, "plugin: broker policies on its queues' names do not reach the new shards; those on %q do", l.Name)
+	note(next.Unknown && !to.Backend.Borrowed(), "policies: broker policies on %q cannot be read without --management, and do not reach the shards", l.Name)
+	note(to.Backend == routing.Plain, "order: an ordinary queue keeps a key's order only with a single consumer")
+	note(to.Backend == routing.Plain && !l.HasRealQueue(), "bindings: while they move, a message from a publisher without a sidecar can arrive twice")
+	note(to.Backend.Borrowed() && l.MaxDeliveries > 0, "max_deliveries: only the queue's own delivery limit applies")
+	return notes
+}
+
+func backendChanges(from routing.Backend, next *layout.Spec) []string {
+	var notes []string
+	to := &next.Generation
+	has := func(arguments ...string) bool {
+		return slices.ContainsFunc(arguments, func(name string) bool { _, set := next.Arguments.Get(name); return set })
+	}
+	switch {
+	case to.Backend == routing.Stream && !to.Attached:
+		notes = append(notes, "retention: messages are removed, read or not, "+retention(to.Stream))
+	case from == routing.Stream && to.Backend != routing.Stream:
+		notes = append(notes, "retention: a message is removed when it is acked, so there is no replay")
+	}
+	if from == to.Backend || to.Backend.Borrowed() {
+		return notes
+	}
+	switch to.Backend {
+	case routing.Stream:
+		notes = append(notes,
+			"fsync: a stream confirms before it syncs to disk, so a power cut on most replicas at once can lose confirmed messages",
+			"TTL: neither x-message-ttl nor a message's expiration applies on a stream", "priorities: a stream ignores them")
+		if has("x-max-length", "x-max-length-bytes") {
+			notes = append(notes, "length limit: it no longer applies, and no publish is refused")
+		}
+	case routing.Quorum:
+		notes = append(notes, "fsync: a confirm waits for the disks of most replicas",
+			"priorities: x-max-priority does not apply; from RabbitMQ 4.0 a high priority overtakes earlier messages of its key")
+	default:
+		notes = append(notes, "fsync: a classic shard has one copy, on one node, and only persistent messages outlive its restart")
+	}
+	if from == routing.Stream && has("x-message-ttl", "x-max-length", "x-max-length-bytes") {
+		notes = append(notes, "TTL and length limit: they apply again")
+	}
+	return notes
+}
+
+func retention(s routing.StreamSettings) string {
+	text := fmt.Sprintf("after %s", cmp.Or(s.MaxAge, streambackend.DefaultMaxAge))
+	if s.MaxBytes > 0 {
+		text += fmt.Sprintf(" or beyond %d bytes in a partition", s.MaxBytes)
+	}
+	return text
+}
+
+// settingsChanges lists the arguments and limits that differ.
+func settingsChanges(from, to *layout.Spec) []string {
+	var notes []string
+	before, after := from.Arguments.Decoded(), to.Arguments.Decoded()
+	for name := range layout.Overlay(from.Arguments, to.Arguments).All() {
+		was, now := before[string(name)], after[string(name)]
+		if string(name) != "x-queue-type" && orUnset(was) != orUnset(now) {
+			notes = append(notes, fmt.Sprintf("%s: %s, was %s", name, orUnset(now), orUnset(was)))
+		}
+	}
+	if from.MaxDeliveries != to.MaxDeliveries {
+		notes = append(notes, fmt.Sprintf("max_deliveries: %d, was %d (0 is no limit)", to.MaxDeliveries, from.MaxDeliveries))
+	}
+	return notes
+}
+
+func orUnset(value any) string {
+	if value == nil {
+		return "unset"
+	}
+	return fmt.Sprint(value)
+}

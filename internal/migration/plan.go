@@ -1,0 +1,225 @@
+package migration
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Action is what a plan does to the layout.
+type Action string
+
+// The actions.
+const (
+	// ActionNone leaves the layout as it is.
+	ActionNone Action = "none"
+	// ActionAmend changes settings for which no message has to move.
+	ActionAmend Action = "amend"
+	// ActionChange opens a new generation.
+	ActionChange Action = "change"
+	// ActionFollow waits for the change that is under way, and ActionForce opens its gate first.
+	ActionFollow Action = "follow"
+	ActionForce  Action = "force"
+)
+
+// Plan says what a request will do. The names of new shards carry a random id,
+// which differs from run to run.
+type Plan struct {
+	VHost  string `json:"vhost"`
+	Queue  string `json:"queue"`
+	Action Action `json:"action"`
+	// Finish also removes what was kept for a way back.
+	Finish bool  `json:"finish"`
+	From   Shape `json:"from"`
+	To     Shape `json:"to"`
+
+	Made    []string `json:"made"`
+	Removed []string `json:"removed"`
+	Kept    []string `json:"kept"`
+	// Backlog counts the old messages on the broker, without those in sidecars.
+	Backlog int64   `json:"backlog"`
+	Grants  []Grant `json:"grants"`
+	// Meaning lists what will be different for apps and their messages.
+	Meaning []string `json:"meaning"`
+
+	proposal layout.Proposal
+}
+
+// Shape is a generation as an operator sees it.
+type Shape struct {
+	Backend routing.Backend `json:"backend"`
+	Shards  int             `json:"shards"`
+	Weights []int           `json:"weights,omitempty"`
+	Key     string          `json:"key"`
+	// Stream is the super stream's name.
+	Stream string `json:"stream,omitempty"`
+}
+
+// Grant is a permission that the new layout needs.
+type Grant struct {
+	// Account is "sidecar" or "publishers".
+	Account string   `json:"account"`
+	Rights  []string `json:"rights"`
+	Pattern string   `json:"pattern"`
+}
+
+func shapeOf(g *routing.Generation) Shape {
+	shape := Shape{Backend: g.Backend, Shards: g.Shards, Weights: g.Weights, Key: g.Key.String()}
+	if g.Backend == routing.Stream {
+		shape.Stream = g.Base
+	}
+	return shape
+}
+
+// facts is what the broker said about a request.
+type facts struct {
+	// spec has the requested generation, named, and the settings as they are now.
+	spec layout.Spec
+	// same says that the current generation has the requested shape.
+	same    bool
+	backlog int64
+	// capturedBy names a policy with which the sharding plugin would shard the new names.
+	capturedBy    string
+	hasManagement bool
+}
+
+// decide works out the plan, or says why the request is impossible.
+func decide(l *layout.Layout, r *Request, f *facts) (*Plan, error) {
+	p := &Plan{
+		Queue: l.Name, Action: ActionNone, Finish: r.Finish, From: shapeOf(&l.Generation), To: shapeOf(&l.Generation),
+		Made: []string{}, Removed: []string{}, Kept: []string{}, Grants: []Grant{}, Meaning: []string{},
+		proposal: layout.Proposal{Queue: l.Name, From: l.Generation.ID, Spec: f.spec, Finer: r.Finer, Forced: r.Force},
+	}
+	var err error
+	switch backend := l.Generation.Backend; {
+	case l.Old != nil && !f.same:
+		return nil, fmt.Errorf("%w, to %s; wait for it, or hurry it with --force alone", layout.ErrBusy, p.To)
+	case l.Old != nil:
+		p.follow(l, r, f)
+	case !f.same, (backend == routing.Classic || backend == routing.Quorum) && layout.Inequivalent(l.Arguments, f.spec.Arguments) != "":
+		err = p.change(l, r, f)
+	default:
+		p.proposal.Spec.Generation = l.Generation
+		if p.Meaning = append(p.Meaning, settingsChanges(&l.Spec, &f.spec)...); len(p.Meaning) > 0 || l.Unknown != f.spec.Unknown {
+			p.Action = ActionAmend
+		}
+	}
+	if err == nil && r.Finish {
+		err = p.finish(l, f)
+	}
+	return p, err
+}
+
+func (p *Plan) follow(l *layout.Layout, r *Request, f *facts) {
+	p.Action, p.From, p.Backlog = ActionFollow, shapeOf(&l.Old.Generation), f.backlog
+	p.proposal.From, p.proposal.Spec = l.Old.Generation.ID, l.Spec
+	p.leave(&l.Old.Generation)
+	if r.Force && !l.Old.Forced {
+		p.Action, p.Meaning = ActionForce, append(p.Meaning, forcedMeaning)
+	}
+}
+
+func (p *Plan) change(l *layout.Layout, r *Request, f *facts) error {
+	spec := &p.proposal.Spec
+	from, to := &l.Generation, &spec.Generation
+	if err := checkChange(l, r, f); err != nil {
+		return err
+	}
+	p.Action, p.To, p.Backlog = ActionChange, shapeOf(to), f.backlog
+	switch {
+	case to.Backend == routing.Plugin:
+		spec.Inlets = nil
+	case to.Backend == routing.Plain:
+		if spec.Inlets = to.Queues; !l.HasRealQueue() {
+			p.Made, p.Removed = append(p.Made, l.Name), append(p.Removed, l.Inlets...)
+		}
+	case from.Backend.Borrowed():
+		spec.Inlets = from.Queues
+	}
+	if !to.Backend.Borrowed() && !to.Attached {
+		p.Made = append(p.Made, to.ShardNames()...)
+	}
+	p.leave(from)
+	p.Grants = append(p.Grants, grants(l, to)...)
+	p.Meaning = append(p.Meaning, meaning(l, r, spec)...)
+	return nil
+}
+
+func checkChange(l *layout.Layout, r *Request, f *facts) error {
+	from, to := &l.Generation, &f.spec.Generation
+	switch {
+	case from.Backend == routing.Stream && to.Backend != routing.Stream && len(l.Groups) > 1:
+		return fmt.Errorf("the groups %q each read the whole stream, but a queue gives a message to one consumer only; "+
+			"forget all but one with `shardproxy offsets forget NAME --group GROUP`", slices.Sorted(maps.Keys(l.Groups)))
+	case r.Finer && from.Key.Equal(to.Key):
+		return errors.New("--finer needs a new --key")
+	case to.Backend == routing.Stream && to.Base == from.Base:
+		return fmt.Errorf("the queue is on super stream %q now, and a super stream cannot be changed; give another --stream-name", to.Base)
+	case to.Backend == routing.Stream && to.Base == l.Name:
+		return errors.New("the super stream needs a name other than the queue's")
+	case to.Attached && r.Shards > 0 && r.Shards != to.Shards:
+		return fmt.Errorf("super stream %q exists with %d partitions, not %d", to.Base, to.Shards, r.Shards)
+	case f.capturedBy != "":
+		return fmt.Errorf("broker policy %q would have the sharding plugin shard %q too; "+
+			"start its pattern with ^, and keep --stream-name outside it", f.capturedBy, to.Base)
+	case to.Backend == routing.Plain && !l.HasRealQueue() && !f.hasManagement:
+		return errors.New("the queue's bindings must be moved, and only the management API lists them; give --management")
+	}
+	return nil
+}
+
+// leave lists what becomes of a drained generation.
+func (p *Plan) leave(g *routing.Generation) {
+	switch {
+	case g.Backend == routing.Stream && p.Finish:
+		p.release(g)
+	case g.Backend == routing.Stream:
+		p.Kept = append(p.Kept, g.Base)
+	case g.Backend == routing.Plugin && p.Finish, !g.Backend.Borrowed():
+		p.Removed = append(p.Removed, g.ShardNames()...)
+	default:
+		p.Kept = append(p.Kept, g.ShardNames()...)
+	}
+}
+
+// release spares a super stream that an operator named: others may be reading it.
+func (p *Plan) release(g *routing.Generation) {
+	if strings.HasPrefix(g.Base, routing.Prefix) && !g.Attached {
+		p.Removed = append(p.Removed, g.ShardNames()...)
+	} else {
+		p.Kept = append(p.Kept, g.Base)
+	}
+}
+
+func (p *Plan) finish(l *layout.Layout, f *facts) error {
+	if p.To.Backend == routing.Plugin {
+		return errors.New("the sharding plugin still has the queue; move it with --to first")
+	}
+	for i := range l.Kept {
+		p.release(&l.Kept[i])
+	}
+	plugins := pluginInlets(l)
+	if len(plugins) == 0 && p.From.Backend != routing.Plugin {
+		return nil
+	}
+	if !f.hasManagement {
+		return errors.New("only the management API shows the sharding plugin's policy and bindings; give --management")
+	}
+	p.Made, p.Removed = append(p.Made, finalInlet(l)), append(p.Removed, plugins...)
+	p.Meaning = append(p.Meaning, rebindingMeaning)
+	if cmp.Or(l.ExchangeType, modulusHash) == modulusHash {
+		p.Meaning = append(p.Meaning, fanoutMeaning)
+	}
+	return nil
+}
+
+const modulusHash = "x-modulus-hash"
+
+// finalInlet replaces the plugin's queues. Every run must arrive at the same name.
+func finalInlet(l *layout.Layout) string { return routing.Stem(l.Name) + l.ID + "-inlet" }

@@ -1,0 +1,112 @@
+// Package migration plans layout changes and sees them through: resharding,
+// changing the backend, leaving the sharding plugin, and unsharding.
+package migration
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Request is what an operator asks for. A zero field keeps what the queue has.
+type Request struct {
+	// Backend is routing.Plain to unshard.
+	Backend       routing.Backend
+	Shards        int
+	Weights       []int
+	Key           routing.Key
+	Prefetch      int
+	MaxDeliveries int
+	StreamName    string
+	MaxAge        time.Duration
+	MaxBytes      int64
+
+	Finer, Force, Finish bool
+}
+
+// shape is the generation that the request asks for, not yet named.
+func (r *Request) shape(l *layout.Layout, policy *routing.Policy) (routing.Generation, error) {
+	current := &l.Generation
+	g := routing.Generation{Backend: cmp.Or(r.Backend, current.Backend), Key: current.Key}
+	if g.Backend.Borrowed() {
+		wantsShards := r.Shards+r.Prefetch > 0 || r.Key != nil || r.setsStream()
+		switch {
+		case !wantsShards:
+			return unsharded(l)
+		case current.Backend == routing.Plugin:
+			return g, errors.New("the sharding plugin still has the queue; move it with `shardproxy migrate --to`")
+		}
+		g.Backend = cmp.Or(l.QueueType(), routing.Classic)
+	}
+	if r.Key != nil {
+		g.Key = r.Key
+	}
+	g.Shards, g.Weights = r.spread(current, g.Backend)
+	if g.Prefetch = r.Prefetch; g.Prefetch == 0 {
+		if g.Prefetch = current.Prefetch; current.Backend.Borrowed() || current.Prefetch == routing.DefaultPrefetch(current.Shards) {
+			g.Prefetch = routing.DefaultPrefetch(g.Shards)
+		}
+	}
+	if g.Backend != routing.Stream {
+		if r.setsStream() {
+			return g, fmt.Errorf("--stream-name, --max-age and --max-bytes are for streams, not for %s shards", g.Backend)
+		}
+		return g, g.Validate()
+	}
+	if g.Stream = current.Stream; current.Backend != routing.Stream && policy != nil {
+		g.Stream = policy.Stream
+	}
+	g.Stream.MaxAge, g.Stream.MaxBytes = cmp.Or(r.MaxAge, g.Stream.MaxAge), cmp.Or(r.MaxBytes, g.Stream.MaxBytes)
+	return g, g.Validate()
+}
+
+func (r *Request) setsStream() bool { return r.StreamName != "" || r.MaxAge > 0 || r.MaxBytes > 0 }
+
+func (r *Request) spread(current *routing.Generation, to routing.Backend) (shards int, weights []int) {
+	if shards = cmp.Or(r.Shards, current.Shards); r.Shards == 0 && current.Backend == routing.Plain {
+		shards = routing.DefaultShards
+	}
+	if weights = r.Weights; weights == nil && shards == current.Shards && to != routing.Stream {
+		weights = current.Weights
+	}
+	if len(weights) > 0 && slices.Max(weights) == 1 {
+		weights = nil
+	}
+	return shards, weights
+}
+
+// unsharded is the queues that the broker itself would fill.
+func unsharded(l *layout.Layout) (routing.Generation, error) {
+	g := routing.Generation{Backend: routing.Plain, Key: l.Generation.Key, Queues: []string{l.Name}}
+	switch plugins := pluginInlets(l); {
+	case l.Generation.Backend.Borrowed():
+		return l.Generation, nil
+	case len(plugins) == 0:
+	case len(plugins) < len(l.Inlets):
+		return g, errors.New("the queue is halfway out of the sharding plugin; run `shardproxy migrate --finish` first")
+	default:
+		g.Backend, g.Queues = routing.Plugin, plugins
+	}
+	g.Shards = len(g.Queues)
+	return g, nil
+}
+
+func pluginInlets(l *layout.Layout) []string {
+	return slices.DeleteFunc(slices.Clone(l.Inlets), func(inlet string) bool { return !routing.IsPluginShard(inlet) })
+}
+
+// has reports whether a generation already is what the request asks for.
+func (r *Request) has(g, shape *routing.Generation) bool {
+	if g.Backend.Borrowed() {
+		return g.Backend == shape.Backend
+	}
+	return g.Backend == shape.Backend && g.Shards == shape.Shards && slices.Equal(g.Weights, shape.Weights) &&
+		g.Key.Equal(shape.Key) && g.Prefetch == shape.Prefetch && reflect.DeepEqual(g.Stream, shape.Stream) &&
+		(r.StreamName == "" || r.StreamName == g.Base)
+}
