@@ -17,17 +17,18 @@ import (
 
 // The rows of docs/compatibility.md for which the differential test allows.
 const (
-	rowRedelivered = "redelivered"
-	rowKeyOrder    = "order-across-keys"
-	rowKeyHolder   = "one-holder"
-	rowRoutes      = "two-routes"
-	rowGlobalQos   = "global-qos"
-	rowExclusive   = "get-while-exclusive"
-	rowCounts      = "counts"
-	rowStreamPurge = "stream-purge"
+	rowRedelivered   = "redelivered"
+	rowKeyOrder      = "order-across-keys"
+	rowKeyHolder     = "one-holder"
+	rowRoutes        = "two-routes"
+	rowGlobalQos     = "global-qos"
+	rowExclusive     = "get-while-exclusive"
+	rowCounts        = "counts"
+	rowCommitRouting = "commit-routing"
+	rowStreamPurge   = "stream-purge"
 )
 
-var allowances = []string{rowRedelivered, rowKeyOrder, rowKeyHolder, rowRoutes, rowGlobalQos, rowExclusive, rowCounts, rowStreamPurge}
+var allowances = []string{rowRedelivered, rowKeyOrder, rowKeyHolder, rowRoutes, rowGlobalQos, rowExclusive, rowCounts, rowCommitRouting, rowStreamPurge}
 
 func TestAllowancesAreDocumented(t *testing.T) {
 	page, err := os.ReadFile("../../docs/compatibility.md")

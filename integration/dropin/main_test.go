@@ -75,6 +75,14 @@ func (s *site) problem(code, queue string) string {
 	return ""
 }
 
+// awaitProblem waits for a problem to show in the status and in the log.
+func (s *site) awaitProblem(code, queue, words string) {
+	s.Helper()
+	rig.Eventually(s, fmt.Sprintf("the problem %s of %q", code, queue), func() bool {
+		return strings.Contains(s.problem(code, queue), words) && strings.Contains(s.sidecar.Log(), "WARN msg="+code)
+	})
+}
+
 func eachBackend(t *testing.T, test func(*site)) {
 	t.Parallel()
 	for _, backend := range []string{"classic", "quorum", "stream"} {

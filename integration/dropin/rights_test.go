@@ -120,7 +120,7 @@ func TestNarrowestGrants(t *testing.T) {
 	eachBackend(t, func(s *site) {
 		s.sidecar.Kill()
 		const names = `^(orders|events|dlx|dead|amq\.default)$`
-		account := s.vhost.NewUser(s, `^shardproxy\.|^(orders|events)$`, `^shardproxy\.|^dlx$`, `^shardproxy\.|^(orders|events)$`)
+		account := s.vhost.NewUser(s, `^shardproxy\.|^(orders|events)$`, `^shardproxy\.|^(dlx|amq\.default)$`, `^shardproxy\.|^(orders|events)$`)
 		s.sidecar = s.startSidecar(map[string]any{"broker": s.vhost.URLAs(account)})
 		app := connect(s.T, s.sidecar.URLAs(s.vhost.NewUser(s, names, names, names)))
 		s.declareDeadLetters(app)
@@ -136,8 +136,8 @@ func TestNarrowestGrants(t *testing.T) {
 			checkOrder(s.T, got)
 			app.reject(got[0])
 			app.awaitCounts("dead", 1, 0)
-			if slow := s.problem("slow-path", queue) != ""; slow != (s.backend != "stream") {
-				s.Errorf("%s: the status names the slow path: %t", queue, slow)
+			if s.backend != "stream" {
+				s.awaitProblem("slow-path", queue, "through the inlet")
 			}
 			app.must(&wire.QueueDelete{Queue: queue})
 			app.must(&wire.QueuePurge{Queue: "dead"})

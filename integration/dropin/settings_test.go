@@ -23,9 +23,7 @@ func TestBrokerPolicyReachesTheShardsThroughManagement(t *testing.T) {
 			Pattern: "^orders", ApplyTo: "queues", Definition: rabbithole.PolicyDefinition{"dead-letter-routing-key": "failed"},
 		})))
 		s.declareSharded(s.app(), "orders-unknown", nil)
-		if cause := s.problem("settings-unknown", "orders-unknown"); !strings.Contains(cause, "NOT reach") || !strings.Contains(s.sidecar.Log(), "settings-unknown") {
-			s.Errorf("without management, the status says %q", cause)
-		}
+		s.awaitProblem("settings-unknown", "orders-unknown", "NOT reach")
 		s.sidecar.Kill()
 
 		s.sidecar = s.startSidecar(map[string]any{"management": s.vhost.Broker.ManagementURL})
@@ -149,8 +147,9 @@ func TestQueuesThatStayWhole(t *testing.T) {
 			app.consume(m.Queue)
 			app.publishMany("", m.Queue, 1)
 			app.take(1)
-			if cause := s.problem("not-sharded", m.Queue); !strings.Contains(cause, reason) || s.status(m.Queue).Name != "" {
-				t.Errorf("%q: the status gives the reason %q", m.Queue, cause)
+			s.awaitProblem("not-sharded", m.Queue, reason)
+			if s.status(m.Queue).Name != "" {
+				t.Errorf("%q is sharded", m.Queue)
 			}
 		}
 	}

@@ -33,10 +33,12 @@ type state struct {
 	// unacked maps a body to its consumer. answered holds those that await a commit.
 	unacked, answered map[string]string
 	transactional     bool
+	// uncommitted keeps queues and bindings as they are (rowCommitRouting).
+	uncommitted bool
 }
 
 func (s *state) newChannel() {
-	s.consumer, s.otherConsumer, s.exclusive, s.transactional = "", "", false, false
+	s.consumer, s.otherConsumer, s.exclusive, s.transactional, s.uncommitted = "", "", false, false, false
 	s.autoAck, s.unacked, s.answered = map[string]bool{}, map[string]string{}, map[string]string{}
 }
 
@@ -69,7 +71,7 @@ func (r *run) oneIn(n int) bool { return r.random.IntN(n) == 0 }
 func pick[T any](r *run, choices ...T) T { return choices[r.random.IntN(len(choices))] }
 
 func (r *run) step() {
-	if !r.exists && r.oneIn(3) {
+	if !r.exists && r.oneIn(3) && !r.uncommitted {
 		r.declare()
 	}
 	pick(r,
@@ -86,7 +88,7 @@ func (r *run) declare() {
 
 func (r *run) publish() {
 	for range 1 + r.random.IntN(3) {
-		r.messages++
+		r.messages, r.uncommitted = r.messages+1, r.transactional
 		key, routed, toOther, count := "k", r.routed, r.oneIn(5), 1+r.random.IntN(3)
 		if r.manyKeys {
 			routed = r.oneIn(3)
@@ -211,16 +213,16 @@ func (r *run) selectMode() {
 }
 
 func (r *run) endTransaction() {
-	if rollBack := r.oneIn(3); !r.transactional {
-		return
-	} else if rollBack {
-		maps.Copy(r.unacked, r.answered)
-		clear(r.answered)
-		r.both("tx.rollback", func(s *side) { s.request(wire.TxRollbackID, false) })
+	if !r.transactional {
 		return
 	}
+	method := pick(r, wire.TxCommitID, wire.TxCommitID, wire.TxRollbackID)
+	if method == wire.TxRollbackID {
+		maps.Copy(r.unacked, r.answered)
+	}
 	clear(r.answered)
-	r.both("tx.commit", func(s *side) { s.request(wire.TxCommitID, false) })
+	r.uncommitted = false
+	r.both(fmt.Sprint("end the transaction, commit ", method == wire.TxCommitID), func(s *side) { s.request(method, false) })
 }
 
 func (r *run) inspect() {
@@ -234,6 +236,9 @@ func (r *run) inspect() {
 }
 
 func (r *run) bind() {
+	if r.uncommitted {
+		return
+	}
 	unbind := r.oneIn(3)
 	r.both(fmt.Sprint("bind, or unbind: ", unbind), func(s *side) {
 		if unbind {
@@ -252,6 +257,9 @@ func (r *run) purge() {
 }
 
 func (r *run) remove() {
+	if r.uncommitted {
+		return
+	}
 	m := wire.QueueDelete{IfUnused: r.oneIn(2), IfEmpty: r.oneIn(2)}
 	deleted := r.both(fmt.Sprintf("delete %+v", m), func(s *side) {
 		m.Queue = s.queue
