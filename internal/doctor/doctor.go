@@ -103,12 +103,13 @@ func (v *visit) connect(ctx context.Context) {
 		}
 	}
 	for _, err := range failures {
+		refusal, _ := errors.AsType[*amqp.Error](err)
 		switch {
-		case errors.Is(err, amqp.ErrCredentials), errors.Is(err, amqp.ErrSASL):
-			v.find(Fault, "login-refused", "", err.Error(), "correct the account in `broker`, or make it with rabbitmqctl add_user; guest works only on the broker's own host")
-		case errors.Is(err, amqp.ErrVhost):
+		case errors.Is(err, amqp.ErrVhost), refusal != nil && refusal.Code == amqp.NotAllowed:
 			v.find(Fault, "vhost-refused", "", err.Error(), "check that the vhost exists (in a URL, its leading slash is written %2F), then run: "+
-				v.setPermissions(management.Grant{User: v.cfg.Brokers[0].User, Configure: ownPattern, Write: ownWritePattern, Read: ownPattern}))
+				v.setPermissions(v.leastGrant(v.cfg.Brokers[0].User)))
+		case refusal != nil && refusal.Code == amqp.AccessRefused:
+			v.find(Fault, "login-refused", "", err.Error(), "correct the account in `broker`, or make it with rabbitmqctl add_user; guest works only on the broker's own host")
 		case v.connection != nil:
 			v.find(Warning, "broker-unreachable", "", err.Error(), "start that node, or remove it from `broker`")
 		default:

@@ -27,10 +27,7 @@ const (
 // absent is a name that nothing has.
 const absent = routing.Prefix + "doctor.absent"
 
-var (
-	ownPattern      = "^" + regexp.QuoteMeta(routing.Prefix)
-	ownWritePattern = ownPattern + "|" + exactly(management.DefaultExchange)
-)
+var ownPattern = "^" + regexp.QuoteMeta(routing.Prefix)
 
 func exactly(name string) string { return "^" + regexp.QuoteMeta(name) + "$" }
 

@@ -1,0 +1,173 @@
+package clients_test
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const shards = 4
+
+func start(t *testing.T, kind, name, key, backend string) *rig.Sidecar {
+	policies := fmt.Sprintf(`- {%s: ^%s$, key: %q, shards: %d, backend: %s}`, kind, name, key, shards, backend)
+	return rig.StartSidecar(t, rig.Shared(t).NewVHost(t), rig.SidecarOptions{Policies: policies})
+}
+
+func published(t *testing.T, sidecar *rig.Sidecar, queue string) []int {
+	var counts []int
+	for _, shard := range sidecar.Shards(t, queue) {
+		counts = append(counts, int(shard.Published))
+	}
+	return counts
+}
+
+// awaitPlacement wants the first orders on the shards of their customers' decimal text.
+func awaitPlacement(t *testing.T, sidecar *rig.Sidecar, orders int) {
+	t.Helper()
+	want, placement := make([]int, shards), (&routing.Generation{Shards: shards}).Placement()
+	for seq := range orders {
+		want[placement.Shard(strconv.FormatInt(customerOf(seq), 10))]++
+	}
+	rig.Eventually(t, fmt.Sprint("the shards have got ", want), func() bool { return slices.Equal(published(t, sidecar, "orders"), want) })
+}
+
+func TestProgramsOutliveACrashOfTheSidecar(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		name, kind, backend string
+		core                bool
+		command             func(*testing.T) []string
+	}{
+		{"pika", "exchange", "stream", true, func(t *testing.T) []string { return python(t, "pika") }},
+		{"aio-pika", "queue", "quorum", false, func(t *testing.T) []string { return python(t, "aio_pika") }},
+		{"java", "queue", "stream", false, func(t *testing.T) []string { return java(t, "Orders") }},
+		{"bunny", "exchange", "classic", false, bunny},
+		{"php-amqplib", "queue", "quorum", true, php},
+		{"amqplib", "queue", "classic", false, node},
+		{"amqp091-go", "queue", "stream", false, golang},
+	} {
+		if testing.Short() && !c.core {
+			continue
+		}
+		t.Run(c.name, func(t *testing.T) {
+			t.Parallel()
+			const crashAt, total = 60, 300
+			command := c.command(t)
+			sidecar := start(t, c.kind, "orders", "header:customer", c.backend)
+			received := newTranscript(t)
+			publisher := launch(t, newTranscript(t), command, "publish", sidecar.URL())
+			publisher.feed(t, 0, crashAt)
+			consumers := []*program{launch(t, received, command, "consume", sidecar.URL()), launch(t, received, command, "consume", sidecar.URL())}
+			rig.Eventually(t, "both consumers have started", func() bool {
+				queues := sidecar.Status(t).Queues
+				return len(queues) == 1 && queues[0].Consumers == len(consumers)
+			})
+			awaitPlacement(t, sidecar, crashAt)
+			publisher.feed(t, crashAt, total)
+			received.await(t, "", crashAt+10)
+			sidecar.Restart(t)
+			publisher.finish(t)
+			received.await(t, "", total)
+			received.checkComplete(t, total)
+			awaitEmpty(t, sidecar, "orders", len(consumers))
+		})
+	}
+}
+
+// awaitEmpty waits until all consumers are back and have acked everything.
+func awaitEmpty(t *testing.T, sidecar *rig.Sidecar, queue string, consumers int) {
+	t.Helper()
+	rig.Eventually(t, "the consumers are back, and nothing is unacked", func() bool {
+		unacked := 0
+		for _, shard := range sidecar.Shards(t, queue) {
+			unacked += shard.Unacked + shard.Buffered
+		}
+		return unacked == 0 && sidecar.Status(t).Queues[0].Consumers == consumers
+	})
+}
+
+// The worker changes its global prefetch for each countdown, holds those tasks
+// unacked and acks the others around them. Its pool runs tasks side by side, so
+// order is that in which the worker receives them.
+func TestCeleryWorker(t *testing.T) {
+	t.Parallel()
+	for _, backend := range []string{"classic", "quorum", "stream"} {
+		if testing.Short() && backend != "quorum" {
+			continue
+		}
+		t.Run(backend, func(t *testing.T) {
+			t.Parallel()
+			const half, total, failingEvery = 50, 100, 10
+			command := python(t, "celery")
+			sidecar := start(t, "queue", "celery", "json:0.0", backend)
+			env := []string{"env", "CELERY_BROKER_URL=" + sidecar.URL(), "PYTHONPATH=testdata"}
+			worked := newTranscript(t)
+			launch(t, worked, env, debianPython, "-B", "-m", "celery", "--app", "celery_app", "worker")
+			send := func(from, to int) {
+				producer := launch(t, newTranscript(t), env, command...)
+				producer.feed(t, from, to)
+				producer.finish(t)
+				worked.await(t, "", to)
+				worked.await(t, "retried", to/failingEvery)
+			}
+			// Celery asks for no confirms, so the crash waits until nothing is being published.
+			send(0, half)
+			sidecar.Restart(t)
+			send(half, total)
+			worked.await(t, "done", total)
+			worked.checkComplete(t, total)
+			awaitEmpty(t, sidecar, "celery", 1)
+			if queue := sidecar.Status(t).Queues[0]; queue.Keyless > 0 {
+				t.Errorf("%d tasks had no key", queue.Keyless)
+			}
+		})
+	}
+}
+
+func TestBunnyCountsTheMessagesOfAllShards(t *testing.T) {
+	t.Parallel()
+	command := bunny(t)
+	sidecar := start(t, "exchange", "orders", "header:customer", "classic")
+	publisher := launch(t, newTranscript(t), command, "publish", sidecar.URL())
+	publisher.feed(t, 0, 30)
+	publisher.finish(t)
+	count := newTranscript(t)
+	launch(t, count, command, "count", sidecar.URL()).finish(t)
+	if count.text() != "30\n" {
+		t.Errorf("message_count is %q, want 30", count.text())
+	}
+}
+
+func TestJavaProgramForTheShardingPlugin(t *testing.T) {
+	t.Parallel()
+	if testing.Short() {
+		t.Skip("not a core test")
+	}
+	command := java(t, "Sharding")
+	sidecar := rig.StartSidecar(t, rig.Shared(t).NewNamedVHost(t, "/mirror-java"), rig.SidecarOptions{
+		Policies: `- {exchange: ^sharding_, vhost: /mirror-java, weights: [2, 1, 1]}`,
+	})
+	output := newTranscript(t)
+	launch(t, output, command, sidecar.URL()).finish(t)
+	keys := strings.Fields(output.text())
+	for key := range 3000 {
+		if !slices.Contains(keys, strconv.Itoa(key)) {
+			t.Fatalf("key %d is not among the %d that came", key, len(keys))
+		}
+	}
+	var counts []int
+	rig.Eventually(t, "the status counts them all", func() bool {
+		counts = published(t, sidecar, "sharding_exchange")
+		return len(counts) == 3 && counts[0]+counts[1]+counts[2] == 3000
+	})
+	for shard, want := range []int{1500, 750, 750} {
+		if got := counts[shard]; got < want*9/10 || got > want*11/10 {
+			t.Errorf("shard %d got %d messages, want about %d", shard, got, want)
+		}
+	}
+}

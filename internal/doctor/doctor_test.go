@@ -1,0 +1,306 @@
+package doctor
+
+import (
+	"fmt"
+	"net/url"
+	"os/exec"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+)
+
+func TestMain(m *testing.M) { rig.Main(m) }
+
+const (
+	orders = `[{queue: ^orders$, key: "header:key", shards: 2, backend: %s}]`
+	events = `[{exchange: ^events$, shards: 2}]`
+)
+
+// patient is a vhost and the policies for it.
+type patient struct {
+	*rig.VHost
+	t        *testing.T
+	policies string
+}
+
+func newPatient(t *testing.T, policies string, args ...any) *patient {
+	t.Parallel()
+	return &patient{rig.Shared(t).NewVHost(t), t, fmt.Sprintf(policies, args...)}
+}
+
+// examine takes flags that replace the usual ones; an empty value removes one.
+func (p *patient) examine(flags ...string) *Report {
+	p.t.Helper()
+	usual := []string{"--management", p.Broker.ManagementURL, "--stream-port", strconv.Itoa(p.StreamPort()), "--policies", p.policies}
+	if !slices.Contains(flags, "--broker") {
+		usual = append(usual, "--broker", p.URL())
+	}
+	cfg, err := config.FromArgs(append(usual, flags...)...)
+	rig.Check(p.t, "settings", err)
+	return Examine(p.t.Context(), cfg)
+}
+
+func (p *patient) sidecar(account string) *rig.Sidecar {
+	return rig.StartSidecar(p.t, p.VHost, rig.SidecarOptions{
+		Policies: p.policies, Settings: map[string]any{"management": p.Broker.ManagementURL, "broker": account},
+	})
+}
+
+// shardOrders has an app declare the queue through a sidecar.
+func (p *patient) shardOrders(arguments amqp.Table) *rig.Sidecar {
+	sidecar := p.sidecar(p.URL())
+	rig.DeclareQueue(p.t, sidecar.Dial(p.t), "orders", arguments)
+	return sidecar
+}
+
+func (p *patient) setPolicy(name, pattern, applyTo string, definition map[string]any) {
+	policy := rabbithole.Policy{Pattern: pattern, ApplyTo: applyTo, Definition: definition}
+	rig.Check(p.t, "set a policy", rig.Done(p.Management.PutPolicy(p.Name, name, policy)))
+}
+
+func (p *patient) declareExchange(connection *amqp.Connection, name, kind string) {
+	rig.Check(p.t, "declare", rig.Channel(p.t, connection).ExchangeDeclare(name, kind, true, false, false, false, nil))
+}
+
+func (p *patient) managementAsAdmin() string {
+	return strings.Replace(p.Broker.ManagementURL, "://", "://"+url.UserPassword(p.Broker.Admin.Name, p.Broker.Admin.Password).String()+"@", 1)
+}
+
+// applyGrant does what the rabbitmqctl command in a fix would, as a shell reads it.
+func (p *patient) applyGrant(fix string) {
+	_, arguments, _ := strings.Cut(fix, "rabbitmqctl set_permissions -p ")
+	output, err := exec.Command("sh", "-c", `printf '%s\n' `+arguments).Output()
+	rig.Check(p.t, "read "+fix, err)
+	words := strings.Split(string(output), "\n")
+	if words[0] != p.Name {
+		p.t.Fatalf("the fix is for another vhost: %s", fix)
+	}
+	p.Grant(p.t, rig.User{Name: words[1]}, words[2], words[3], words[4])
+}
+
+// matches wants one finding for each text, in order, and no more.
+func matches(report *Report, texts ...string) bool {
+	return slices.EqualFunc(report.Findings, texts, func(f Finding, text string) bool {
+		head, rest, _ := strings.Cut(text, ": ")
+		return head == string(f.Severity)+" "+f.Code && strings.Contains(f.Problem+" "+f.Fix, rest)
+	})
+}
+
+func expect(t *testing.T, report *Report, texts ...string) {
+	t.Helper()
+	if !matches(report, texts...) {
+		t.Fatalf("got %+v\nwant %q", report.Findings, texts)
+	}
+}
+
+func TestAHealthyQueueHasNoFindings(t *testing.T) {
+	t.Parallel()
+	for _, backend := range []string{"classic", "quorum", "stream"} {
+		t.Run(backend, func(t *testing.T) {
+			p := newPatient(t, orders, backend)
+			p.setPolicy("all", ".*", "queues", map[string]any{"message-ttl": 600_000})
+			p.shardOrders(amqp.Table{"x-max-length": int32(1000), "x-dead-letter-exchange": "dead"})
+			report := p.examine()
+			// The policy is harmless to the shards, which inherit it anyway.
+			expect(t, report, "warning harmful-policy: parked")
+			rig.Check(t, "narrow", rig.Done(p.Management.PutPolicy(p.Name, "all", rabbithole.Policy{
+				Pattern: sparing(".*", absent), ApplyTo: "queues", Definition: map[string]any{"message-ttl": 600_000},
+			})))
+			expect(t, p.examine())
+		})
+	}
+}
+
+func TestItCreatesNothing(t *testing.T) {
+	p := newPatient(t, `[{queue: ^orders$, key: "header:key", backend: stream}, {exchange: ^events$}]`)
+	before, err := p.Management.ListExchangesIn(p.Name)
+	rig.Check(t, "list", err)
+	expect(t, p.examine(), "warning policy-unused: policy 1", "warning policy-unused: policy 2")
+	after, err := p.Management.ListExchangesIn(p.Name)
+	rig.Check(t, "list", err)
+	queues, err := p.Management.ListQueuesIn(p.Name)
+	if err != nil || len(queues) > 0 || len(after) != len(before) {
+		t.Errorf("queues %v, exchanges %v, error %v", queues, after, err)
+	}
+}
+
+func TestWaysIn(t *testing.T) {
+	p := newPatient(t, orders, "stream")
+	rig.DeclareQueue(t, p.Dial(t), "orders", nil)
+	closed := rig.FreeAddress(t)
+	expect(t, p.examine("--broker", p.URLAt(closed)), "fault broker-unreachable: "+closed)
+	expect(t, p.examine("--broker", p.URLAt(closed), "--broker", p.URL()), "warning broker-unreachable: "+closed)
+	refused := p.examine("--broker", p.URLAs(rig.User{Name: "nobody", Password: "hunter2"}))
+	if expect(t, refused, `fault login-refused: "nobody"`); strings.Contains(fmt.Sprint(refused), "hunter2") {
+		t.Errorf("the password shows: %v", refused)
+	}
+	expect(t, p.examine("--broker", p.URL()+"-missing"), "fault vhost-refused: %2F")
+	expect(t, p.examine("--management", ""), "warning no-management")
+	expect(t, p.examine("--management", "http://"+closed), "fault management-unusable: enable rabbitmq_management")
+	expect(t, p.examine("--stream-port", strconv.Itoa(rig.FreePort(t))), "fault stream-unreachable: enable rabbitmq_stream")
+	expect(t, p.examine("--stream-addresses", fmt.Sprintf("%s,127.0.0.1:%d", closed, p.StreamPort())), "warning stream-unreachable: "+closed)
+}
+
+func TestPoliciesThatShardNothing(t *testing.T) {
+	p := newPatient(t, `[{exchange: ^orders$}, {queue: ^lonely$, order: none}]`)
+	rig.DeclareQueue(t, p.Dial(t), "orders", nil)
+	rig.DeclareQueue(t, p.Dial(t), "lonely", amqp.Table{"x-single-active-consumer": true})
+	expect(t, p.examine(), "warning not-sharded: single active consumer", `warning policy-unused: misses "orders" because it is for exchanges, not queues`)
+}
+
+func TestThePrintedGrantIsAllThatASidecarNeeds(t *testing.T) {
+	t.Parallel()
+	for _, backend := range []string{"quorum", "stream"} {
+		t.Run(backend, func(t *testing.T) {
+			p := newPatient(t, orders, backend)
+			direct := p.Dial(t)
+			p.declareExchange(direct, "dead", "fanout")
+			rig.DeclareQueue(t, direct, "orders", amqp.Table{"x-dead-letter-exchange": "dead"})
+			var history traffic.History
+			history.NewPublisher(t, direct, traffic.PublisherOptions{Queue: "orders"}).Publish(t, 20)
+
+			account := p.NewUser(t, "", "^it's$", "")
+			asAdmin := []string{"--broker", p.URLAs(account), "--management", p.managementAsAdmin()}
+			expect(t, p.examine(asAdmin...), "fault control-log", `fault sidecar-grant: '^it'\''s$|`)
+			report := p.examine("--broker", p.URLAs(account))
+			expect(t, report, "fault control-log", "note limited-view", `fault sidecar-grant: read "orders", write "dead"`)
+			p.applyGrant(report.Findings[2].Fix)
+			expect(t, p.examine(asAdmin...))
+
+			app := p.sidecar(p.URLAs(account)).Dial(t)
+			history.Consume(t, app, traffic.ConsumerOptions{Queue: "orders"})
+			history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Publish(t, 20)
+			history.AwaitAll(t)
+			history.Check(t)
+		})
+	}
+}
+
+func TestAppGrant(t *testing.T) {
+	p := newPatient(t, orders, "classic")
+	p.shardOrders(nil)
+	publisher := p.NewUser(t, "^orders$", `^amq\.default$`, "")
+	p.NewUser(t, "", "", "^orders$")
+	report := p.examine()
+	expect(t, report, "warning app-grant: "+publisher.Name)
+	p.applyGrant(report.Findings[0].Fix)
+	expect(t, p.examine())
+}
+
+func TestLayoutsThatAreOutOfDate(t *testing.T) {
+	p := newPatient(t, orders, "classic")
+	p.shardOrders(nil)
+	p.policies = fmt.Sprintf(orders, "quorum")
+	p.setPolicy("dead", "^orders$", "queues", map[string]any{"dead-letter-exchange": "dead"})
+	expect(t, p.examine(), "warning policy-differs: backend quorum", `fault settings-missed: x-dead-letter-exchange is now "dead"`)
+}
+
+func TestALayoutMadeWithoutManagement(t *testing.T) {
+	p := newPatient(t, orders, "classic")
+	rig.DeclareQueue(t, rig.StartSidecar(t, p.VHost, rig.SidecarOptions{Policies: p.policies}).Dial(t), "orders", nil)
+	expect(t, p.examine("--management", ""), "warning no-management", "warning settings-unknown: shardproxy reshard orders")
+}
+
+func TestHarmfulPolicies(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		backend, pattern, key string
+		value                 any
+		want                  string
+	}{
+		{"classic", `-\d$`, "expires", 600_000, "fault harmful-policy: expires to 600000 on each shard"},
+		{"classic", `-\d$`, "message-ttl", 5, "fault harmful-policy: message-ttl to 5 on each shard"},
+		{"quorum", `^shardproxy`, "delivery-limit", 3, "fault harmful-policy: each hand-over"},
+		{"classic", `control`, "max-age", "1h", "fault harmful-policy: on the control log"},
+		{"stream", `orders.`, "max-age", "1h", "warning harmful-policy: on each partition"},
+	} {
+		t.Run(c.backend+" "+c.key, func(t *testing.T) {
+			p := newPatient(t, orders, c.backend)
+			rig.DeclareQueue(t, p.Dial(t), "orders", nil)
+			p.setPolicy("harm", c.pattern, "all", map[string]any{c.key: c.value})
+			expect(t, p.examine(), c.want)
+			p.shardOrders(nil)
+			expect(t, p.examine(), c.want)
+			p.setPolicy("harm", sparing(c.pattern, absent), "all", map[string]any{c.key: c.value})
+			expect(t, p.examine())
+		})
+	}
+}
+
+func TestOtherBindings(t *testing.T) {
+	p := newPatient(t, events)
+	app := p.sidecar(p.URL()).Dial(t)
+	p.declareExchange(app, "events", "x-modulus-hash")
+	expect(t, p.examine())
+	rig.DeclareQueue(t, app, "audit", nil)
+	rig.Check(t, "bind", rig.Channel(t, app).QueueBind("audit", "", "events", false, nil))
+	expect(t, p.examine(), `fault other-binding: queue "audit"`)
+}
+
+func TestAppsThatBypassTheSidecar(t *testing.T) {
+	p := newPatient(t, orders, "classic")
+	sidecar := p.shardOrders(nil)
+	var history traffic.History
+	history.Consume(t, sidecar.Dial(t), traffic.ConsumerOptions{Queue: "orders"})
+	history.NewPublisher(t, sidecar.Dial(t), traffic.PublisherOptions{Queue: "orders"}).Start(t, 20)
+	producer, worker := p.NewUser(t, ".*", ".*", ".*"), p.NewUser(t, ".*", ".*", ".*")
+	history.NewPublisher(t, rig.Dial(t, p.URLAs(producer)), traffic.PublisherOptions{Queue: "orders"}).Start(t, 20)
+	history.Consume(t, rig.Dial(t, p.URLAs(worker)), traffic.ConsumerOptions{Queue: "orders"})
+	var report *Report
+	defer func() {
+		if t.Failed() {
+			t.Log(report)
+		}
+	}()
+	rig.Eventually(t, "the statistics show both", func() bool {
+		report = p.examine()
+		return matches(report, "fault consumer-bypass: "+worker.Name, "warning publisher-bypass: "+producer.Name)
+	})
+	for _, finding := range report.Findings {
+		if strings.Count(finding.Problem, "user ") != 1 {
+			t.Errorf("a sidecar or its app is blamed too: %s", finding.Problem)
+		}
+	}
+}
+
+func TestOnABrokerWithThePluginAndAWrongAdvertisedPort(t *testing.T) {
+	t.Parallel()
+	closed := rig.FreePort(t)
+	node := rig.StartNode(t, rig.Options{Plugins: []string{"rabbitmq_sharding"}, Config: fmt.Sprintf("stream.advertised_port = %d", closed)})
+
+	p := &patient{node.NewVHost(t), t, fmt.Sprintf(orders, "stream")}
+	rig.DeclareQueue(t, p.Dial(t), "orders", nil)
+	expect(t, p.examine(), fmt.Sprintf("warning stream-host-unreachable: :%d", closed))
+	expect(t, p.examine("--stream-addresses", fmt.Sprintf("127.0.0.1:%d", node.StreamPort)))
+
+	p = &patient{node.NewVHost(t), t, ""}
+	p.setPolicy("plain", "^hot", "exchanges", map[string]any{"shards-per-node": 3})
+	p.setPolicy("ahead", `^(?!warm-not)warm`, "exchanges", map[string]any{"shards-per-node": 2})
+	for _, name := range []string{"hot", "warm: 1", "warm-not"} {
+		p.declareExchange(p.Dial(t), name, "x-modulus-hash")
+	}
+	report := p.examine()
+	if len(report.Findings) != 2 || report.Count(Note) != 2 {
+		t.Errorf("want a note on each exchange: %+v", report.Findings)
+	}
+	p.policies = strings.TrimPrefix(report.PluginConfig, "policies:\n")
+	cfg, err := config.FromArgs("--broker", p.URL(), "--policies", p.policies)
+	rig.Check(t, report.PluginConfig, err)
+	for name, want := range map[string]int{"hot": 3, "hotter": 3, "warm: 1": 2, "warm-not": 0} {
+		if policy := cfg.Policies.Match(p.Name, "exchange", name); policy == nil && want > 0 || policy != nil && policy.Shards != want {
+			t.Errorf("%s gets %+v, want %d shards, from\n%s", name, policy, want, report.PluginConfig)
+		}
+	}
+	expect(t, p.examine())
+
+	p.setPolicy("plain", "hot", "exchanges", map[string]any{"shards-per-node": 3})
+	expect(t, p.examine(), "fault plugin-matches-ours: each shard's exchange")
+}
