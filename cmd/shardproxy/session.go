@@ -29,6 +29,20 @@ type session struct {
 
 // withQueue runs work on a sharded queue, once the control log has been read.
 func withQueue(cmd *cobra.Command, name string, work func(*session) error) error {
+	return withVHost(cmd, name, func(s *session) error {
+		if s.queue == nil {
+			return notShardedError(s.vhost.Name(), name)
+		}
+		return work(s)
+	})
+}
+
+func notShardedError(vhost, name string) error {
+	return fmt.Errorf("vhost %q has no sharded queue %q; it gets a layout when an app declares or consumes it through a sidecar", vhost, name)
+}
+
+// withVHost is withQueue for work that can do without a layout. The session's queue is then nil.
+func withVHost(cmd *cobra.Command, name string, work func(*session) error) error {
 	cfg, err := loadConfig(cmd)
 	if err != nil {
 		return err
@@ -36,12 +50,11 @@ func withQueue(cmd *cobra.Command, name string, work func(*session) error) error
 	ctx, cancel := context.WithTimeout(cmd.Context(), sessionOpenTimeout)
 	defer cancel()
 	vhost := cfg.Brokers[0].VHost
-	unknown := fmt.Errorf("vhost %q has no sharded queue %q; it gets a layout when an app declares or consumes it through a sidecar", vhost, name)
 	// Starting an engine would make the log, and a mistyped vhost must stay as it is.
 	if state, err := peekState(ctx, cfg); err != nil {
 		return err
-	} else if state.Layouts[name] == nil {
-		return unknown
+	} else if state.Secret == nil && state.Layouts == nil {
+		return notShardedError(vhost, name)
 	}
 	if cfg.LogLevel == slog.LevelInfo {
 		cfg.LogLevel = slog.LevelWarn
@@ -53,9 +66,7 @@ func withQueue(cmd *cobra.Command, name string, work func(*session) error) error
 	if err := s.vhost.Log().Sync(ctx); err != nil {
 		return fmt.Errorf("reading the control log of vhost %q: %w", vhost, err)
 	}
-	if s.queue = s.vhost.Queue(name); s.queue == nil {
-		return unknown
-	}
+	s.queue = s.vhost.Queue(name)
 	return work(s)
 }
 

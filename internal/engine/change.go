@@ -202,6 +202,12 @@ func (q *Queue) Delete(ctx context.Context) error {
 
 // SweepDiscarded removes from the broker what the control log has given up.
 func (v *VHost) SweepDiscarded(ctx context.Context) error {
+	select {
+	case v.sweeping <- struct{}{}:
+		defer func() { <-v.sweeping }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 	for _, g := range v.log.State().Discarded {
 		if err := v.sweep(ctx, g); err != nil {
 			return err

@@ -117,7 +117,7 @@ func (v *VHost) firstProposal(ctx context.Context, use FirstUse) (*layout.Propos
 	spec.Inlets, proposal.Before = []string{inlet}, borrow(id+".before", routing.Plain, policy.Key, []string{inlet})
 	spec.Generation, err = v.NewGeneration(ctx, use.Name, policy.StreamName, routing.Generation{
 		Backend: backendFor(policy, spec), Shards: policy.Shards, Weights: policy.Weights, Key: policy.Key,
-		Prefetch: policy.Prefetch, Stream: policy.Stream,
+		Prefetch: policy.Prefetch, Stream: streamSettings(policy.Stream, spec.Arguments),
 	})
 	return proposal, err
 }

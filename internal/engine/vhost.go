@@ -39,8 +39,9 @@ type VHost struct {
 	tasks  sync.WaitGroup
 	// announce and upkeep wake the loops of those names.
 	announce, upkeep signal
-	// seeding lets one layout be made at a time.
-	seeding chan struct{}
+	// seeding lets one layout be made at a time, and sweeping one be removed: the
+	// broker closes a connection that deletes a quorum queue twice at once.
+	seeding, sweeping chan struct{}
 	// streamsBlocked counts the stream writers that an alarm holds back.
 	streamsBlocked atomic.Int32
 
@@ -65,7 +66,7 @@ func openVHost(e *Engine, name string) *VHost {
 		streams: streambackend.New(streambackend.Options{
 			Dialer: e.dialer, Port: e.config.StreamPort, Addresses: e.config.StreamAddresses, VHost: name, Logger: e.logger,
 		}),
-		announce: make(signal, 1), upkeep: make(signal, 1), seeding: make(chan struct{}, 1),
+		announce: make(signal, 1), upkeep: make(signal, 1), seeding: make(chan struct{}, 1), sweeping: make(chan struct{}, 1),
 		changed: make(chan struct{}), exchangeTypes: map[string]knownType{},
 	}
 	v.policies = slices.DeleteFunc(slices.Clone(e.config.Policies), func(p routing.Policy) bool { return !p.AppliesTo(name) })
