@@ -1,10 +1,12 @@
 package proxy
 
 import (
+	"errors"
 	"slices"
 	"time"
 	"unsafe"
 
+	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/observe"
@@ -149,6 +151,9 @@ func (ch *channel) Confirmed(tokens []uint64, err error) {
 func (ch *channel) confirmed(tokens []uint64, err error) {
 	c := ch.conn
 	for _, token := range tokens {
+		if errors.Is(err, backend.ErrGone) && ch.confirms.pending.at(token) != nil {
+			ch.confirms.pending.at(token).claim.route.Queue.Repair()
+		}
 		ch.confirms.resolve(token, err == nil)
 	}
 	if err != nil && len(tokens) > 0 && !ch.confirms.knows(tokens[0]) && ch.transaction == nil {

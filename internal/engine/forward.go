@@ -128,38 +128,66 @@ func (q *Queue) republish(ctx context.Context, messages []*backend.Delivery) (ve
 	if route.Generation == nil {
 		return outcome.verdicts, ErrNoShards
 	}
-	carrier, writer := q.carrier(), route.Writer()
-	for i := 0; i < len(messages) && ctx.Err() == nil; i++ {
-		m := messages[i].Message
-		var properties wire.Properties
-		if err := wire.ParseProperties(m.Properties, &properties); err != nil {
-			cancel(err)
-			break
-		}
-		shard := route.Shard(&m, &properties)
-		// A stream keeps all the rest by itself, where native readers can see it.
-		if route.Generation.Backend != routing.Stream || messages[i].Redelivered {
-			wrapForShard(carrier, &m, &properties, messages[i].Redelivered)
-			m.Properties = properties.Append(nil)
-		}
-		outcome.pending.Add(1)
-		err := writer.Write(ctx, shard, &m, &properties, outcome, uint64(i))
-		if errors.Is(err, queuebackend.ErrUnfit) {
-			// Headers that fill a frame leave no room for ours, and must not block the inlet.
-			origin.Strip(&properties)
-			m.Properties = properties.Append(nil)
-			err = writer.Write(ctx, shard, &m, &properties, outcome, uint64(i))
-		}
-		if err != nil {
-			outcome.Confirmed([]uint64{uint64(i)}, err)
-		}
+	for _, wave := range q.prepare(route, messages, cancel) {
+		outcome.send(ctx, route.Writer(), wave)
 	}
-	writer.Flush()
-	outcome.pending.Wait()
 	if err = context.Cause(ctx); errors.Is(err, backend.ErrGone) {
 		q.Repair()
 	}
 	return outcome.verdicts, err
+}
+
+// parcel is a message that is ready for its shard.
+type parcel struct {
+	wire.Message
+	properties   wire.Properties
+	index, shard int
+}
+
+// prepare splits a batch in two waves. A classic shard that is down nacks at
+// once, and may be back in time for the batch's end. So its first message goes
+// ahead alone, and the rest only when that is confirmed.
+func (q *Queue) prepare(route *Route, messages []*backend.Delivery, fail func(error)) (waves [2][]parcel) {
+	carrier, tried := q.carrier(), map[int]bool{}
+	for i, m := range messages {
+		p := parcel{Message: m.Message, index: i}
+		if err := wire.ParseProperties(p.Properties, &p.properties); err != nil {
+			fail(err)
+			break
+		}
+		p.shard = route.Shard(&p.Message, &p.properties)
+		// A stream keeps all the rest by itself, where native readers can see it.
+		if route.Generation.Backend != routing.Stream || m.Redelivered {
+			wrapForShard(carrier, &p.Message, &p.properties, m.Redelivered)
+			p.Properties = p.properties.Append(nil)
+		}
+		if tried[p.shard] {
+			waves[1] = append(waves[1], p)
+		} else {
+			waves[0], tried[p.shard] = append(waves[0], p), route.Generation.Backend == routing.Classic
+		}
+	}
+	return waves
+}
+
+// send writes a wave until something fails, and waits for the verdicts.
+func (b *batchOutcome) send(ctx context.Context, writer backend.Writer, wave []parcel) {
+	for i := 0; i < len(wave) && ctx.Err() == nil; i++ {
+		p := &wave[i]
+		b.pending.Add(1)
+		err := writer.Write(ctx, p.shard, &p.Message, &p.properties, b, uint64(p.index))
+		if errors.Is(err, queuebackend.ErrUnfit) {
+			// Headers that fill a frame leave no room for ours, and must not block the inlet.
+			origin.Strip(&p.properties)
+			p.Properties = p.properties.Append(nil)
+			err = writer.Write(ctx, p.shard, &p.Message, &p.properties, b, uint64(p.index))
+		}
+		if err != nil {
+			b.Confirmed([]uint64{uint64(p.index)}, err)
+		}
+	}
+	writer.Flush()
+	b.pending.Wait()
 }
 
 func (q *Queue) holdRoute(ctx context.Context) (*Route, error) {
