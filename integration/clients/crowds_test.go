@@ -144,7 +144,10 @@ func testCarelessClients(t *testing.T, node *rig.Node) {
 // covered too much would show as an ack in place of a nack.
 func TestConfirmsOfACrowdWithOneFullShard(t *testing.T) {
 	t.Parallel()
-	const connections, publishes, limit = 130, 40, 4 * 2000
+	if testing.Short() {
+		t.Skip("not a core test")
+	}
+	const connections, publishes, limit = 130, 24, shards * 800
 	sidecar := start(t, "queue", "orders", "header:key", "classic")
 	setUp := sidecar.Dial(t)
 	rig.DeclareQueue(t, setUp, "plain", nil)

@@ -143,6 +143,23 @@ func TestBunnyCountsTheMessagesOfAllShards(t *testing.T) {
 	}
 }
 
+// These tools do not advertise consumer_cancel_notify, and amqp-get does not consume at all.
+func TestCommandLineTools(t *testing.T) {
+	t.Parallel()
+	need(t, "amqp-tools", "amqp-publish", "--help")
+	const total = 20
+	tool := []string{"env"}
+	url := "--url=" + start(t, "queue", "orders", "json:customer", "quorum").URL()
+	launch(t, newTranscript(t), tool, "amqp-declare-queue", url, "--queue=orders", "--durable").finish(t)
+	publisher := launch(t, newTranscript(t), tool, "amqp-publish", url, "--routing-key=orders", "--line-buffered")
+	publisher.feed(t, 0, total)
+	publisher.finish(t)
+	received := newTranscript(t)
+	rig.Eventually(t, "amqp-get finds a message", func() bool { return launch(t, received, tool, "amqp-get", url, "--queue=orders").Wait(t) == 0 })
+	launch(t, received, tool, "amqp-consume", url, "--queue=orders", fmt.Sprint("--count=", total-1), "cat").finish(t)
+	received.checkComplete(t, total)
+}
+
 func TestJavaProgramForTheShardingPlugin(t *testing.T) {
 	t.Parallel()
 	if testing.Short() {

@@ -131,7 +131,7 @@ func (s *secured) checkRefusals(node *rig.Node) {
 	if _, err := s.dial(s.app, s.trusted(), &amqp.ExternalAuth{}); !errors.Is(err, amqp.ErrSASL) {
 		t.Errorf("EXTERNAL is on offer: %v", err)
 	}
-	if _, err := s.dial(s.app, s.trusted(), &insistent{}); !errors.Is(err, amqp.ErrCredentials) {
+	if _, err := s.dial(s.app, s.trusted(), &insistent{}); err == nil || !strings.Contains(err.Error(), "shardproxy's certificate") {
 		t.Errorf("EXTERNAL, though not on offer, gave %v", err)
 	}
 }

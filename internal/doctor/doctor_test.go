@@ -149,6 +149,15 @@ func TestWaysIn(t *testing.T) {
 	expect(t, p.examine("--stream-addresses", fmt.Sprintf("%s,127.0.0.1:%d", closed, p.StreamPort())), "warning stream-unreachable: "+closed)
 }
 
+func TestALeaderThatNoAddressLeadsToIsAFault(t *testing.T) {
+	closed := rig.FreeAddress(t)
+	cfg, err := config.FromArgs("--broker", "amqp://"+closed)
+	rig.Check(t, "settings", err)
+	v := &visit{cfg: cfg, report: &Report{}}
+	v.checkAdvertised(t.Context(), []string{closed}, nil)
+	expect(t, v.report, "fault stream-host-unreachable: "+closed)
+}
+
 func TestPoliciesThatShardNothing(t *testing.T) {
 	p := newPatient(t, `[{exchange: ^orders$}, {queue: ^lonely$, order: none}]`)
 	rig.DeclareQueue(t, p.Dial(t), "orders", nil)
@@ -197,10 +206,12 @@ func TestAppGrant(t *testing.T) {
 
 func TestLayoutsThatAreOutOfDate(t *testing.T) {
 	p := newPatient(t, orders, "classic")
-	p.shardOrders(nil)
+	sidecar := p.shardOrders(nil)
 	p.policies = fmt.Sprintf(orders, "quorum")
 	p.setPolicy("dead", "^orders$", "queues", map[string]any{"dead-letter-exchange": "dead"})
 	expect(t, p.examine(), "warning policy-differs: backend quorum", `fault settings-missed: x-dead-letter-exchange is now "dead"`)
+	rig.CLI(t, "reshard", "orders", "--config", sidecar.ConfigFile)
+	expect(t, p.examine(), "warning policy-differs")
 }
 
 func TestALayoutMadeWithoutManagement(t *testing.T) {
@@ -273,6 +284,9 @@ func TestAppsThatBypassTheSidecar(t *testing.T) {
 
 func TestOnABrokerWithThePluginAndAWrongAdvertisedPort(t *testing.T) {
 	t.Parallel()
+	if testing.Short() {
+		t.Skip("not a core test")
+	}
 	closed := rig.FreePort(t)
 	node := rig.StartNode(t, rig.Options{Plugins: []string{"rabbitmq_sharding"}, Config: fmt.Sprintf("stream.advertised_port = %d", closed)})
 

@@ -49,8 +49,8 @@ func (v *visit) needs() []need {
 	// A reader finds a queue's end by sending itself a mark.
 	needs = append(needs, need{write, management.DefaultExchange, exactly(management.DefaultExchange)})
 	for _, s := range v.subjects {
-		// Read lets it consume the real queue, or bind an inlet to the exchange.
-		needs = append(needs, need{read, s.name, exactly(s.name)})
+		// It inspects and reads the real queue, or binds an inlet to the exchange.
+		needs = append(needs, need{configure, s.name, exactly(s.name)}, need{read, s.name, exactly(s.name)})
 		needs = append(needs, allRights(ownPattern, routing.Stem(s.name)+forecastID)...)
 		if g := s.layout.Generation; g.Backend == routing.Stream && !routing.IsReserved(g.Base) {
 			needs = append(needs, allRights("^"+regexp.QuoteMeta(g.Base)+"(-|$)", g.Base, g.ShardName(0))...)
