@@ -2,7 +2,7 @@
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 IMAGE ?= shardproxy:dev
-IMAGE_ARCH ?= $(shell go env GOHOSTARCH)
+IMAGE_ARCH ?= $(shell go env GOHOSTARCH 2>/dev/null)
 CA_BUNDLE ?= $(firstword $(wildcard /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt /etc/ssl/cert.pem))
 PLATFORMS ?= linux_amd64 linux_arm64 darwin_amd64 darwin_arm64
 
@@ -12,16 +12,17 @@ compile = CGO_ENABLED=0 GOOS=$(word 1,$(1)) GOARCH=$(word 2,$(1)) go build -trim
 SHA256SUM = $(if $(shell command -v sha256sum),sha256sum,shasum -a 256)
 # Archives name no account of the machine that made them.
 TAR = COPYFILE_DISABLE=1 tar --numeric-owner $(if $(findstring GNU,$(shell tar --version)),--owner 0 --group 0,--uid 0 --gid 0)
+DOCKER_BUILD = docker build $(IMAGE_ARCH:%=--platform linux/%) --tag $(IMAGE)
 ARCHIVES = $(PLATFORMS:%=archive-%)
 
 .PHONY: image image-files release release-folder $(ARCHIVES) test-containers
 
 ifeq ($(and $(shell command -v go),$(CA_BUNDLE)),)
 image:
-	docker build --build-arg VERSION=$(VERSION) --tag $(IMAGE) .
+	$(DOCKER_BUILD) --build-arg VERSION=$(VERSION) .
 else
 image: image-files
-	docker build --platform linux/$(IMAGE_ARCH) --file Dockerfile --target prebuilt --tag $(IMAGE) dist/image
+	$(DOCKER_BUILD) --file Dockerfile --target prebuilt dist/image
 endif
 
 image-files:
