@@ -134,11 +134,11 @@ func TestQueuesThatStayWhole(t *testing.T) {
 		"exclusive":              {Exclusive: true},
 		"auto-delete":            {Durable: true, AutoDelete: true},
 		"x-expires":              {Durable: true, Arguments: table("x-expires", 600000)},
-		"single active consumer": {Durable: true, Arguments: table("x-single-active-consumer", true)},
+		"single active consumer": {Durable: true, Arguments: table("x-single-active-consumer", true, "x-max-length", 5, "x-dead-letter-exchange", "")},
+		"single active":          {Durable: true, Arguments: table("x-single-active-consumer", true, "x-queue-type", "quorum")},
 	} {
 		declarers := map[string]*client{"orders of ours, ": app, "orders of others, ": s.direct()}
-		// Only management shows that another's queue has a single active consumer.
-		if m.Exclusive || m.Arguments.Flag("x-single-active-consumer") {
+		if m.Exclusive {
 			delete(declarers, "orders of others, ")
 		}
 		for prefix, declarer := range declarers {

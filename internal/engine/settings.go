@@ -72,23 +72,51 @@ func (v *VHost) checkShardable(ctx context.Context, name string, spec *layout.Sp
 	if spec.Declared != nil {
 		return nil
 	}
-	// A declare with an invalid x-expires creates nothing, and its refusal names
-	// the first way in which the queue differs.
-	for _, durable := range []bool{true, false} {
+	return v.probeShardable(ctx, name)
+}
+
+const (
+	singleActiveArgument = "x-single-active-consumer"
+	// maxProbes is more than the flags and arguments that the broker compares.
+	maxProbes = 16
+)
+
+var inequivalence = regexp.MustCompile(`inequivalent arg '([^']+)' for .* but current is (?:the value '(.*)' of type '(\w+)'|'(.*)'|none)$`)
+
+// probeShardable asks about a queue that was declared elsewhere. A declare with
+// an invalid argument creates nothing, and its refusal names the first way in
+// which the queue differs. Each answer goes into the next declare, until the
+// refusal is about that argument itself.
+func (v *VHost) probeShardable(ctx context.Context, name string) error {
+	durable, arguments := true, amqp.Table{singleActiveArgument: "shardproxy checks this queue"}
+	for range maxProbes {
 		var refusal *wire.Error
 		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
-			_, err := channel.QueueDeclare(name, durable, false, false, false, amqp.Table{"x-expires": int64(-1)})
+			_, err := channel.QueueDeclare(name, durable, false, false, false, arguments)
 			return err
 		})
-		switch {
-		case !errors.As(err, &refusal):
+		if !errors.As(err, &refusal) {
 			return err
-		case strings.Contains(refusal.Text, "inequivalent arg 'auto_delete'"):
+		}
+		match := inequivalence.FindStringSubmatch(refusal.Text)
+		if match == nil {
+			break
+		}
+		switch argument, value, kind := match[1], match[2]+match[4], match[3]; {
+		case argument == "durable":
+			durable = false
+		case argument == "auto_delete":
 			return notSharded("it is auto-delete")
-		case strings.Contains(refusal.Text, "inequivalent arg 'x-expires'") && !strings.HasSuffix(refusal.Text, "is none"):
+		case argument == "x-expires":
 			return notSharded("it has x-expires")
-		case !strings.Contains(refusal.Text, "inequivalent arg 'durable'"):
+		case argument == singleActiveArgument && value == "true":
+			return notSharded("it has a single active consumer")
+		case argument == singleActiveArgument:
 			return nil
+		case kind == "longstr":
+			arguments[argument] = value
+		default:
+			arguments[argument], _ = strconv.ParseInt(value, 10, 64)
 		}
 	}
 	return nil
