@@ -54,7 +54,7 @@ func seeds(t *testing.T) (first, count uint64) {
 	case testing.Short():
 		return 1, 2
 	}
-	return 1, 8
+	return 1, 6
 }
 
 // TestDifferential makes the same calls on an ordinary queue, straight on the

@@ -141,6 +141,7 @@ func TestChannelKeepsOrderWhenOnePublishNeedsTheInlet(t *testing.T) {
 }
 
 func TestDirectReplyTo(t *testing.T) {
+	skipIfShort(t)
 	eachBackend(t, func(s *site) {
 		const replyTo, calls = "amq.rabbitmq.reply-to", 20
 		caller, server := s.app(), s.app()

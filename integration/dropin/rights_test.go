@@ -117,6 +117,7 @@ func TestTopicPermissionsHold(t *testing.T) {
 // The sidecar's grants are those of docs/compatibility.md, and the app's cover
 // only the names that it always had.
 func TestNarrowestGrants(t *testing.T) {
+	skipIfShort(t)
 	eachBackend(t, func(s *site) {
 		s.sidecar.Kill()
 		const names = `^(orders|events|dlx|dead|amq\.default)$`

@@ -18,6 +18,7 @@ func (s *site) declareDeadLetters(app *client) {
 }
 
 func TestBrokerPolicyReachesTheShardsThroughManagement(t *testing.T) {
+	skipIfShort(t)
 	eachBackend(t, func(s *site) {
 		rig.Check(s, "set a policy", rig.Done(s.vhost.Management.PutPolicy(s.vhost.Name, "dlx", rabbithole.Policy{
 			Pattern: "^orders", ApplyTo: "queues", Definition: rabbithole.PolicyDefinition{"dead-letter-routing-key": "failed"},

@@ -120,6 +120,7 @@ func TestConsumerPriority(t *testing.T) {
 // Publishes without confirms turn on confirms at the broker, which then refuses
 // tx.select, so the sidecar keeps such a transaction by itself.
 func TestTransactionAfterUnconfirmedPublishes(t *testing.T) {
+	skipIfShort(t)
 	eachBackend(t, func(s *site) {
 		app := s.app()
 		s.declareSharded(app, "orders", nil)

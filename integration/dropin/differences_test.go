@@ -1,0 +1,56 @@
+package dropin_test
+
+import (
+	"testing"
+
+	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/wire"
+)
+
+// Each subtest shows the row of docs/compatibility.md that it is named after.
+func TestDocumentedDifferences(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
+	vhost := rig.Shared(t).NewVHost(t)
+	sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: `- {queue: ^orders, key: "header:key", shards: 2, prefetch: 5}`})
+	row := func(name string, show func(s *site, app *client, queue string)) {
+		t.Run(name, func(t *testing.T) {
+			s := &site{t, "classic", vhost, sidecar}
+			show(s, s.app(), "orders-"+name)
+		})
+	}
+	row("window", func(s *site, app *client, queue string) {
+		s.declareSharded(app, queue, nil)
+		app.consume(queue)
+		for number := range 8 {
+			app.publish(keyed("", queue, "k", number))
+		}
+		app.take(5)
+		app.awaitCounts(queue, 3, 1)
+	})
+	row("global-qos", func(s *site, app *client, queue string) {
+		s.declareSharded(app, queue, nil)
+		app.declare("plain", nil)
+		app.must(&wire.BasicQos{PrefetchCount: 2, Global: true})
+		for _, name := range []string{queue, "plain"} {
+			app.publishMany("", name, 3)
+			app.consume(name)
+			app.take(2)
+			app.awaitCounts(name, 1, 1)
+		}
+	})
+	row("get-while-exclusive", func(s *site, app *client, queue string) {
+		s.declareSharded(app, queue, nil)
+		app.must(&wire.BasicQos{PrefetchCount: 1})
+		app.must(&wire.BasicConsume{Queue: queue, Exclusive: true})
+		app.publishMany("", queue, 2)
+		app.take(1)
+		app.cast(&wire.BasicGet{Queue: queue})
+		app.refused(wire.AccessRefused)
+	})
+	row("ttl-cycles", func(s *site, app *client, queue string) {
+		s.declareSharded(app, queue, table("x-message-ttl", 20, "x-dead-letter-exchange", ""))
+		app.publishMany("", queue, 1)
+		rig.Eventually(s, "a third lap", func() bool { return s.status(queue).InletForwarded >= 3 })
+	})
+}
