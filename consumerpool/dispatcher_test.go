@@ -276,3 +276,21 @@ func TestShardIsEmptiedWhenAllBeforeItsEndIsSettled(t *testing.T) {
 		t.Errorf("emptied in rounds %v", b.emptied)
 	}
 }
+
+func TestHeldTaskDelaysAKeyThatWasToMoveOnlyBriefly(t *testing.T) {
+	b := newBench(t, routing.OrderKey, 1)
+	w := b.attach(0, 0)
+	b.send(7, 7, 8, 8, 8)
+	idle := b.attach(0, 0)
+	w.expect(1, 2, 3, 4, 5)
+	b.wait(time.Second)
+	w.settle(Acked, 2)
+	b.send(7)
+	w.expect()
+	b.wait(2 * time.Second)
+	w.expect(6)
+	w.settle(Acked, 6)
+	b.send(7)
+	w.expect(7)
+	idle.expect()
+}

@@ -197,3 +197,15 @@ func unattended(w *world) {
 		}
 	}
 }
+
+// blip breaks one sidecar's readers in a pool at rest. Gossip sees nobody leave,
+// so the standbys that the broker promoted must hand back by themselves.
+func blip(w *world) {
+	w.publishing = false
+	w.begin(3)
+	if w.rest(true, 3*second); w.violation == nil {
+		s := w.activeReaders()[0].sidecar
+		s.do(s.loseReaders)
+		w.rest(true, restTime)
+	}
+}

@@ -87,6 +87,12 @@ func TestChangeNeedsNoConsumer(t *testing.T) {
 	}
 }
 
+func TestShardsComeBackAfterALostConnection(t *testing.T) {
+	for seed := range uint64(20) {
+		check(t, seed, blip)
+	}
+}
+
 func TestSeedDecidesTheWholeRun(t *testing.T) {
 	for seed := range uint64(5) {
 		first := replay(seed, chaos).transcript
