@@ -124,24 +124,14 @@ func (v *VHost) bindInlets(ctx context.Context, name string, spec *layout.Spec) 
 		if routing.IsPluginShard(inlet) {
 			continue
 		}
-		_, err := v.inspect(ctx, inlet)
-		missing := errors.Is(err, backend.ErrGone)
-		if missing && inlet == name {
+		if inlet != name {
+			if err := v.DeclareInlet(ctx, inlet, spec.Generation.Backend); err != nil {
+				return err
+			}
+		} else if _, err := v.inspect(ctx, inlet); errors.Is(err, backend.ErrGone) {
 			continue
 		}
-		if err != nil && !missing {
-			return err
-		}
-		arguments := amqp.Table{"x-queue-type": string(routing.Classic)}
-		if spec.Generation.Backend == routing.Quorum {
-			arguments = unlimitedQuorum()
-		}
-		err = v.topology.Do(ctx, func(channel *amqp.Channel) error {
-			if missing {
-				if _, err := channel.QueueDeclare(inlet, true, false, false, false, arguments); err != nil {
-					return err
-				}
-			}
+		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
 			return channel.QueueBind(inlet, catchAll(spec.ExchangeType), name, false, nil)
 		})
 		if err != nil {
@@ -149,6 +139,30 @@ func (v *VHost) bindInlets(ctx context.Context, name string, spec *layout.Spec) 
 		}
 	}
 	return nil
+}
+
+// DeclareInlet makes an internal inlet that is missing, a quorum queue if the shards are.
+func (v *VHost) DeclareInlet(ctx context.Context, inlet string, shards routing.Backend) error {
+	if _, err := v.inspect(ctx, inlet); !errors.Is(err, backend.ErrGone) {
+		return err
+	}
+	arguments := amqp.Table{"x-queue-type": string(routing.Classic)}
+	if shards == routing.Quorum {
+		arguments = unlimitedQuorum()
+	}
+	return v.topology.Do(ctx, func(channel *amqp.Channel) error {
+		_, err := channel.QueueDeclare(inlet, true, false, false, false, arguments)
+		return err
+	})
+}
+
+// bound is the layout's spec with only the inlets that should get bindings now.
+func bound(l *layout.Layout) *layout.Spec {
+	spec := l.Spec
+	if l.Swap != nil {
+		spec.Inlets = []string{l.Swap.To}
+	}
+	return &spec
 }
 
 // catchAll is the binding key that takes the most from a type of exchange.
@@ -169,13 +183,14 @@ func (q *Queue) ExchangeDeclared(ctx context.Context, exchangeType string) error
 			return err
 		}
 	}
+	spec.Inlets = bound(q.Layout()).Inlets
 	return q.vhost.bindInlets(ctx, q.name, &spec)
 }
 
 // Bind applies an app's binding to the internal inlet, which stands in for a
 // queue of the logical name.
 func (q *Queue) Bind(ctx context.Context, bind bool, exchange, key string, arguments wire.Table) error {
-	l := q.Layout()
+	l := bound(q.Layout())
 	if len(l.Inlets) == 0 || !bind && exchange == q.name && key == catchAll(l.ExchangeType) {
 		return nil
 	}

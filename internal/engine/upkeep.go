@@ -36,10 +36,11 @@ type keeper struct {
 	stepInAt, surveyAt, repairAt time.Time
 	// waitingSince is when a change's writers were last found alive.
 	waitingSince map[string]time.Time
+	swaps        map[string]*swapWatch
 }
 
 func (v *VHost) keepUp() {
-	k := &keeper{vhost: v, surveyAt: time.Now().Add(stepInInterval), waitingSince: map[string]time.Time{}}
+	k := &keeper{vhost: v, surveyAt: time.Now().Add(stepInInterval), waitingSince: map[string]time.Time{}, swaps: map[string]*swapWatch{}}
 	repeat(v.ctx, v.upkeep, upkeepInterval, k.step)
 }
 
@@ -57,6 +58,11 @@ func (k *keeper) step() {
 		if now.After(k.repairAt) && q.damaged.Swap(false) {
 			k.try("declare missing shards again", q.repair)
 			k.repairAt = time.Now().Add(stepInInterval)
+		}
+		if q.Layout().Swap == nil {
+			delete(k.swaps, q.name)
+		} else if stepIn || q.driven.Load() {
+			k.try("replace an inlet", func(ctx context.Context) error { return k.advanceSwap(ctx, q) })
 		}
 		if q.Layout().Old == nil {
 			delete(k.waitingSince, q.name)
@@ -143,7 +149,7 @@ func (q *Queue) finishUnread(ctx context.Context, l *layout.Layout) error {
 		read := layout.Record{Type: layout.TypeRead, Queue: q.name, Generation: old.Generation.ID, Group: group, Round: old.Round()}
 		var err error
 		read.Shards, err = q.emptyShards(ctx, l, group)
-		if errors.Is(err, backend.ErrGone) && old.Generation.Backend.Borrowed() {
+		if errors.Is(err, backend.ErrGone) && !isRestored(old) {
 			read.Shards, err = q.absentShards(ctx, &old.Generation)
 		} else if err == nil && !isStreamed(l, &old.Generation) {
 			// On a queue, a count proves nothing: a reader must see its mark.
@@ -158,6 +164,12 @@ func (q *Queue) finishUnread(ctx context.Context, l *layout.Layout) error {
 		}
 	}
 	return nil
+}
+
+// isRestored reports whether a missing old shard is declared again. After the
+// cut, that would reopen the way into a queue.
+func isRestored(old *layout.Old) bool {
+	return old.Generation.Backend == routing.Stream || !old.Cut && !old.Generation.Backend.Borrowed()
 }
 
 // emptyShards lists the unfinished old shards that seem to need no consumer.
@@ -208,12 +220,12 @@ func (q *Queue) repair(ctx context.Context) error {
 		return err
 	}
 	l := q.Layout()
-	if l.Old != nil && !l.Old.Finished() {
+	if l.Old != nil && !l.Old.Finished() && isRestored(l.Old) {
 		if err := v.declareShards(ctx, &l.Old.Generation, l.Old.Arguments); err != nil {
 			return err
 		}
 	}
-	return v.build(ctx, q.name, &l.Spec)
+	return v.build(ctx, q.name, bound(l))
 }
 
 // survey does the chores that nothing waits for.

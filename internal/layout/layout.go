@@ -52,6 +52,8 @@ type Layout struct {
 	Spec
 	// Old is the generation being left. There is one change at a time.
 	Old *Old `json:"old,omitempty"`
+	// Swap is the replacement of inlets that is under way.
+	Swap *Swap `json:"swap,omitempty"`
 	// Kept lists the super streams of earlier generations, which go only on request.
 	Kept []routing.Generation `json:"kept,omitempty"`
 
@@ -198,6 +200,9 @@ func (l *Layout) Exchange() string {
 func (l *Layout) Forwarded() []string {
 	if l.Generation.Backend.Borrowed() || l.Old != nil && l.Old.Generation.Backend.Borrowed() {
 		return nil
+	}
+	if l.Swap != nil {
+		return l.Swap.forwarded()
 	}
 	return l.Inlets
 }

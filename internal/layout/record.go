@@ -97,6 +97,7 @@ type Record struct {
 
 	Proposal *Proposal `json:"proposal,omitempty"`
 	Spec     *Spec     `json:"spec,omitempty"`
+	Swap     *Swap     `json:"swap,omitempty"`
 	Purge    *Purge    `json:"purge,omitempty"`
 	Failures []Failure `json:"failures,omitempty"`
 
@@ -170,6 +171,8 @@ func (r *Record) understood() bool {
 		return r.Proposal != nil && r.Proposal.valid()
 	case TypeRead:
 		return r.Round <= Emptied
+	case TypeSwap, TypeSeal, TypeUnseal, TypeSwapped:
+		return r.Swap.valid()
 	case TypeAmend:
 		return r.Spec != nil && r.Spec.valid()
 	}

@@ -206,7 +206,7 @@ func (s *State) admits(p *Proposal) error {
 		return ErrNoQueue
 	case current.Generation.ID != p.From, current.Has(p.Spec.Generation.ID):
 		return ErrStale
-	case current.Old != nil:
+	case current.Old != nil || current.Swap != nil:
 		return ErrBusy
 	}
 	return nil

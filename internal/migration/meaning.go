@@ -19,6 +19,8 @@ const (
 		"An app without one may have its channel closed once, and must then declare a fanout"
 )
 
+var allRights = []string{"configure", "write", "read"}
+
 func grants(l *layout.Layout, to *routing.Generation) []Grant {
 	if to.Backend.Borrowed() {
 		return nil
@@ -27,7 +29,7 @@ func grants(l *layout.Layout, to *routing.Generation) []Grant {
 	if to.Base != routing.Stem(l.Name)+to.ID {
 		pattern = "^" + regexp.QuoteMeta(to.Base) + "(-.+)?$"
 	}
-	needed := []Grant{{"sidecar", []string{"configure", "write", "read"}, pattern}}
+	needed := []Grant{{"sidecar", allRights, pattern}}
 	if to.Backend != routing.Stream {
 		needed = append(needed, Grant{"publishers", []string{"write"}, pattern})
 	}

@@ -22,6 +22,8 @@ const (
 	stepTimeout = time.Minute
 	// buildTimeout is for making up to routing.MaxShards replicated queues.
 	buildTimeout = 5 * time.Minute
+
+	alarmBlocker = "a memory or disk alarm on the broker blocks the control log"
 )
 
 // Migrator changes the layout of one queue.
@@ -57,6 +59,11 @@ func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
 	}
 	if f.capturedBy, err = m.capturedBy(ctx, &f.spec.Generation); err != nil {
 		return nil, err
+	}
+	if r.Finish {
+		if f.strangers, err = m.strangers(ctx, l); err != nil {
+			return nil, err
+		}
 	}
 	f.backlog = m.sample(ctx).remaining
 	plan, err := decide(l, &r, &f)
@@ -115,6 +122,14 @@ func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
 		screen.say("Nothing to change.")
 		return nil
 	}
+	if m.Queue.Layout().Swap != nil {
+		if err := m.awaitSwap(ctx, screen); err != nil {
+			return err
+		}
+		if !p.proposal.Spec.Generation.Backend.Borrowed() {
+			p.proposal.Spec.Inlets = m.Queue.Layout().Inlets
+		}
+	}
 	if p.Action == ActionChange && p.To.Backend == routing.Plain {
 		if err := m.restoreQueue(ctx, screen); err != nil {
 			return err
@@ -159,7 +174,7 @@ func (m *Migrator) begin(ctx context.Context, p *Plan, screen *screen) error {
 			return err
 		case <-tick:
 			if m.VHost.Log().Blocked() {
-				screen.waitingFor([]string{"a memory or disk alarm on the broker blocks the control log"})
+				screen.waitingFor([]string{alarmBlocker})
 			}
 		}
 	}
@@ -182,19 +197,25 @@ func (m *Migrator) record(ctx context.Context, p *Plan) error {
 
 // drain shows the progress until a generation is no longer being left.
 func (m *Migrator) drain(ctx context.Context, generation string, screen *screen) error {
-	started, meter := m.Queue.Layout(), meter{}
-	over := func(state *layout.State) bool {
-		l := state.Layouts[started.Name]
-		return l == nil || l.Old == nil || l.Old.Generation.ID != generation
-	}
-	m.Queue.Drive()
-	for within(ctx, pollInterval, func(ctx context.Context) error { return m.VHost.Await(ctx, over) }) != nil {
-		if err := m.usable(ctx); err != nil {
+	var meter meter
+	over := func(l *layout.Layout) bool { return l.Old == nil || l.Old.Generation.ID != generation }
+	return m.await(ctx, over, func(*layout.Layout) { screen.show(meter.observe(m.sample(ctx), time.Now())) })
+}
+
+// await drives the queue's work until it is over, and calls meanwhile now and then.
+func (m *Migrator) await(ctx context.Context, over func(*layout.Layout) bool, meanwhile func(*layout.Layout)) error {
+	for {
+		m.Queue.Drive()
+		// Running out of time is the usual end of this wait.
+		_ = within(ctx, pollInterval, func(ctx context.Context) error {
+			return m.VHost.Await(ctx, func(*layout.State) bool { return over(m.Queue.Layout()) })
+		})
+		l := m.Queue.Layout()
+		if err := m.usable(ctx); err != nil || over(l) {
 			return err
 		}
-		screen.show(meter.observe(m.sample(ctx), time.Now()))
+		meanwhile(l)
 	}
-	return m.usable(ctx)
 }
 
 // usable fails when waiting any longer is of no use.

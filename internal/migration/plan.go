@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -85,7 +86,9 @@ type facts struct {
 	same    bool
 	backlog int64
 	// capturedBy names a policy with which the sharding plugin would shard the new names.
-	capturedBy    string
+	capturedBy string
+	// strangers are bound to the plugin's exchange beside its queues.
+	strangers     []string
 	hasManagement bool
 }
 
@@ -211,6 +214,10 @@ func (p *Plan) finish(l *layout.Layout, f *facts) error {
 	if !f.hasManagement {
 		return errors.New("only the management API shows the sharding plugin's policy and bindings; give --management")
 	}
+	if len(f.strangers) > 0 {
+		return fmt.Errorf("%q take a share of the exchange's messages, and would get copies of all; unbind them first", f.strangers)
+	}
+	p.Grants = append(p.Grants, Grant{"sidecar", allRights, "^(" + routing.PluginPrefix + ")?" + regexp.QuoteMeta(l.Name) + "( - .+)?$"})
 	p.Made, p.Removed = append(p.Made, finalInlet(l)), append(p.Removed, plugins...)
 	p.Meaning = append(p.Meaning, rebindingMeaning)
 	if cmp.Or(l.ExchangeType, modulusHash) == modulusHash {

@@ -88,7 +88,7 @@ func unsharded(l *layout.Layout) (routing.Generation, error) {
 	case l.Generation.Backend.Borrowed():
 		return l.Generation, nil
 	case len(plugins) == 0:
-	case len(plugins) < len(l.Inlets):
+	case len(plugins) < len(l.Inlets), l.Swap != nil:
 		return g, errors.New("the queue is halfway out of the sharding plugin; run `shardproxy migrate --finish` first")
 	default:
 		g.Backend, g.Queues = routing.Plugin, plugins

@@ -1,0 +1,120 @@
+package engine
+
+import (
+	"context"
+	"errors"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/queuebackend"
+)
+
+// SwapInlets begins to replace inlets. From then on the pool finishes the swap,
+// whatever becomes of the caller. The queue that takes over must exist.
+func (q *Queue) SwapInlets(ctx context.Context, swap layout.Swap) error {
+	swap.ID = newID()
+	return q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeSwap, Queue: q.name, Generation: q.Layout().Generation.ID, Swap: &swap})
+}
+
+// swapWatch is what one keeper has done and seen of a swap.
+type swapWatch struct {
+	id string
+	// emptyLooks counts the looks in a row that found no message ready.
+	emptyLooks int
+}
+
+// advanceSwap ends a swap when the old inlets have neither messages nor readers,
+// since counts leave out what a reader holds.
+func (k *keeper) advanceSwap(ctx context.Context, q *Queue) error {
+	const looksBeforeSeal = 2
+	v, swap := k.vhost, q.Layout().Swap
+	if swap == nil || v.log.Blocked() {
+		return nil
+	}
+	watch := k.swaps[q.name]
+	if watch == nil || watch.id != swap.ID {
+		if err := v.moveBindings(ctx, swap); err != nil {
+			return err
+		}
+		watch = &swapWatch{id: swap.ID}
+		k.swaps[q.name] = watch
+	}
+	left, err := v.CountInlets(ctx, swap.From)
+	if err != nil {
+		return err
+	}
+	if watch.emptyLooks++; left.Messages > 0 {
+		watch.emptyLooks = 0
+	}
+	record := layout.Record{Queue: q.name, Swap: &layout.Swap{ID: swap.ID}}
+	switch {
+	case left.Messages > 0 && swap.Sealed:
+		record.Type = layout.TypeUnseal
+	case watch.emptyLooks < looksBeforeSeal:
+		return nil
+	case !swap.Sealed:
+		record.Type = layout.TypeSeal
+	case left.Consumers > 0:
+		return nil
+	default:
+		if empty, err := v.proveEmpty(ctx, swap.From); !empty {
+			return err
+		}
+		record.Type = layout.TypeSwapped
+	}
+	return v.log.Append(ctx, record)
+}
+
+// moveBindings binds before it unbinds, so that no message is left without a queue.
+func (v *VHost) moveBindings(ctx context.Context, swap *layout.Swap) error {
+	// A keeper that was paused must not bring back bindings that apps have since removed.
+	if err := v.log.Sync(ctx); err != nil {
+		return err
+	}
+	for _, b := range swap.Bindings {
+		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
+			if err := channel.QueueBind(swap.To, b.Key, b.Exchange, false, b.Arguments.Decoded()); err != nil {
+				return err
+			}
+			return channel.QueueUnbind(b.Queue, b.Key, b.Exchange, b.Arguments.Decoded())
+		})
+		// A binding goes with its exchange.
+		if err != nil && !errors.Is(v.checkExchange(ctx, b.Exchange, &layout.Spec{}), backend.ErrGone) {
+			return err
+		}
+	}
+	return nil
+}
+
+// CountInlets adds up the ready messages and the consumers of the queues that exist.
+func (v *VHost) CountInlets(ctx context.Context, inlets []string) (queuebackend.Count, error) {
+	var sum queuebackend.Count
+	for _, inlet := range inlets {
+		queue, err := v.inspect(ctx, inlet)
+		if err != nil && !errors.Is(err, backend.ErrGone) {
+			return sum, err
+		}
+		sum.Messages, sum.Consumers = sum.Messages+queue.Messages, sum.Consumers+queue.Consumers
+	}
+	return sum, nil
+}
+
+// proveEmpty asks the queues themselves: a quorum queue that has no leader counts as empty.
+func (v *VHost) proveEmpty(ctx context.Context, queues []string) (bool, error) {
+	for _, name := range queues {
+		if _, err := v.inspect(ctx, name); errors.Is(err, backend.ErrGone) {
+			continue
+		}
+		found := false
+		err := v.topology.Do(ctx, func(channel *amqp.Channel) (err error) {
+			_, found, err = channel.Get(name, false)
+			return err
+		})
+		if found || err != nil {
+			return false, err
+		}
+	}
+	return true, nil
+}
