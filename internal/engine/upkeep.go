@@ -220,6 +220,11 @@ func (q *Queue) repair(ctx context.Context) error {
 		return err
 	}
 	l := q.Layout()
+	if g := l.Generation; g.Backend == routing.Classic || g.Backend == routing.Quorum {
+		if err := v.topology.RestoreShards(ctx, g, l.Arguments); err != nil {
+			return err
+		}
+	}
 	if l.Old != nil && !l.Old.Finished() && isRestored(l.Old) {
 		if err := v.declareShards(ctx, &l.Old.Generation, l.Old.Arguments); err != nil {
 			return err

@@ -53,7 +53,7 @@ func newBed(t *testing.T, g routing.Generation, arguments wire.Table) *bed {
 func plainBed(t *testing.T, queueType routing.Backend, prefetch int) *bed {
 	b := emptyBed(t, rig.Shared(t), routing.Generation{Backend: routing.Plain, Shards: 1, Prefetch: prefetch, Queues: []string{"orders"}})
 	b.do(func(channel *amqp.Channel) error {
-		return declareShard(channel, "orders", wire.Table{}.Append("x-queue-type", wire.String(string(queueType))))
+		return declareShard(channel, "orders", wire.Table{}.Append("x-queue-type", wire.String(string(queueType))), false)
 	})
 	return b
 }

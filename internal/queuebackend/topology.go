@@ -143,9 +143,20 @@ func (t *Topology) each(ctx context.Context, n int, step func(channel *amqp.Chan
 // DeclareShards makes each shard's queue and the fanout exchange that feeds it.
 // The arguments are the app's; see ShardArguments. It can be repeated.
 func (t *Topology) DeclareShards(ctx context.Context, g routing.Generation, arguments wire.Table) error {
+	return t.declareShards(ctx, g, arguments, false)
+}
+
+// RestoreShards is DeclareShards for shards that are being published to. An
+// exchange confirms and drops what comes before it is bound, so each first gets
+// an alternate exchange that is bound already.
+func (t *Topology) RestoreShards(ctx context.Context, g routing.Generation, arguments wire.Table) error {
+	return t.declareShards(ctx, g, arguments, true)
+}
+
+func (t *Topology) declareShards(ctx context.Context, g routing.Generation, arguments wire.Table, inUse bool) error {
 	declare := func(omitted string) error {
 		return t.each(ctx, g.Shards, func(channel *amqp.Channel, shard int) error {
-			return declareShard(channel, g.ShardName(shard), shardArguments(arguments, g, shard).Without(omitted))
+			return declareShard(channel, g.ShardName(shard), shardArguments(arguments, g, shard).Without(omitted), inUse)
 		})
 	}
 	err := declare("")
@@ -156,16 +167,26 @@ func (t *Topology) DeclareShards(ctx context.Context, g routing.Generation, argu
 	return err
 }
 
-func declareShard(channel *amqp.Channel, name string, arguments wire.Table) error {
+func declareShard(channel *amqp.Channel, name string, arguments wire.Table, inUse bool) error {
 	if _, err := channel.QueueDeclare(name, true, false, false, false, arguments.Decoded()); err != nil {
 		return err
 	}
+	alternate := name + ".alt"
+	if inUse {
+		if err := declareFeeder(channel, alternate, name, nil); err != nil {
+			return err
+		}
+	}
+	return declareFeeder(channel, name, name, amqp.Table{"alternate-exchange": alternate})
+}
+
+func declareFeeder(channel *amqp.Channel, exchange, queue string, arguments amqp.Table) error {
 	// The exchange goes with its queue. Left behind, it would confirm publishes and drop them.
 	const autoDelete = true
-	if err := channel.ExchangeDeclare(name, amqp.ExchangeFanout, true, autoDelete, false, false, nil); err != nil {
+	if err := channel.ExchangeDeclare(exchange, amqp.ExchangeFanout, true, autoDelete, false, false, arguments); err != nil {
 		return err
 	}
-	return channel.QueueBind(name, "", name, false, nil)
+	return channel.QueueBind(queue, "", exchange, false, nil)
 }
 
 // DeleteExchanges removes the shards' exchanges, so that nothing more arrives.
