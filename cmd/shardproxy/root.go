@@ -48,6 +48,7 @@ a queue that a policy names becomes several shards, in order by key, and all els
 		newRunCommand(sidecar.Run),
 		newDoctorCommand(),
 		newReshardCommand(), newMigrateCommand(), newUnshardCommand(),
+		newDLQCommand(), newOffsetsCommand(),
 		newRouteCommand(),
 		newStatusCommand(),
 		newVersionCommand(),

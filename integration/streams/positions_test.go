@@ -1,0 +1,121 @@
+package streams_test
+
+import (
+	"os"
+	"reflect"
+	"slices"
+	"testing"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/status"
+)
+
+func TestTheNextHolderGetsTheOneUnackedMessage(t *testing.T) {
+	t.Parallel()
+	for _, killed := range []bool{false, true} {
+		t.Run(map[bool]string{false: "hand-over", true: "SIGKILL"}[killed], func(t *testing.T) {
+			t.Parallel()
+			o := newOrders(t, "shards: 1")
+			o.publish(100)
+			first := consume(t, o.app, "orders", 100, nil)
+			for range 100 {
+				if d := first.next(); number(d) != 40 {
+					rig.Check(t, "ack", d.Ack(false))
+				}
+			}
+			o.awaitStatus("the acks", func(q status.Queue) bool { return q.Settled == 99 })
+			other := o.anotherSidecar("backend: stream, shards: 1")
+			if killed {
+				o.sidecar.Kill()
+			} else {
+				rig.Check(t, "close", o.app.Close())
+				o.sidecar.Stop(t)
+			}
+			o.app = other.Dial(t)
+			o.publish(1)
+			var again []int
+			next := o.consume(nil)
+			for d := next.take(1)[0]; number(d) != 100; d = next.take(1)[0] {
+				if again = append(again, number(d)); !d.Redelivered {
+					t.Errorf("%d came again with no flag", number(d))
+				}
+			}
+			if !slices.Contains(again, 40) || !killed && len(again) > 1 {
+				t.Errorf("these came again: %v", again)
+			}
+		})
+	}
+}
+
+func TestATrickleOfAcksIsSaved(t *testing.T) {
+	notShort(t)
+	t.Parallel()
+	// Acks come faster than saves, so a timer that they reset would never fire.
+	acks, pause, mayRepeat := 40, 100*time.Millisecond, 20
+	if os.Getenv("TEST_LONG") != "" {
+		acks, pause, mayRepeat = 60, time.Second, 2
+	}
+	o := newOrders(t, "shards: 1")
+	o.publish(100)
+	c := o.consume(nil)
+	for range acks {
+		time.Sleep(pause)
+		c.take(1)
+	}
+	o.sidecar.Restart(t)
+	o.app = o.sidecar.Dial(t)
+	if resumed := number(o.consume(nil).next()); resumed > acks || resumed < acks-mayRepeat {
+		t.Errorf("after %d acks it resumed at %d", acks, resumed)
+	}
+}
+
+func TestSettingsReachTheBroker(t *testing.T) {
+	t.Parallel()
+	for settings, want := range map[string]map[string]any{
+		"": {"x-max-age": "604800s", "x-queue-leader-locator": "balanced"},
+		"max_age: PT10M30S, max_bytes: 20gb, segment_bytes: 64mb, leader_locator: client-local, filter_bytes: 32, replicas: 1": {
+			"x-max-age": "630s", "x-max-length-bytes": 20e9, "x-stream-max-segment-size-bytes": 64e6,
+			"x-queue-leader-locator": "client-local", "x-stream-filter-size-bytes": 32.0, "x-initial-cluster-size": 1.0,
+		},
+	} {
+		o := newOrders(t, "shards: 2, "+settings)
+		partition, err := o.vhost.Management.GetQueue(o.vhost.Name, o.sidecar.Shards(t, "orders")[1].Name)
+		rig.Check(t, "look at a partition", err)
+		if want["x-queue-type"] = "stream"; !reflect.DeepEqual(partition.Arguments, want) {
+			t.Errorf("with %q a partition has %v", settings, partition.Arguments)
+		}
+	}
+}
+
+func TestRetentionIsAnnouncedAndThenCounted(t *testing.T) {
+	notShort(t)
+	t.Parallel()
+	o := newOrders(t, "shards: 1, max_age: 1s, segment_bytes: 50kb")
+	o.publish(1)
+	c := o.consume(nil)
+	c.expect(0, 1)
+	o.publish(1)
+	rig.Check(t, "close", o.app.Close())
+	// A sidecar looks a second after it starts, and then twice a minute.
+	o.sidecar.Stop(t)
+	o.sidecar.Restart(t)
+	rig.Eventually(t, "the warning", func() bool {
+		return slices.ContainsFunc(o.sidecar.Status(t).Problems, func(p status.PoolProblem) bool { return p.Code == "retention-near" })
+	})
+	if lag := o.lags("show")[""]; lag == 0 {
+		t.Error("the warning came after the message had gone")
+	}
+
+	o.app = o.sidecar.Dial(t)
+	rig.Eventually(t, "retention removes the first segment", func() bool {
+		o.publish(3, func(_ int, p *amqp.Publishing) { p.Body = make([]byte, 60_000) })
+		probe := o.consume(from("first"))
+		defer probe.close()
+		return number(probe.next()) > 1
+	})
+	o.consume(nil).next()
+	o.awaitStatus("the count", func(q status.Queue) bool { return q.Overtaken > 0 })
+}
