@@ -119,3 +119,23 @@ func TestRetentionIsAnnouncedAndThenCounted(t *testing.T) {
 	o.consume(nil).next()
 	o.awaitStatus("the count", func(q status.Queue) bool { return q.Overtaken > 0 })
 }
+
+func TestAPurgeDoesNotOutliveItsPartition(t *testing.T) {
+	notShort(t)
+	t.Parallel()
+	o := newOrders(t, "shards: 1")
+	c := o.consume(nil)
+	o.publish(50)
+	c.expect(0, 50)
+	_, err := c.channel.QueuePurge("orders", false)
+	rig.Check(t, "purge", err)
+
+	partition := o.sidecar.Shards(t, "orders")[0].Name
+	rig.Check(t, "delete", rig.Done(o.vhost.Management.DeleteQueue(o.vhost.Name, partition)))
+	rig.Eventually(t, "the partition is back", func() bool {
+		_, err := o.vhost.Management.GetQueue(o.vhost.Name, partition)
+		return err == nil
+	})
+	o.publish(60)
+	c.expect(50, 110)
+}

@@ -16,6 +16,9 @@ type Delivery struct {
 	wire.Message
 	// ID grows with each delivery of one Reader: a delivery tag or an offset.
 	ID uint64
+	// Written is when a stream stored the message, in the broker's Unix
+	// milliseconds. Offsets alone repeat when a partition is made again.
+	Written int64
 	// Redelivered is unset only when no app can have seen the message.
 	Redelivered bool
 	// Undecodable says why a stream record is no message. Body is then the record.

@@ -192,11 +192,10 @@ func (s *sink) receive(messages []consumerpool.Message) {
 	if r.hotKeys == nil && r.forwarder == nil {
 		r.hotKeys = hotkeys.New()
 	}
-	firstKept := f.firstKept(l.Purge, s.shard)
 	for i := range messages {
 		m := &messages[i]
 		f.next[s.shard] = m.ID + 1
-		if m.ID < firstKept {
+		if f.wasPurged(l.Purge, s.shard, m) {
 			s.reader.Ack([]uint64{m.ID})
 			f.account.Add(-m.Weight)
 			continue

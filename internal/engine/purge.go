@@ -35,7 +35,7 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 	record := &layout.Purge{Through: map[string]uint64{}, Offsets: map[string][]uint64{}}
 	for _, g := range stores(l) {
 		if isStreamed(l, g) {
-			record.Offsets[g.ID], err = q.skipToEnd(ctx, l, g)
+			err = q.skipToEnd(ctx, l, g, record)
 		} else if _, err = q.vhost.topology.Purge(ctx, g.ShardNames()); errors.Is(err, backend.ErrGone) && g.Backend == routing.Plain {
 			err = nil
 		}
@@ -87,36 +87,39 @@ func (q *Queue) purgeForwarder(ctx context.Context, purge *layout.Purge) {
 func (r *reading) discardAll(purge *layout.Purge) int {
 	return r.group.Discard(func(m *consumerpool.Message) bool {
 		f := feedOf(m.Shard())
-		return !f.streamed || m.ID < f.firstKept(purge, m.Shard().Index)
+		return !f.streamed || f.wasPurged(purge, m.Shard().Index, m)
 	})
 }
 
 func readerName(member, group string) string { return member + "/" + group }
 
-// skipToEnd moves every group past a stream's messages, and returns its ends.
-func (q *Queue) skipToEnd(ctx context.Context, l *layout.Layout, g *routing.Generation) ([]uint64, error) {
+// skipToEnd moves every group past a stream's messages, and records its ends.
+func (q *Queue) skipToEnd(ctx context.Context, l *layout.Layout, g *routing.Generation, purge *layout.Purge) error {
 	group := q.defaultGroup().name
 	notes := controllog.Notes{Log: q.vhost.log, Generation: g.ID}
 	for _, group := range slices.AppendSeq([]string{group}, maps.Keys(l.Groups)) {
 		if err := q.vhost.streams.Seek(ctx, *g, Position(l, g, group), routing.Start{Kind: routing.StartNext}, notes); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	backlogs, err := q.poll(ctx, l, g, group, everyShard(g))
 	ends := make([]uint64, len(backlogs))
 	for shard, b := range backlogs {
 		ends[shard] = b.position.End
+		purge.Written = max(purge.Written, b.position.LastTime.UnixMilli())
 	}
-	return ends, err
+	purge.Offsets[g.ID] = ends
+	return err
 }
 
-// firstKept is the lowest id that the last purge left on a shard. A reader that
+// wasPurged reports whether the last purge removed a stream's message. A reader that
 // was live during the purge has not seen the saved position move.
-func (f *feed) firstKept(purge *layout.Purge, shard int) uint64 {
-	if purge == nil || f.reading.spec.private || shard >= len(purge.Offsets[f.generation.ID]) {
-		return 0
+func (f *feed) wasPurged(purge *layout.Purge, shard int, m *consumerpool.Message) bool {
+	if purge == nil || f.reading.spec.private || m.Written > purge.Written {
+		return false
 	}
-	return purge.Offsets[f.generation.ID][shard]
+	ends := purge.Offsets[f.generation.ID]
+	return shard < len(ends) && m.ID < ends[shard]
 }
 
 func (q *Queue) discardPurged(purge *layout.Purge) {
@@ -127,7 +130,7 @@ func (q *Queue) discardPurged(purge *layout.Purge) {
 		through := purge.Through[readerName(q.vhost.engine.member, r.spec.name)]
 		r.group.Discard(func(m *consumerpool.Message) bool {
 			if f := feedOf(m.Shard()); f.streamed {
-				return m.ID < f.firstKept(purge, m.Shard().Index)
+				return f.wasPurged(purge, m.Shard().Index, m)
 			}
 			// One that has been delivered may have been in an app's hands at the time.
 			return r.forwarder == nil && m.Sequence() <= through && m.Failures == 0

@@ -76,6 +76,9 @@ type Purge struct {
 	Through map[string]uint64 `json:"through,omitempty"`
 	// Offsets is, for each stream generation, each partition's first survivor.
 	Offsets map[string][]uint64 `json:"offsets,omitempty"`
+	// Written is when the newest purged stream message was stored, in the broker's
+	// Unix milliseconds. A partition that is made again starts its offsets over.
+	Written int64 `json:"written,omitempty"`
 }
 
 // Failure counts the failed deliveries of the message with this fingerprint.

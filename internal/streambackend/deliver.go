@@ -59,6 +59,7 @@ func (r *reader) nextChunk() bool {
 		if r.chunk, ok = r.feed.take(); !ok {
 			return false
 		}
+		r.ledger.enterChunk(r.chunk.Written.UnixMilli())
 		if gap := (span{r.ledger.next, r.chunk.First}); gap.to > gap.from && gap.to-gap.from >= r.gap.to-r.gap.from {
 			r.gap = gap
 		}
@@ -84,7 +85,7 @@ func (r *reader) nextRecord() int {
 		r.ledger.pass(offset + 1)
 		return len(record)
 	}
-	d := backend.Delivery{ID: offset, Redelivered: offset < r.inherited}
+	d := backend.Delivery{ID: offset, Written: r.chunk.Written.UnixMilli(), Redelivered: offset < r.inherited}
 	if err == nil {
 		d.Message, err = r.decoder.Decode(record)
 	}

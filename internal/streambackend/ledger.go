@@ -24,11 +24,21 @@ type ledger struct {
 	ackedEnd uint64
 	// ahead is what earlier readers acked beyond next, in order.
 	ahead []span
+	// newest is when the latest chunk that they or this reader met was written.
+	newest int64
 }
 
 type entry struct {
 	offset  uint64
 	settled bool
+}
+
+// enterChunk forgets the earlier readers' acks at a chunk that they cannot have
+// met. Any that are left then belong to a partition that was deleted.
+func (l *ledger) enterChunk(written int64) {
+	if written > l.newest {
+		l.newest, l.ahead = written, nil
+	}
 }
 
 // ackedBefore reports whether an earlier reader acked the offset, which is not
@@ -99,11 +109,19 @@ func (l *ledger) beyondGap() []span {
 	return spans
 }
 
-// encodeAcked writes a version, the position, and for each span its distance
-// from the one before and its length.
-func encodeAcked(position uint64, spans []span) []byte {
-	note := binary.AppendUvarint([]byte{ackedNoteVersion}, position)
-	for _, s := range spans {
+// ackedNote is what a reader leaves of its ledger to the next.
+type ackedNote struct {
+	newest   int64
+	position uint64
+	spans    []span
+}
+
+// encode writes a version, the time, the position, and for each span its
+// distance from the one before and its length.
+func (n ackedNote) encode() []byte {
+	position := n.position
+	note := binary.AppendUvarint(binary.AppendUvarint([]byte{ackedNoteVersion}, uint64(n.newest)), position)
+	for _, s := range n.spans {
 		note = binary.AppendUvarint(binary.AppendUvarint(note, s.from-position), s.to-s.from)
 		position = s.to
 	}
@@ -112,24 +130,29 @@ func encodeAcked(position uint64, spans []span) []byte {
 
 var errAckedNote = errors.New("the note of acked messages is malformed or from a newer version")
 
-func decodeAcked(note []byte) (position uint64, spans []span, err error) {
+func decodeAcked(note []byte) (ackedNote, error) {
 	if len(note) == 0 || note[0] != ackedNoteVersion {
-		return 0, nil, errAckedNote
+		return ackedNote{}, errAckedNote
+	}
+	newest, size := binary.Uvarint(note[1:])
+	if size <= 0 {
+		return ackedNote{}, errAckedNote
 	}
 	var bounds []uint64
-	for at, rest := uint64(0), note[1:]; len(rest) > 0; {
+	for at, rest := uint64(0), note[1+size:]; len(rest) > 0; {
 		step, size := binary.Uvarint(rest)
 		if size <= 0 || at+step < at {
-			return 0, nil, errAckedNote
+			return ackedNote{}, errAckedNote
 		}
 		at, rest = at+step, rest[size:]
 		bounds = append(bounds, at)
 	}
 	if len(bounds)%2 == 0 {
-		return 0, nil, errAckedNote
+		return ackedNote{}, errAckedNote
 	}
+	n := ackedNote{newest: int64(newest), position: bounds[0]}
 	for pair := range slices.Chunk(bounds[1:], 2) {
-		spans = append(spans, span{pair[0], pair[1]})
+		n.spans = append(n.spans, span{pair[0], pair[1]})
 	}
-	return bounds[0], spans, nil
+	return n, nil
 }

@@ -2,29 +2,31 @@ package streambackend
 
 import (
 	"bytes"
+	"reflect"
 	"slices"
 	"testing"
 )
 
 func TestAckedNoteFormat(t *testing.T) {
-	spans, golden := []span{{301, 310}, {312, 500}}, []byte{1, 0xac, 2, 1, 9, 2, 0xbc, 1}
-	if note := encodeAcked(300, spans); !bytes.Equal(note, golden) {
+	want, golden := ackedNote{1000, 300, []span{{301, 310}, {312, 500}}}, []byte{1, 0xe8, 7, 0xac, 2, 1, 9, 2, 0xbc, 1}
+	if note := want.encode(); !bytes.Equal(note, golden) {
 		t.Fatalf("encoded % x", note)
 	}
-	if position, got, err := decodeAcked(golden); position != 300 || !slices.Equal(got, spans) {
-		t.Fatalf("decoded %d, %v, %v", position, got, err)
+	if got, err := decodeAcked(golden); !reflect.DeepEqual(got, want) {
+		t.Fatalf("decoded %v, %v", got, err)
 	}
-	for _, bad := range [][]byte{nil, {2, 0}, {1}, golden[:7], golden[:6]} {
-		if _, _, err := decodeAcked(bad); err == nil {
+	for _, bad := range [][]byte{nil, {2, 0}, {1}, golden[:9], golden[:8], golden[:3]} {
+		if _, err := decodeAcked(bad); err == nil {
 			t.Errorf("% x was accepted", bad)
 		}
 	}
 }
 
 func FuzzAckedNote(f *testing.F) {
-	f.Add(encodeAcked(3, []span{{5, 9}, {1 << 40, 1 << 63}}))
+	f.Add(ackedNote{1000, 3, []span{{5, 9}, {1 << 40, 1 << 63}}}.encode())
 	f.Fuzz(func(t *testing.T, note []byte) {
-		at, spans, _ := decodeAcked(note)
+		n, _ := decodeAcked(note)
+		at, spans := n.position, n.spans
 		for _, s := range spans {
 			if s.from < at || s.to < s.from {
 				t.Fatalf("out of order: %v", spans)

@@ -35,6 +35,8 @@ type Position struct {
 	// FirstTime and NextTime say when the oldest message and the one at Next
 	// were written. They are zero when there is no backlog.
 	FirstTime, NextTime time.Time
+	// LastTime says when the newest message was written.
+	LastTime time.Time
 }
 
 // Positions describes each partition, and writes nothing.
@@ -158,7 +160,7 @@ func (b *bookmark) position(ctx context.Context) (Position, error) {
 	if !found {
 		return p, err
 	}
-	if p.End = last.End(); p.Next >= p.End {
+	if p.End, p.LastTime = last.End(), last.Written; p.Next >= p.End {
 		return p, nil
 	}
 	oldest, _, err := b.link.peek(ctx, b.stream, streamwire.First)

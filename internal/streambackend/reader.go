@@ -146,13 +146,12 @@ func (r *reader) loadNote(ctx context.Context) {
 	defer cancel()
 	note, err := r.source.Notes.Load(ctx, r.bookmark.note)
 	if err == nil && len(note) > 0 {
-		var position uint64
-		var spans []span
-		position, spans, err = decodeAcked(note)
+		var acked ackedNote
+		acked, err = decodeAcked(note)
 		r.noteEnd = 1
 		// It does not count when somebody has moved the position back since.
-		if len(spans) > 0 && position <= r.ledger.next && spans[len(spans)-1].to <= r.inherited {
-			r.ledger.ahead, r.noteEnd = spans, spans[len(spans)-1].to
+		if spans := acked.spans; len(spans) > 0 && acked.position <= r.ledger.next && spans[len(spans)-1].to <= r.inherited {
+			r.ledger.ahead, r.ledger.newest, r.noteEnd = spans, acked.newest, spans[len(spans)-1].to
 		}
 	}
 	if err != nil {
@@ -229,7 +228,7 @@ func (r *reader) handOver(ctx context.Context, firstUnseen uint64) error {
 	if len(spans) > 0 {
 		last := &spans[len(spans)-1]
 		last.to = min(last.to, seen)
-		if err := r.saveNote(ctx, encodeAcked(position, spans)); err != nil {
+		if err := r.saveNote(ctx, ackedNote{r.ledger.newest, position, spans}.encode()); err != nil {
 			noteErr = fmt.Errorf("acks beyond a gap were not saved, so those messages will come again: %w", err)
 		}
 	} else if r.noteEnd > 0 {

@@ -47,6 +47,24 @@ func TestHandOverRepeatsNothingThatWasAcked(t *testing.T) {
 	expect(t, "at last", f.holder(SourceOptions{}).toEnd())
 }
 
+func TestANoteDoesNotOutliveItsPartition(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, 1)
+	f.publisher().numbered(0, 50, 10).confirm()
+	first := f.holder(SourceOptions{})
+	first.Ack(ids(first.got(50)[1:20]))
+	first.release(allSeen)
+	rig.Check(t, "delete", f.client.Delete(t.Context(), f.g))
+	rig.Check(t, "declare again", f.client.Declare(t.Context(), f.g))
+
+	f.publisher().numbered(0, 50, 10).confirm()
+	for range 2 {
+		c := f.holder(SourceOptions{})
+		expect(t, "the new partition", c.toEnd(), run(0, 50))
+		c.release(allSeen)
+	}
+}
+
 func TestLostNotesOnlyMeanFlaggedRepeats(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, 1)
