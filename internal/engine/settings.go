@@ -160,7 +160,7 @@ func (v *VHost) checkExchange(ctx context.Context, name string, spec *layout.Spe
 	return err
 }
 
-var currentType = regexp.MustCompile(`inequivalent arg 'type' .* but current is '?([^' ]+)'?$`)
+var currentType = regexp.MustCompile(`inequivalent arg 'type' .* but current is '*([^' ]+)'*$`)
 
 // exchangeType reads an exchange's type from the refusal of a declare that can
 // create nothing. Topic permissions hold only where the type is known.
