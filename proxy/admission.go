@@ -57,7 +57,7 @@ func (c *connection) mayUse(route *engine.Route) bool {
 	err := c.checkWrite(route.Exchange(0))
 	if wire.HasCode(err, wire.AccessRefused) {
 		remember(&c.rights.slowPath, route.Queue, true)
-		route.Queue.NoGrant()
+		route.Queue.NoGrant(c.ctx)
 		return false
 	}
 	// A shard that is missing closes the channel, rather than have the inlet take

@@ -21,12 +21,29 @@ func (q *Queue) checkExclusive(ctx context.Context, exclusive bool) error {
 			return layout.ErrLocked
 		}
 	}
-	if !exclusive {
-		return nil
-	}
-	if q.Consumers() > 0 {
+	if exclusive && q.Consumers() > 0 {
 		return layout.ErrLocked
 	}
+	return nil
+}
+
+// admitExclusive takes the lock, and gives it back unless a consumer then holds
+// it: even an append that failed may take effect.
+func (q *Queue) admitExclusive(ctx context.Context, s *Subscriber, spec groupSpec) error {
+	q.change(func() { q.locking++ })
+	defer q.change(func() {
+		q.locking--
+		q.unlock()
+	})
+	err := q.lock(ctx)
+	if err == nil {
+		q.change(func() { err = q.admit(s, spec) })
+	}
+	return err
+}
+
+func (q *Queue) lock(ctx context.Context) error {
+	v := q.vhost
 	// An unlock that is still on its way would undo the new lock.
 	for v.hasUnsent() && sleep(ctx, tickInterval/10) {
 	}
@@ -37,7 +54,7 @@ func (q *Queue) checkExclusive(ctx context.Context, exclusive bool) error {
 }
 
 func (q *Queue) unlock() {
-	if q.exclusive == nil {
-		q.vhost.tell(layout.Record{Type: layout.TypeUnlock, Queue: q.name, Writer: q.vhost.log.Writer()})
+	if writer := q.vhost.log.Writer(); writer != "" && q.exclusive == nil && q.locking == 0 {
+		q.vhost.tell(layout.Record{Type: layout.TypeUnlock, Queue: q.name, Writer: writer})
 	}
 }

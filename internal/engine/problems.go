@@ -10,7 +10,8 @@ import (
 	"github.com/shardproxy/shardproxy/internal/status"
 )
 
-const maxProblems = 256
+// maxProblemsPerCode keeps a problem that many queues have from hiding the others.
+const maxProblemsPerCode = 256
 
 // The codes of problems, which scripts may rely on.
 const (
@@ -26,49 +27,62 @@ const (
 	problemNoGrant         = "slow-path"
 )
 
-type problemKey struct{ code, vhost, queue string }
-
 // problems keeps what an operator should know, and logs each thing once.
 type problems struct {
 	logger *slog.Logger
 
-	mu      sync.Mutex
-	current map[problemKey]status.Problem
+	mu sync.Mutex
+	// byCode holds the oldest first, which makes way when there are too many.
+	byCode map[string][]status.Problem
+}
+
+func about(vhost, queue string) func(status.Problem) bool {
+	return func(problem status.Problem) bool { return problem.VHost == vhost && problem.Queue == queue }
 }
 
 func (p *problems) raise(problem status.Problem) {
-	key := problemKey{problem.Code, problem.VHost, problem.Queue}
-	p.mu.Lock()
-	_, known := p.current[key]
-	if p.current == nil {
-		p.current = map[problemKey]status.Problem{}
-	}
-	if known || len(p.current) < maxProblems {
-		p.current[key] = problem
-	}
-	p.mu.Unlock()
-	if !known {
+	if p.keep(problem) {
 		p.logger.Warn(problem.Code, "vhost", problem.VHost, "queue", problem.Queue, "cause", problem.Cause, "remedy", problem.Remedy)
 	}
+}
+
+func (p *problems) keep(problem status.Problem) (isNew bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	alike := p.byCode[problem.Code]
+	if at := slices.IndexFunc(alike, about(problem.VHost, problem.Queue)); at >= 0 {
+		alike[at] = problem
+		return false
+	}
+	if len(alike) == maxProblemsPerCode {
+		alike = slices.Delete(alike, 0, 1)
+	}
+	if p.byCode == nil {
+		p.byCode = map[string][]status.Problem{}
+	}
+	p.byCode[problem.Code] = append(alike, problem)
+	return true
 }
 
 // clear drops a queue's problem of one code, or with "" all of them.
 func (p *problems) clear(code, vhost, queue string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if code != "" {
-		delete(p.current, problemKey{code, vhost, queue})
-		return
+	for kept, alike := range p.byCode {
+		if code == "" || code == kept {
+			p.byCode[kept] = slices.DeleteFunc(alike, about(vhost, queue))
+		}
 	}
-	maps.DeleteFunc(p.current, func(key problemKey, _ status.Problem) bool { return key.vhost == vhost && key.queue == queue })
 }
 
 func (p *problems) list() []status.Problem {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return slices.SortedFunc(maps.Values(p.current), func(a, b status.Problem) int {
+	all := slices.Concat(slices.Collect(maps.Values(p.byCode))...)
+	slices.SortFunc(all, func(a, b status.Problem) int {
 		return cmp.Or(cmp.Compare(a.VHost, b.VHost), cmp.Compare(a.Queue, b.Queue), cmp.Compare(a.Code, b.Code))
 	})
+	return all
 }
 
 func (v *VHost) raise(code, queue, cause, remedy string) {

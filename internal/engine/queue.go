@@ -2,7 +2,6 @@ package engine
 
 import (
 	"context"
-	"fmt"
 	"reflect"
 	"slices"
 	"sync"
@@ -11,7 +10,6 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/origin"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
 // Queue is one sharded queue as this sidecar works on it.
@@ -37,6 +35,9 @@ type Queue struct {
 	subscribers map[*Subscriber]struct{}
 	exclusive   *Subscriber
 	oldRoute    *Route
+	// locking counts the exclusive consumers that wait for the lock.
+	locking  int
+	slowPath slowPath
 	// backlogs is the last poll, which was of all shards or of this member's.
 	backlogs  map[backlogKey]backlog
 	polledAt  time.Time
@@ -79,12 +80,6 @@ func (q *Queue) Repair() {
 
 // Bypassed counts a publish that was left to the inlet.
 func (q *Queue) Bypassed() { q.counters.bypassed.Add(1) }
-
-// NoGrant reports a user whose publishes must all take the inlet.
-func (q *Queue) NoGrant() {
-	q.vhost.raise(problemNoGrant, q.name, "an app's user may not write to the shards' exchanges, so its publishes take the slower way through the inlet",
-		fmt.Sprintf("add %s to that user's write permission", routing.GrantPattern(q.name)))
-}
 
 func (q *Queue) carrier() origin.Carrier {
 	return origin.Carrier{Secret: q.vhost.log.State().Secret, Queue: q.name, Exchange: q.Layout().Exchange()}

@@ -55,10 +55,10 @@ func (q *Queue) Subscribe(ctx context.Context, subscription Subscription) (*Subs
 		return nil, err
 	}
 	s := &Subscriber{queue: q, subscription: subscription}
-	q.change(func() { err = q.admit(s, spec) })
-	if err != nil && subscription.Exclusive {
-		q.change(q.unlock)
+	if subscription.Exclusive {
+		return s, q.admitExclusive(ctx, s, spec)
 	}
+	q.change(func() { err = q.admit(s, spec) })
 	return s, err
 }
 
