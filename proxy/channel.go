@@ -170,7 +170,7 @@ func (ch *channel) asReason(err error) *wire.Error {
 	case errors.As(err, &reason):
 		ch.conn.restoreNames(reason)
 		return reason
-	case errors.Is(err, layout.ErrLimit), errors.Is(err, engine.ErrNoGroups):
+	case errors.Is(err, layout.ErrLimit), errors.Is(err, engine.ErrNoGroups), errors.Is(err, engine.ErrSingleActive):
 		return wire.Errorf(wire.PreconditionFailed, "shardproxy: %v", err)
 	}
 	// Apps recover from the loss of a connection, and this may pass.

@@ -54,6 +54,11 @@ func (ch *channel) forward(p *publishing) {
 		if route != nil && route.Generation != nil {
 			route.Queue.Bypassed()
 		}
+		if route != nil && readable {
+			if key := route.InletKey(p.Exchange); key != "" {
+				addBlindCopy(p, properties, key)
+			}
+		}
 		ch.relayPublish(p.Exchange, p, claim{route: route})
 	case route.Generation.Backend == routing.Stream:
 		ch.writeToStream(route, p)
@@ -65,16 +70,18 @@ func (ch *channel) forward(p *publishing) {
 }
 
 // takeRoute holds the publish's route, if it has one. Unless direct is set, the
-// publish goes to the broker as it is, which then takes it into the inlet or
-// refuses it in its own words.
+// publish goes to the exchange that the app named, and the broker takes it into
+// the inlet or refuses it in its own words.
 func (ch *channel) takeRoute(p *publishing, readable bool) (route *engine.Route, direct bool) {
 	c := ch.conn
 	for !ch.stopped {
 		if route = c.route(bytesOf(p.Exchange), bytesOf(p.RoutingKey)); route == nil {
 			return nil, false
 		}
-		direct = readable && route.Generation != nil && ch.mayGoDirect(route, p)
-		if !direct && route.Generation != nil {
+		// A shard keeps no record of the exchange, so only the layout's own leads straight there.
+		straight := route.Generation != nil && p.Exchange == route.Queue.Layout().Exchange()
+		direct = straight && readable && ch.mayGoDirect(route, p)
+		if straight && !direct {
 			ch.keepToInlet(route.Queue)
 		}
 		if route.Hold() {

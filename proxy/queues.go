@@ -130,7 +130,14 @@ func (ch *channel) declareForExchange(m *wire.QueueDeclare, use engine.FirstUse)
 	if q, err := ch.existing(use.Name); q != nil || err != nil || c.vhost.Policy(routing.KindExchange, use.Name) == nil {
 		return q, err
 	}
-	if err := ch.checkDeclare(m, use.Name, true); err != nil {
+	if m.Passive {
+		// It needs no right of its own, so it stands for the consume that may follow.
+		if err := c.checkRead(use.Name); wire.HasCode(err, wire.AccessRefused) {
+			return nil, nil
+		} else if err != nil {
+			return nil, err
+		}
+	} else if err := ch.checkDeclare(m, use.Name, true); err != nil {
 		return nil, err
 	}
 	return c.firstUse(use, routing.KindExchange)
@@ -270,7 +277,7 @@ func (ch *channel) deleteRealQueue(m *wire.QueueDelete, q *engine.Queue, message
 		refusal = wire.Errorf(wire.PreconditionFailed, "Can't delete sharded queue: %s", l.Name)
 	case l.HasRealQueue():
 		// To the broker, the forwarder is a user of the queue.
-		return ch.call(&wire.QueueDelete{Queue: l.Name, IfUnused: m.IfUnused && l.Unsharded()}, nil)
+		return ch.call(&wire.QueueDelete{Queue: l.Name, IfEmpty: m.IfEmpty, IfUnused: m.IfUnused && l.Unsharded()}, nil)
 	}
 	if err := c.checkConfigure(l.Name); err != nil {
 		return err

@@ -2,11 +2,13 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/internal/streambackend"
@@ -73,6 +75,19 @@ func (q *Queue) poll(ctx context.Context, l *layout.Layout, g *routing.Generatio
 	return backlogs, nil
 }
 
+// pollRemaining is poll for inlets. One that somebody deleted holds nothing.
+func (q *Queue) pollRemaining(ctx context.Context, inlets *routing.Generation) ([]backlog, error) {
+	backlogs := make([]backlog, inlets.Shards)
+	for shard, name := range inlets.ShardNames() {
+		count, err := q.vhost.CountInlets(ctx, []string{name})
+		if err != nil {
+			return nil, err
+		}
+		backlogs[shard] = backlog{messages: int64(count.Messages), readers: count.Consumers}
+	}
+	return backlogs, nil
+}
+
 // unread is the part of a backlog that no reader here has taken. The saved
 // position of a stream is behind a live reader's own.
 func (f *feed) unread(shard int, b backlog) int64 {
@@ -130,9 +145,8 @@ func (q *Queue) MessagesHere(ctx context.Context) (int, error) {
 func (q *Queue) sample(ctx context.Context, l *layout.Layout, group string) (count int, moving bool, err error) {
 	for _, g := range stores(l) {
 		backlogs, err := q.poll(ctx, l, g, group, everyShard(g))
-		if err != nil && g.Backend == routing.Plain && g.ID != l.Generation.ID {
-			// An inlet that somebody deleted holds nothing.
-			continue
+		if errors.Is(err, backend.ErrGone) && g.Backend == routing.Plain && g.ID != l.Generation.ID {
+			backlogs, err = q.pollRemaining(ctx, g)
 		}
 		if err != nil {
 			return 0, false, err

@@ -3,17 +3,56 @@ package engine
 import (
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
 // inletGrace leaves time to whoever deleted the real queue to delete its layout
 // too, or to declare it again with other arguments.
 const inletGrace = 5 * time.Second
+
+// rebindInlets covers an exchange that was deleted and declared again behind the
+// sidecars, which no failure gives away. Unlike a repair, it declares nothing.
+func (v *VHost) rebindInlets(ctx context.Context) error {
+	var failures []error
+	// A layout that is out of date would undo a swap's unbinding.
+	catchUp := sync.OnceValue(func() error { return v.log.Sync(ctx) })
+	for _, q := range v.view.Load().queues {
+		if q.Layout().Kind != routing.KindExchange {
+			continue
+		}
+		if err := catchUp(); err != nil {
+			return err
+		}
+		failures = append(failures, q.rebindInlets(ctx))
+	}
+	return errors.Join(failures...)
+}
+
+func (q *Queue) rebindInlets(ctx context.Context) error {
+	v, l := q.vhost, q.Layout()
+	if l.Swap != nil || l.Generation.Backend.Borrowed() || q.ctx.Err() != nil {
+		return nil
+	}
+	for _, inlet := range l.Inlets {
+		if routing.IsPluginShard(inlet) {
+			continue
+		}
+		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
+			return channel.QueueBind(inlet, catchAll(l.ExchangeType), q.name, false, nil)
+		})
+		if err != nil && !wire.HasCode(err, wire.NotFound) {
+			return err
+		}
+	}
+	return nil
+}
 
 // restoreRealQueue declares the inlet of a queue layout again, as the app did.
 // Without it, the broker confirms and drops what does not pass a sidecar's hash.

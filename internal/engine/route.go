@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
@@ -48,7 +50,7 @@ func newRoute(q *Queue, g *routing.Generation) *Route {
 func (v *VHost) Route(kind routing.Kind, name []byte, hasPolicy func() bool) *Route {
 	current := v.view.Load()
 	if q := current.queues[string(name)]; q != nil {
-		if q.Layout().Kind == kind {
+		if l := q.Layout(); l.Kind == kind || kind == routing.KindQueue && !l.HasRealQueue() {
 			return q.route.Load()
 		}
 		return nil
@@ -57,6 +59,27 @@ func (v *VHost) Route(kind routing.Kind, name []byte, hasPolicy func() bool) *Ro
 		return current.unlaid
 	}
 	return nil
+}
+
+// InletKey returns the routing key that leads from an exchange to the inlet, or
+// "" when a publish gets there by its own key.
+func (r *Route) InletKey(exchange string) string {
+	if r.Queue == nil {
+		return ""
+	}
+	switch l := r.Queue.Layout(); {
+	case exchange != "" && l.ExchangeType == amqp.ExchangeDirect:
+		return catchAll(l.ExchangeType)
+	case exchange != "", l.HasRealQueue():
+		return ""
+	case l.Swap != nil:
+		return l.Swap.To
+	case len(l.Inlets) > 0:
+		return l.Inlets[0]
+	default:
+		// The sharding plugin's queues are the shards.
+		return l.Generation.ShardName(0)
+	}
 }
 
 // Hold claims the route for one publish. After false, call Await and look the

@@ -28,6 +28,14 @@ type FirstUse struct {
 	BrokerMajor int
 }
 
+// ErrSingleActive refuses a declare that shards cannot honour, where an ordinary
+// queue in their place would not be bound to the exchange.
+var ErrSingleActive = errors.New("the queue of a sharded exchange cannot have a single active consumer")
+
+func (use FirstUse) wantsSingleActive() bool {
+	return use.Declared != nil && use.Declared.Arguments.Flag(singleActiveArgument)
+}
+
 // notSharded is a reason to leave a queue as it is.
 type notSharded string
 
@@ -101,6 +109,9 @@ func (v *VHost) firstProposal(ctx context.Context, use FirstUse) (*layout.Propos
 	if err != nil {
 		return nil, err
 	}
+	if inlet != use.Name && use.wantsSingleActive() {
+		return nil, ErrSingleActive
+	}
 	if err := v.ReadSettings(ctx, use, spec); err != nil {
 		return nil, err
 	}
@@ -165,6 +176,9 @@ func (v *VHost) findInlet(ctx context.Context, use FirstUse, spec *layout.Spec) 
 // arguments are new to the layout when something else came first, or when the
 // real queue was deleted and declared again behind our back.
 func (q *Queue) Redeclare(ctx context.Context, use FirstUse) error {
+	if !q.Layout().HasRealQueue() && use.wantsSingleActive() {
+		return ErrSingleActive
+	}
 	q.change(func() {
 		for _, r := range q.readings {
 			for _, f := range r.feeds {

@@ -236,8 +236,9 @@ func (q *Queue) repair(ctx context.Context) error {
 // survey does the chores that nothing waits for.
 func (v *VHost) survey(ctx context.Context) error {
 	current := v.view.Load()
-	var failures []error
+	failures := []error{v.rebindInlets(ctx)}
 	for _, q := range current.queues {
+		q.reviewSlowPath()
 		failures = append(failures, q.addPluginShards(ctx), q.watchRetention(ctx))
 	}
 	if v.log.Blocked() {
