@@ -10,9 +10,6 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// modulusHash is the sharding plugin's type of exchange.
-const modulusHash = "x-modulus-hash"
-
 // declareExchange handles exchange.declare.
 func (ch *channel) declareExchange(frame wire.Frame, m *wire.ExchangeDeclare) error {
 	c, noWait := ch.conn, m.NoWait
@@ -24,12 +21,12 @@ func (ch *channel) declareExchange(frame wire.Frame, m *wire.ExchangeDeclare) er
 		return err
 	}
 	q = c.vhost.Queue(m.Exchange)
-	if m.Type == modulusHash {
+	if m.Type == routing.ModulusHash {
 		// The sidecar does the hashing, so any exchange that reaches the inlet will do.
 		available := q == nil || q.Layout().ExchangeType != amqp.ExchangeFanout
 		err := c.askEngine(func(ctx context.Context) (err error) {
 			if available {
-				available, err = c.vhost.HasExchangeType(ctx, modulusHash)
+				available, err = c.vhost.HasExchangeType(ctx, routing.ModulusHash)
 			}
 			return err
 		})

@@ -178,10 +178,8 @@ func (ch *channel) shardDeclared(m *wire.QueueDeclare, use engine.FirstUse) (*en
 	c := ch.conn
 	switch {
 	case m.Passive || c.vhost.Policy(routing.KindQueue, use.Name) == nil:
-	case m.Exclusive:
-		c.vhost.NotSharded(use.Name, "it is exclusive")
-	case m.AutoDelete:
-		c.vhost.NotSharded(use.Name, "it is auto-delete")
+	case m.Exclusive, m.AutoDelete:
+		c.vhost.NotSharded(use.Name, layout.WhyUnshardable(m.Exclusive, m.AutoDelete, m.Arguments))
 	default:
 		return c.firstUse(use, routing.KindQueue)
 	}

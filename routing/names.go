@@ -12,6 +12,8 @@ const (
 	HeaderPrefix = "x-shardproxy-"
 	// PluginPrefix starts the names of the sharding plugin's queues.
 	PluginPrefix = "sharding: "
+	// ModulusHash is the sharding plugin's type of exchange.
+	ModulusHash = "x-modulus-hash"
 
 	// maxStemName leaves room for the prefix, an id and a suffix in 255 bytes.
 	maxStemName = 180

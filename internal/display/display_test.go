@@ -16,3 +16,16 @@ func TestText(t *testing.T) {
 		}
 	}
 }
+
+func TestShellWord(t *testing.T) {
+	for text, want := range map[string]string{
+		"eu/orders-1": "eu/orders-1",
+		"":            "''",
+		"it's $HOME":  `'it'\''s $HOME'`,
+		"a\n":         `$'\x61\x0a'`,
+	} {
+		if got := ShellWord(text); got != want {
+			t.Errorf("ShellWord(%q) = %s, want %s", text, got, want)
+		}
+	}
+}

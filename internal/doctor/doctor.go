@@ -14,6 +14,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/management"
 )
@@ -159,5 +160,5 @@ func (v *visit) readDefinitions(ctx context.Context) {
 
 // command is a shardproxy command line for one queue of the vhost.
 func (v *visit) command(verb, name string) string {
-	return fmt.Sprintf("shardproxy %s %s (with a broker URL for vhost %s)", verb, word(name), word(v.vhost))
+	return fmt.Sprintf("shardproxy %s %s (with a broker URL for vhost %s)", verb, display.ShellWord(name), display.ShellWord(v.vhost))
 }

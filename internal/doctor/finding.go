@@ -1,10 +1,6 @@
 package doctor
 
-import (
-	"regexp"
-	"slices"
-	"strings"
-)
+import "slices"
 
 // Severity says how much a finding matters.
 type Severity string
@@ -50,14 +46,4 @@ func (r *Report) add(finding Finding) {
 	if !slices.Contains(r.Findings, finding) {
 		r.Findings = append(r.Findings, finding)
 	}
-}
-
-var plainWord = regexp.MustCompile(`^[\w./@:][\w./@:-]*$`)
-
-// word quotes a user's text for the shell, since fixes are made to be pasted.
-func word(text string) string {
-	if plainWord.MatchString(text) {
-		return text
-	}
-	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
 }

@@ -12,6 +12,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/management"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -137,7 +138,8 @@ func widen(grant management.Grant, added map[permission][]string) management.Gra
 }
 
 func (v *visit) setPermissions(g management.Grant) string {
-	return fmt.Sprintf("rabbitmqctl set_permissions -p %s %s %s %s %s", word(v.vhost), word(g.User), word(g.Configure), word(g.Write), word(g.Read))
+	return fmt.Sprintf("rabbitmqctl set_permissions -p %s %s %s %s %s", display.ShellWord(v.vhost), display.ShellWord(g.User),
+		display.ShellWord(g.Configure), display.ShellWord(g.Write), display.ShellWord(g.Read))
 }
 
 func (v *visit) grants(ctx context.Context) ([]management.Grant, error) {

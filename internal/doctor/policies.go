@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/management"
 	"github.com/shardproxy/shardproxy/internal/wire"
@@ -101,7 +102,7 @@ func (v *visit) checkPart(p part, policy management.Policy) {
 	if policy.Operator {
 		title = fmt.Sprintf("operator policy %q", policy.Name)
 	}
-	fix := fmt.Sprintf("change the pattern of %s to %s", title, word(sparing(policy.Pattern, p.name)))
+	fix := fmt.Sprintf("change the pattern of %s to %s", title, display.ShellWord(sparing(policy.Pattern, p.name)))
 	if p.kind == exchangeKind && policy.ShardsPerNode() > 0 {
 		v.find(Fault, "plugin-matches-ours", p.owner, fmt.Sprintf("%s makes the sharding plugin shard %s, which copies the traffic to queues that nobody reads", title, p.what), fix)
 	}

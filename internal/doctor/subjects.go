@@ -48,7 +48,7 @@ func (v *visit) findSubjects(ctx context.Context) error {
 		if reason, err := v.readArguments(ctx, s); err != nil {
 			return err
 		} else if reason != "" && !s.logged {
-			v.find(Warning, "not-sharded", name, "it matches a policy but is not sharded, because "+reason, "declare it differently, or narrow the policy's pattern")
+			v.find(Warning, "not-sharded", name, reason.Error(), reason.Remedy())
 			continue
 		}
 		v.subjects = append(v.subjects, s)
@@ -76,7 +76,7 @@ func forecast(name string, policy *routing.Policy) *layout.Layout {
 }
 
 // readArguments also says why the queue must stay whole, if it must.
-func (v *visit) readArguments(ctx context.Context, s *subject) (unshardable string, err error) {
+func (v *visit) readArguments(ctx context.Context, s *subject) (unshardable layout.Unshardable, err error) {
 	if s.layout.Declared != nil {
 		s.arguments = s.layout.Declared.Arguments
 	}
@@ -91,13 +91,7 @@ func (v *visit) readArguments(ctx context.Context, s *subject) (unshardable stri
 	if !s.logged && s.policy.Backend == "" && queue.Exists {
 		s.layout.Generation.Backend = routing.Backend(queue.Type)
 	}
-	switch {
-	case queue.Exclusive:
-		return "it is exclusive", err
-	case queue.AutoDelete:
-		return "it is auto-delete", err
-	}
-	return layout.Unshardable(s.arguments), err
+	return layout.WhyUnshardable(queue.Exclusive, queue.AutoDelete, s.arguments), err
 }
 
 func (v *visit) checkLayouts(context.Context) error {

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/status"
 )
 
@@ -23,7 +24,7 @@ func TestCommonProblemHidesNoOther(t *testing.T) {
 	v := troubledVHost()
 	v.raise(problemReader, "earlier", "", "")
 	for i := range 1000 {
-		v.NotSharded(fmt.Sprint("reply-", i), "it is exclusive")
+		v.NotSharded(fmt.Sprint("reply-", i), layout.IsExclusive)
 	}
 	v.raise(problemInlet, "later", "", "")
 	if !shows(v, problemReader, "earlier") || !shows(v, problemInlet, "later") || !shows(v, problemNotSharded, "reply-999") {

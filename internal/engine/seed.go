@@ -36,11 +36,6 @@ func (use FirstUse) wantsSingleActive() bool {
 	return use.Declared != nil && use.Declared.Arguments.Flag(singleActiveArgument)
 }
 
-// notSharded is a reason to leave a queue as it is.
-type notSharded string
-
-func (n notSharded) Error() string { return string(n) }
-
 // Ensure gives the name a layout, unless it has one. It returns nil when the
 // name does not exist on the broker, or cannot be sharded.
 func (v *VHost) Ensure(ctx context.Context, use FirstUse) (*Queue, error) {
@@ -57,8 +52,8 @@ func (v *VHost) Ensure(ctx context.Context, use FirstUse) (*Queue, error) {
 		return q, nil
 	}
 	proposal, err := v.firstProposal(ctx, use)
-	if reason := notSharded(""); errors.As(err, &reason) {
-		v.NotSharded(use.Name, string(reason))
+	if reason := layout.Unshardable(""); errors.As(err, &reason) {
+		v.NotSharded(use.Name, reason)
 		return nil, nil
 	}
 	if errors.Is(err, backend.ErrGone) {
@@ -77,9 +72,8 @@ func (v *VHost) Ensure(ctx context.Context, use FirstUse) (*Queue, error) {
 }
 
 // NotSharded reports a name that matches a policy and stays an ordinary queue.
-func (v *VHost) NotSharded(name, reason string) {
-	v.raise(problemNotSharded, name, "it matches a policy but is not sharded, because "+reason,
-		"declare it differently, or narrow the policy's pattern")
+func (v *VHost) NotSharded(name string, reason layout.Unshardable) {
+	v.raise(problemNotSharded, name, reason.Error(), reason.Remedy())
 }
 
 // awaitSettled gives a change that has no backlog a moment to finish.
@@ -159,15 +153,15 @@ func (v *VHost) findInlet(ctx context.Context, use FirstUse, spec *layout.Spec) 
 	hijacked := err == nil && queue.Name != use.Name
 	switch {
 	case wire.HasCode(err, wire.ResourceLocked):
-		return "", notSharded("it is exclusive")
+		return "", layout.IsExclusive
 	case isExchange && errors.Is(err, backend.ErrGone):
 		return "", nil
 	case err != nil:
 		return "", err
 	case hijacked && !isExchange:
-		return "", notSharded("the sharding plugin shards an exchange of that name, which needs an `exchange` policy")
+		return "", layout.Unshardable("the sharding plugin shards an exchange of that name, which needs an `exchange` policy")
 	case isExchange && !hijacked && queue.Consumers > 0:
-		return "", notSharded("an ordinary queue of the same name has consumers")
+		return "", layout.Unshardable("an ordinary queue of the same name has consumers")
 	}
 	return queue.Name, nil
 }

@@ -66,8 +66,8 @@ func (v *VHost) ReadSettings(ctx context.Context, use FirstUse, spec *layout.Spe
 
 // checkShardable refuses a real queue whose life is tied to its consumers.
 func (v *VHost) checkShardable(ctx context.Context, name string, spec *layout.Spec) error {
-	if reason := layout.Unshardable(spec.Arguments); reason != "" {
-		return notSharded(reason)
+	if reason := layout.WhyUnshardable(false, false, spec.Arguments); reason != "" {
+		return reason
 	}
 	if spec.Declared != nil {
 		return nil
@@ -106,11 +106,11 @@ func (v *VHost) probeShardable(ctx context.Context, name string) error {
 		case argument == "durable":
 			durable = false
 		case argument == "auto_delete":
-			return notSharded("it is auto-delete")
+			return layout.IsAutoDelete
 		case argument == "x-expires":
-			return notSharded("it has x-expires")
+			return layout.Expires
 		case argument == singleActiveArgument && value == "true":
-			return notSharded("it has a single active consumer")
+			return layout.IsSingleActive
 		case argument == singleActiveArgument:
 			return nil
 		case kind == "longstr":

@@ -44,14 +44,3 @@ func Overlay(tables ...wire.Table) wire.Table {
 	}
 	return merged
 }
-
-// Unshardable says why a queue with these arguments must stay whole, or returns "".
-func Unshardable(arguments wire.Table) string {
-	if _, expires := arguments.Get("x-expires"); expires {
-		return "it has x-expires"
-	}
-	if arguments.Flag("x-single-active-consumer") {
-		return "it has a single active consumer"
-	}
-	return ""
-}

@@ -8,11 +8,11 @@ import (
 	"maps"
 	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/management"
 	"github.com/shardproxy/shardproxy/routing"
@@ -101,7 +101,7 @@ func (m *Migrator) readExchange(ctx context.Context) (x pluginExchange, err erro
 		x.Durable, x.needsFanout = true, true
 		return x, err
 	}
-	if x.policy, err = m.Management.AppliedPolicy(ctx, m.VHost.Name(), l.Name); err != nil || x.Type != modulusHash {
+	if x.policy, err = m.Management.AppliedPolicy(ctx, m.VHost.Name(), l.Name); err != nil || x.Type != routing.ModulusHash {
 		return x, err
 	}
 	builtIn, err := m.Management.HasModulusHashBuiltIn(ctx)
@@ -142,11 +142,9 @@ func overrideCommand(vhost, exchange, inlet string, current *management.Policy) 
 	definition["alternate-exchange"] = inlet
 	text, err := json.Marshal(definition)
 	return fmt.Sprintf("rabbitmqctl set_policy -p %s --apply-to exchanges --priority %d %s %s %s",
-		shellWord(vhost), max(0, current.Priority)+1, shellWord(routing.Prefix+"finish."+exchange),
-		shellWord("^"+regexp.QuoteMeta(exchange)+"$"), shellWord(string(text))), err
+		display.ShellWord(vhost), max(0, current.Priority)+1, display.ShellWord(routing.Prefix+"finish."+exchange),
+		display.ShellWord("^"+regexp.QuoteMeta(exchange)+"$"), display.ShellWord(string(text))), err
 }
-
-func shellWord(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'" }
 
 // makeFanout replaces an exchange whose type is the plugin's, and has sidecars translate declares of it.
 func (m *Migrator) makeFanout(ctx context.Context, x pluginExchange, inlet string) error {
@@ -194,7 +192,7 @@ func (m *Migrator) replaceExchange(ctx context.Context, x pluginExchange, inlet 
 
 // strangers lists what else takes a share of the messages of a hashing exchange.
 func (m *Migrator) strangers(ctx context.Context, l *layout.Layout) ([]string, error) {
-	if m.Management == nil || l.ExchangeType != "" && l.ExchangeType != modulusHash {
+	if m.Management == nil || l.ExchangeType != "" && l.ExchangeType != routing.ModulusHash {
 		return nil, nil
 	}
 	bindings, err := m.Management.BindingsFrom(ctx, m.VHost.Name(), l.Name)

@@ -220,13 +220,11 @@ func (p *Plan) finish(l *layout.Layout, f *facts) error {
 	p.Grants = append(p.Grants, Grant{"sidecar", allRights, "^(" + routing.PluginPrefix + ")?" + regexp.QuoteMeta(l.Name) + "( - .+)?$"})
 	p.Made, p.Removed = append(p.Made, finalInlet(l)), append(p.Removed, plugins...)
 	p.Meaning = append(p.Meaning, rebindingMeaning)
-	if cmp.Or(l.ExchangeType, modulusHash) == modulusHash {
+	if cmp.Or(l.ExchangeType, routing.ModulusHash) == routing.ModulusHash {
 		p.Meaning = append(p.Meaning, fanoutMeaning)
 	}
 	return nil
 }
-
-const modulusHash = "x-modulus-hash"
 
 // finalInlet replaces the plugin's queues. Every run must arrive at the same name.
 func finalInlet(l *layout.Layout) string { return routing.Stem(l.Name) + l.ID + "-inlet" }

@@ -111,7 +111,7 @@ func TestProgressOnATerminal(t *testing.T) {
 func TestOverrideCommandIsQuotedAndKeepsOtherSettings(t *testing.T) {
 	current := management.Policy{Priority: 4, Definition: map[string]any{"shards-per-node": 2, "federation-upstream": "east"}}
 	got, err := overrideCommand("/", "it's.hot", "inlet", &current)
-	want := `rabbitmqctl set_policy -p '/' --apply-to exchanges --priority 5 'shardproxy.finish.it'\''s.hot' '^it'\''s\.hot$' ` +
+	want := `rabbitmqctl set_policy -p / --apply-to exchanges --priority 5 'shardproxy.finish.it'\''s.hot' '^it'\''s\.hot$' ` +
 		`'{"alternate-exchange":"inlet","federation-upstream":"east"}'`
 	if got != want || err != nil {
 		t.Errorf("got %s, %v", got, err)

@@ -2,7 +2,6 @@ package status
 
 import (
 	"fmt"
-	"regexp"
 	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/display"
@@ -104,24 +103,7 @@ func (q *Queue) moreShards(members int, reason string) *Advice {
 
 func reshardCommand(name, flags string) string {
 	if strings.HasPrefix(name, "-") {
-		return fmt.Sprintf("shardproxy reshard --broker URL %s -- %s", flags, shellWord(name))
+		return fmt.Sprintf("shardproxy reshard --broker URL %s -- %s", flags, display.ShellWord(name))
 	}
-	return fmt.Sprintf("shardproxy reshard %s --broker URL %s", shellWord(name), flags)
-}
-
-var plainWord = regexp.MustCompile(`^[\w.:/@+,-]+$`)
-
-// shellWord quotes text so that it is safe both to print and to paste.
-func shellWord(text string) string {
-	switch {
-	case plainWord.MatchString(text):
-		return text
-	case display.Text(text) == text:
-		return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
-	}
-	var escaped strings.Builder
-	for _, b := range []byte(text) {
-		fmt.Fprintf(&escaped, `\x%02x`, b)
-	}
-	return "$'" + escaped.String() + "'"
+	return fmt.Sprintf("shardproxy reshard %s --broker URL %s", display.ShellWord(name), flags)
 }

@@ -19,7 +19,7 @@ type Report struct {
 
 // Problem is something that an operator should know, with its remedy.
 type Problem struct {
-	// Code is stable, such as "broker-unreachable" or "not-sharded".
+	// Code is stable, such as "control-log-unavailable" or "not-sharded".
 	Code   string `json:"code"`
 	VHost  string `json:"vhost,omitempty"`
 	Queue  string `json:"queue,omitempty"`
