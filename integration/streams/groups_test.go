@@ -3,12 +3,14 @@ package streams_test
 import (
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/status"
 )
@@ -240,4 +242,46 @@ func TestAnAppThatDeclaresAStream(t *testing.T) {
 	if err != nil || partition.Arguments["x-max-age"] != "7200s" {
 		t.Errorf("the app's retention did not reach the partitions: %+v, %v", partition, err)
 	}
+}
+
+func TestAResetLeavesTheAdoptedBacklogToItsConsumers(t *testing.T) {
+	notShort(t)
+	t.Parallel()
+	vhost, arguments := rig.Shared(t).NewVHost(t), amqp.Table{"x-queue-type": "stream"}
+	direct := &orders{t: t, app: vhost.Dial(t)}
+	rig.DeclareQueue(t, direct.app, "orders", arguments)
+	direct.publish(20)
+	o := startOrders(t, vhost, rig.SidecarOptions{Policies: policy("shards: 2")}, arguments)
+	o.consume(nil)
+	o.consume(group("audit"))
+	rig.Check(t, "close", o.app.Close())
+	// A live reader would save its own position over the reset's.
+	o.sidecar.Stop(t)
+
+	o.lags("reset", "--group", "audit", "--to", "next")
+	if lags := o.lags("show"); !maps.Equal(lags, map[string]int{"": 20, "audit": 0}) {
+		t.Errorf("after the other group's reset, the lags are %v", lags)
+	}
+	o.lags("reset", "--to", "next")
+	if lags := o.lags("show"); lags[""] != 0 {
+		t.Errorf("after the usual group's reset, the lags are %v", lags)
+	}
+}
+
+func TestGroupsAreLimitedButCanComeAndGo(t *testing.T) {
+	notShort(t)
+	t.Parallel()
+	o := newOrders(t, "shards: 1")
+	for i := range layout.MaxGroups {
+		o.consume(group(strconv.Itoa(i))).close()
+	}
+	admits := func(sidecar *rig.Sidecar) error {
+		_, err := rig.Channel(t, sidecar.Dial(t)).Consume("orders", "", false, false, false, false, group("one more"))
+		return err
+	}
+	if err := admits(o.anotherSidecar("shards: 1")); err == nil || !strings.Contains(err.Error(), "(406)") {
+		t.Fatalf("a group past the limit: %v", err)
+	}
+	o.cli("offsets", "forget", "orders", "--group", "0")
+	rig.Eventually(t, "the first sidecar has room again", func() bool { return admits(o.sidecar) == nil })
 }

@@ -90,6 +90,12 @@ func TestSettingsReachTheBroker(t *testing.T) {
 	}
 }
 
+func (o *orders) awaitRetentionWarning() {
+	rig.Eventually(o.t, "the warning", func() bool {
+		return slices.ContainsFunc(o.sidecar.Status(o.t).Problems, func(p status.PoolProblem) bool { return p.Code == "retention-near" })
+	})
+}
+
 func TestRetentionIsAnnouncedAndThenCounted(t *testing.T) {
 	notShort(t)
 	t.Parallel()
@@ -102,9 +108,7 @@ func TestRetentionIsAnnouncedAndThenCounted(t *testing.T) {
 	// A sidecar looks a second after it starts, and then twice a minute.
 	o.sidecar.Stop(t)
 	o.sidecar.Restart(t)
-	rig.Eventually(t, "the warning", func() bool {
-		return slices.ContainsFunc(o.sidecar.Status(t).Problems, func(p status.PoolProblem) bool { return p.Code == "retention-near" })
-	})
+	o.awaitRetentionWarning()
 	if lag := o.lags("show")[""]; lag == 0 {
 		t.Error("the warning came after the message had gone")
 	}
@@ -118,6 +122,17 @@ func TestRetentionIsAnnouncedAndThenCounted(t *testing.T) {
 	})
 	o.consume(nil).next()
 	o.awaitStatus("the count", func(q status.Queue) bool { return q.Overtaken > 0 })
+}
+
+func TestRetentionOfAnOldGenerationIsAnnounced(t *testing.T) {
+	notShort(t)
+	t.Parallel()
+	o := newOrders(t, "shards: 1, max_age: 1s")
+	o.publish(1)
+	rig.StartCommand(t, o.args("reshard", "orders", "--shards", "2")...)
+	o.awaitGeneration(2)
+	o.sidecar.Restart(t)
+	o.awaitRetentionWarning()
 }
 
 func TestAPurgeDoesNotOutliveItsPartition(t *testing.T) {

@@ -3,9 +3,6 @@ package engine
 import (
 	"context"
 	"errors"
-	"fmt"
-	"maps"
-	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -20,8 +17,6 @@ const (
 	// reader shows nowhere.
 	maxCountSamples  = 5
 	countSampleDelay = 2 * time.Millisecond
-	// A reader is warned about once its backlog is this near the limit of age.
-	retentionWarningPercent = 80
 )
 
 // backlog is what the broker says of one shard.
@@ -185,48 +180,4 @@ func (q *Queue) heldByPeers(peers []peerReport) int {
 		}
 	})
 	return held
-}
-
-// watchRetention warns while there is still time to catch up.
-func (q *Queue) watchRetention(ctx context.Context) error {
-	l := q.Layout()
-	g := &l.Generation
-	if g.Backend != routing.Stream {
-		return nil
-	}
-	groups := slices.Sorted(maps.Keys(l.Groups))
-	if len(groups) == 0 {
-		groups = []string{q.defaultGroup().name}
-	}
-	for _, group := range groups {
-		backlogs, err := q.poll(ctx, l, g, group, everyShard(g))
-		if err != nil {
-			return err
-		}
-		for shard, b := range backlogs {
-			if nearRetention(g, b.position, time.Now()) {
-				q.vhost.raise(problemRetention, q.name,
-					fmt.Sprintf("retention will soon remove messages of partition %d that group %q has not read", shard, group),
-					"add consumers, or raise the stream's max-age and max-length-bytes with a broker policy")
-				return nil
-			}
-		}
-	}
-	q.vhost.resolve(problemRetention, q.name)
-	return nil
-}
-
-func nearRetention(g *routing.Generation, p streambackend.Position, now time.Time) bool {
-	if p.Backlog == 0 {
-		return false
-	}
-	maxAge := g.Stream.MaxAge
-	if maxAge == 0 && g.Stream.MaxBytes == 0 && !g.Attached {
-		maxAge = streambackend.DefaultMaxAge
-	}
-	if maxAge > 0 && now.Sub(p.NextTime) > maxAge/100*retentionWarningPercent {
-		return true
-	}
-	// Once a stream has lost its start, its length shows how much it keeps.
-	return p.First > 0 && p.Backlog*100 > (p.End-p.First)*retentionWarningPercent
 }

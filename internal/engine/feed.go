@@ -79,7 +79,7 @@ func newFeed(r *reading, l *layout.Layout, g *routing.Generation, unit *consumer
 	}
 	options := streambackend.SourceOptions{
 		Group: r.position(l, g), Account: f.account, Notes: controllog.Notes{Log: v.log, Generation: g.ID},
-		Overtaken: func(int) { q.counters.overtaken.Add(1) },
+		Owed: r.spec.isOwed(g), Overtaken: func(int) { q.counters.overtaken.Add(1) },
 	}
 	if g.Backend == routing.Stream {
 		options.Filter, options.MatchUnfiltered = r.spec.filter, r.spec.matchUnfiltered

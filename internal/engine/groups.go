@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -14,6 +15,8 @@ import (
 // group. An alarm blocks the log, and only consumers can clear one.
 const registerTimeout = 2 * time.Second
 
+var errTooManyGroups = fmt.Errorf("%w: %d groups on one queue", layout.ErrLimit, layout.MaxGroups)
+
 // introduce saves where a new group starts, and tells the log of the group,
 // before the app hears that it consumes. Readers take a partition with no saved
 // position from its first message, so nothing published later can be skipped.
@@ -22,7 +25,15 @@ func (q *Queue) introduce(ctx context.Context, spec *groupSpec) error {
 	if _, known := l.Groups[spec.name]; known || l.Generation.Backend != routing.Stream {
 		return nil
 	}
+	if !spec.private && !hasRoomFor(l, spec.name) {
+		return errTooManyGroups
+	}
+	// What is published before any group has come is meant for the usual one.
+	awaited := len(l.Groups) == 0 && spec.name == q.DefaultGroup()
 	for _, g := range l.Generations() {
+		if !awaited {
+			spec.joined = append(spec.joined, g.ID)
+		}
 		if g.Backend != routing.Stream && (!spec.private || !isStreamed(l, g)) {
 			continue
 		}
@@ -44,10 +55,24 @@ func (q *Queue) introduce(ctx context.Context, spec *groupSpec) error {
 	if !spec.private && !log.Blocked() {
 		ctx, cancel := context.WithTimeout(ctx, registerTimeout)
 		defer cancel()
-		// After a failure, registerGroups keeps trying.
-		_ = log.Append(ctx, layout.Record{Type: layout.TypeGroup, Queue: q.name, Group: spec.name})
+		// After any other failure, registerGroups keeps trying.
+		err := log.Append(ctx, layout.Record{Type: layout.TypeGroup, Queue: q.name, Group: spec.name})
+		if errors.Is(err, layout.ErrLimit) {
+			return err
+		}
 	}
 	return nil
+}
+
+// hasRoomFor reports whether the log knows a group, or could still take it.
+func hasRoomFor(l *layout.Layout, group string) bool {
+	_, known := l.Groups[group]
+	return known || len(l.Groups) < layout.MaxGroups || l.Generation.Backend != routing.Stream
+}
+
+// isOwed reports whether all that a generation ever held was meant for the group.
+func (s *groupSpec) isOwed(g *routing.Generation) bool {
+	return g.Backend == routing.Stream && !g.Attached && !slices.Contains(s.joined, g.ID)
 }
 
 // walkTrail returns the one generation that a private reading reads now. No
@@ -86,12 +111,21 @@ func (r *reading) moveOn() {
 		r.follow(r.queue.Layout())
 		r.ClaimChanged()
 	}
-	if len(r.trail) > 0 {
-		return
+	if len(r.trail) == 0 {
+		r.evictAll()
 	}
+}
+
+func (r *reading) evictAll() {
 	for s := range r.queue.subscribers {
 		if s.reading == r {
 			s.evict()
 		}
 	}
+}
+
+// isSpent reports whether nothing needs the reading any more. The usual group's
+// stays: purges name its messages by their sequence, which must not start over.
+func (r *reading) isSpent() bool {
+	return r.subscribers == 0 && r.forwarder == nil && r.group.Idle() && r.spec.name != r.queue.DefaultGroup()
 }

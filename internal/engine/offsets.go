@@ -38,6 +38,14 @@ func (q *Queue) Groups() []string {
 	return []string{q.DefaultGroup()}
 }
 
+// ownStreams lists the streams in which a group's position is its alone to move.
+// The app's own stream has one position, which belongs to the usual consumers.
+func (q *Queue) ownStreams(l *layout.Layout, group string) []*routing.Generation {
+	_, hasRead := l.Groups[group]
+	ownsShared := group == q.DefaultGroup() || hasRead && len(l.Groups) == 1
+	return slices.DeleteFunc(streamsOf(l), func(g *routing.Generation) bool { return g.Backend != routing.Stream && !ownsShared })
+}
+
 func addPlaces(places []Place, g *routing.Generation, positions []streambackend.Position) []Place {
 	for shard, position := range positions {
 		places = append(places, Place{g.ShardName(shard), position})
@@ -48,7 +56,7 @@ func addPlaces(places []Place, g *routing.Generation, positions []streambackend.
 // Places returns a group's saved positions, those in an old generation first.
 func (q *Queue) Places(ctx context.Context, group string) (places []Place, err error) {
 	l := q.Layout()
-	for _, g := range streamsOf(l) {
+	for _, g := range q.ownStreams(l, group) {
 		positions, err := q.vhost.streams.Positions(ctx, *g, Position(l, g, group))
 		if err != nil {
 			return nil, err
@@ -68,14 +76,14 @@ func (q *Queue) Reset(ctx context.Context, group string, to routing.Start, dryRu
 		return nil, errResetInChange
 	}
 	_, hasRead := l.Groups[group]
-	for _, g := range streamsOf(l) {
+	for _, g := range q.ownStreams(l, group) {
 		positions, err := streams.Preview(ctx, *g, to)
 		switch {
 		case err != nil, dryRun:
 		case g.Backend == routing.Stream:
 			err = streams.Begin(ctx, *g, positionIn(group, epoch), to, hasRead && !skips)
 		default:
-			// The app's own stream has one position, and no epochs.
+			// The app's own stream has no epochs.
 			err = streams.Seek(ctx, *g, "", to, nil)
 		}
 		if err != nil {

@@ -144,7 +144,7 @@ func (q *Queue) tick() {
 	now := time.Now()
 	q.readings = slices.DeleteFunc(q.readings, func(r *reading) bool {
 		r.tick(now)
-		if !r.spec.private || !r.group.Idle() || r.subscribers > 0 {
+		if !r.isSpent() {
 			return false
 		}
 		r.dropFeeds(func(*feed) bool { return true })

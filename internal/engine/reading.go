@@ -31,6 +31,8 @@ type groupSpec struct {
 	private bool
 	// history is where a private group starts out.
 	history []routing.Generation
+	// joined lists the generations that were under way when a new group came.
+	joined []string
 }
 
 // reading is one group's share of a queue on this sidecar, and the

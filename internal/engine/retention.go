@@ -2,10 +2,18 @@ package engine
 
 import (
 	"cmp"
+	"context"
+	"fmt"
+	"time"
 
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/streambackend"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
+
+// A group is warned about once its backlog is this near a limit.
+const retentionWarningPercent = 80
 
 // streamSettings fills in what a policy leaves open from the arguments of an
 // app's own stream, so that sharding it does not shorten its retention.
@@ -26,4 +34,53 @@ func streamSettings(s routing.StreamSettings, arguments wire.Table) routing.Stre
 	s.Replicas = cmp.Or(s.Replicas, int(number("x-initial-cluster-size")))
 	s.LeaderLocator = cmp.Or(s.LeaderLocator, arguments.Text("x-queue-leader-locator"))
 	return s
+}
+
+// watchRetention warns while there is still time to catch up.
+func (q *Queue) watchRetention(ctx context.Context) error {
+	l := q.Layout()
+	if l.Generation.Backend != routing.Stream && l.Old == nil {
+		q.vhost.resolve(problemRetention, q.name)
+		return nil
+	}
+	for _, group := range q.Groups() {
+		for _, g := range q.ownStreams(l, group) {
+			positions, err := q.vhost.streams.Positions(ctx, *g, Position(l, g, group))
+			if err != nil {
+				return err
+			}
+			for shard, position := range positions {
+				if nearRetention(maxAge(l, g), position, time.Now()) {
+					q.vhost.raise(problemRetention, q.name,
+						fmt.Sprintf("retention will soon remove messages of %q that group %q has not read", g.ShardName(shard), group),
+						"add consumers, or raise the stream's max-age and max-length-bytes with a broker policy")
+					return nil
+				}
+			}
+		}
+	}
+	q.vhost.resolve(problemRetention, q.name)
+	return nil
+}
+
+// maxAge is how long a stream keeps messages, or 0 when no such limit is known.
+func maxAge(l *layout.Layout, g *routing.Generation) time.Duration {
+	switch {
+	case g.Backend != routing.Stream:
+		return streamSettings(routing.StreamSettings{}, l.Arguments).MaxAge
+	case g.Stream.MaxAge == 0 && g.Stream.MaxBytes == 0 && !g.Attached:
+		return streambackend.DefaultMaxAge
+	}
+	return g.Stream.MaxAge
+}
+
+func nearRetention(maxAge time.Duration, p streambackend.Position, now time.Time) bool {
+	if p.Backlog == 0 {
+		return false
+	}
+	if maxAge > 0 && now.Sub(p.NextTime) > maxAge/100*retentionWarningPercent {
+		return true
+	}
+	// Once a stream has lost its start, its length shows how much it keeps.
+	return p.First > 0 && p.Backlog*100 > (p.End-p.First)*retentionWarningPercent
 }

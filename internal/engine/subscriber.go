@@ -68,8 +68,8 @@ func (q *Queue) admit(s *Subscriber, spec groupSpec) error {
 		return layout.ErrNoQueue
 	case q.exclusive != nil, s.subscription.Exclusive && q.localConsumers() > 0:
 		return layout.ErrLocked
-	case q.reading(spec.name) == nil && len(q.readings) > layout.MaxGroups:
-		return fmt.Errorf("%w: %d groups on one queue", layout.ErrLimit, layout.MaxGroups)
+	case q.reading(spec.name) == nil && len(q.readings) > layout.MaxGroups, !spec.private && !hasRoomFor(q.Layout(), spec.name):
+		return errTooManyGroups
 	}
 	q.subscribers[s] = struct{}{}
 	s.reading = q.readingFor(spec)
@@ -145,6 +145,9 @@ func (q *Queue) registerGroups() {
 	for _, r := range q.readings {
 		if _, known := l.Groups[r.spec.name]; known || l.Generation.Backend != routing.Stream {
 			r.registering = false
+		} else if !r.spec.private && !hasRoomFor(l, r.spec.name) {
+			// Others took the last places first. Reading on, it would skip messages in a change.
+			r.evictAll()
 		} else if r.subscribers > 0 && !r.spec.private && !r.registering {
 			r.registering = true
 			q.vhost.tell(layout.Record{Type: layout.TypeGroup, Queue: q.name, Group: r.spec.name})

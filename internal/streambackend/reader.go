@@ -115,7 +115,7 @@ func (r *reader) activate(ctx context.Context) error {
 		end = max(end, b.next, b.seen)
 	}
 	start := min(max(b.next, first), end)
-	if b.saved && b.next < first {
+	if (b.saved || r.source.Owed) && b.next < first {
 		r.overtaken()
 	}
 	r.ledger.next, r.inherited = start, min(b.seen, end)

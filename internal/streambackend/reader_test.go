@@ -284,6 +284,13 @@ func TestRetentionOvertakingIsReported(t *testing.T) {
 	if len(f.drainer(awayOptions).toEnd()) == 0 || away.Load() != 1 {
 		t.Fatalf("the absent group was overtaken %d times, or started anew", away.Load())
 	}
+	for _, owed := range []bool{false, true} {
+		var told atomic.Bool
+		f.holder(SourceOptions{Group: strconv.FormatBool(owed), Owed: owed, Overtaken: func(int) { told.Store(true) }}).awaitActive()
+		if told.Load() != owed {
+			t.Errorf("a group with no position: owed is %v, overtaken is %v", owed, told.Load())
+		}
+	}
 	c.locked(func() {
 		c.autoAck = true
 		c.Ack(ids(c.deliveries))

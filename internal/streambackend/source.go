@@ -24,6 +24,9 @@ type SourceOptions struct {
 	// Account is charged for what was read and is not yet delivered.
 	Account *budget.Account
 	Notes   backend.Notes
+	// Owed says that the group was to read the partitions from their very start,
+	// so it can be overtaken before it has saved a position.
+	Owed bool
 	// Overtaken is told when retention removed what was not read. It must not block.
 	Overtaken func(shard int)
 }
