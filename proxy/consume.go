@@ -17,7 +17,6 @@ import (
 const (
 	offsetArgument = "x-stream-offset"
 	groupArgument  = routing.HeaderPrefix + "group"
-	maxGroupName   = 128
 )
 
 // qos handles basic.qos. The broker gets it too, for the channel's other consumers.
@@ -120,7 +119,7 @@ func (k *consumer) describe(m *wire.BasicConsume, l *layout.Layout) (engine.Subs
 		Exclusive: m.Exclusive && l.QueueType() != routing.Quorum,
 		Group:     m.Arguments.Text(groupArgument), MatchUnfiltered: m.Arguments.Flag("x-stream-match-unfiltered"),
 	}
-	if len(s.Group) > maxGroupName {
+	if len(s.Group) > routing.MaxGroupName {
 		return invalid(groupArgument, "too long")
 	}
 	if !m.NoAck {

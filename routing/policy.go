@@ -31,6 +31,9 @@ const (
 	OrderNone Order = "none"
 )
 
+// MaxGroupName is in bytes. It leaves room for the suffixes of saved positions.
+const MaxGroupName = 128
+
 // Policy seeds the first layout of each name that it matches.
 type Policy struct {
 	Kind    Kind

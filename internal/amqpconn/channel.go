@@ -113,6 +113,17 @@ func (ch *Channel) Settle(settles []wire.Settle) {
 	c.Flush()
 }
 
+// FlushAcks waits for the acks that the broker's channel buffers for a busy
+// quorum queue, and would forget on closing. The queue must have a single active
+// consumer: a standby's coming and going pass through its log behind them.
+func (ch *Channel) FlushAcks(queue string) error {
+	const standby = "shardproxy-flush"
+	if err := ch.Call(&wire.BasicConsume{Queue: queue, Tag: standby}, wire.BasicConsumeOKID); err != nil {
+		return err
+	}
+	return ch.Call(&wire.BasicCancel{Tag: standby}, wire.BasicCancelOKID)
+}
+
 // Publish copies a mandatory message into the next write; see Conn.Flush.
 func (ch *Channel) Publish(exchange string, m *wire.Message) error {
 	c, properties := ch.conn, m.Properties

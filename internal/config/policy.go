@@ -49,7 +49,7 @@ var streamSettings = []setting[policy]{
 	{key: "stream_name", help: "`NAME` of the super stream to make or attach to; implies backend stream",
 		apply: into(func(p *policy) *string { return &p.StreamName }, shortName)},
 	{key: "group", help: "streams: `NAME` under which this sidecar's consumers keep their position",
-		apply: into(func(p *policy) *string { return &p.Group }, shortName)},
+		apply: into(func(p *policy) *string { return &p.Group }, groupName)},
 	{key: "start", help: "streams: `PLACE` at which a new group starts: first, last, next, an offset, a time or an interval (default first)",
 		apply: into(func(p *policy) *routing.Start { return &p.Start }, fromText(routing.ParseStart))},
 	{key: "filter", help: "streams: `SOURCE` of a published message's filter value", list: true,

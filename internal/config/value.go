@@ -197,8 +197,11 @@ func oneOf[T ~string](choices ...string) parser[T] {
 }
 
 // shortName reads a name that AMQP has to carry.
-func shortName(v value) (string, error) {
-	const longest = 255
+func shortName(v value) (string, error) { return v.textUpTo(math.MaxUint8) }
+
+func groupName(v value) (string, error) { return v.textUpTo(routing.MaxGroupName) }
+
+func (v value) textUpTo(longest int) (string, error) {
 	name, err := v.text()
 	if len(name) > longest {
 		return "", fmt.Errorf("is longer than %d bytes", longest)

@@ -60,7 +60,7 @@ func (l Lot) Restore(e *Entry) (wire.Message, wire.Properties) {
 	var properties wire.Properties
 	_ = wire.ParseProperties(m.Properties, &properties)
 	// This is the parking queue's own count of how often it was looked at.
-	properties.SetHeaders(properties.Headers().Without("x-delivery-count"))
+	properties.SetHeaders(properties.Headers().Without(wire.DeliveryCountHeader))
 	l.carrier().Unwrap(&m, &properties, false)
 	m.Properties = properties.Append(nil)
 	return m, properties

@@ -114,19 +114,10 @@ func (l Lot) read(ctx context.Context, pick Pick, work func(*reader) error) (Out
 	r.conn.Flush()
 	err = work(r)
 	close(r.closing)
-	return r.Outcome, cmp.Or(err, r.flushAcks(layout.ParkingQueue(l.Queue)), r.channel.Close())
-}
-
-// flushAcks waits for the acks that the broker's channel buffers for a busy
-// quorum queue, and would forget on closing. A standby's coming and going pass
-// through the queue's log behind them.
-func (r *reader) flushAcks(queue string) error {
-	const standby = "standby"
-	if r.acked == 0 {
-		return nil
+	if r.acked > 0 {
+		err = cmp.Or(err, r.channel.FlushAcks(layout.ParkingQueue(l.Queue)))
 	}
-	return cmp.Or(r.channel.Call(&wire.BasicConsume{Queue: queue, Tag: standby}, wire.BasicConsumeOKID),
-		r.channel.Call(&wire.BasicCancel{Tag: standby}, wire.BasicCancelOKID))
+	return r.Outcome, cmp.Or(err, r.channel.Close())
 }
 
 func (r *reader) arrive(tag uint64, _ bool, m wire.Message) {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/wait"
 )
 
 const (
@@ -78,7 +79,7 @@ type balancer struct {
 func (e *Engine) balance() {
 	b := balancer{engine: e}
 	var peersChanged <-chan struct{}
-	for sleep(e.ctx, balancePause) {
+	for wait.Sleep(e.ctx, balancePause) {
 		select {
 		case <-e.ctx.Done():
 			return

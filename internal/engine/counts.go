@@ -9,6 +9,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/internal/streambackend"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -131,7 +132,7 @@ func (q *Queue) MessagesHere(ctx context.Context) (int, error) {
 			return count, err
 		}
 		if previous = count; moving {
-			sleep(ctx, countSampleDelay<<samples)
+			wait.Sleep(ctx, countSampleDelay<<samples)
 		}
 	}
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/management"
 	"github.com/shardproxy/shardproxy/internal/observe"
+	"github.com/shardproxy/shardproxy/internal/wait"
 )
 
 const (
@@ -107,16 +108,6 @@ func repeat(ctx context.Context, wake signal, interval time.Duration, step func(
 		case <-ticker.C:
 		}
 		step()
-	}
-}
-
-// sleep is false when ctx ended first.
-func sleep(ctx context.Context, duration time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(duration):
-		return true
 	}
 }
 
@@ -225,7 +216,7 @@ func (e *Engine) Withdraw() {
 // Close withdraws, lets the readers finish while ctx lasts, and stops.
 func (e *Engine) Close(ctx context.Context) {
 	e.Withdraw()
-	for slices.ContainsFunc(e.queues(), (*Queue).isReading) && sleep(ctx, tickInterval/5) {
+	for slices.ContainsFunc(e.queues(), (*Queue).isReading) && wait.Sleep(ctx, tickInterval/5) {
 	}
 	var closing sync.WaitGroup
 	for _, v := range e.openVHosts() {

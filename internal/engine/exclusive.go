@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/wait"
 )
 
 // checkExclusive refuses a consumer that an exclusive one shuts out, or the
@@ -45,7 +46,7 @@ func (q *Queue) admitExclusive(ctx context.Context, s *Subscriber, spec groupSpe
 func (q *Queue) lock(ctx context.Context) error {
 	v := q.vhost
 	// An unlock that is still on its way would undo the new lock.
-	for v.hasUnsent() && sleep(ctx, tickInterval/10) {
+	for v.hasUnsent() && wait.Sleep(ctx, tickInterval/10) {
 	}
 	if err := v.log.Register(ctx); err != nil {
 		return err

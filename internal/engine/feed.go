@@ -25,9 +25,6 @@ import (
 const (
 	// messageOverhead is about what a held message costs beside its own bytes.
 	messageOverhead = 384
-	// deliveryCountHeader is set by quorum queues. A shard's also counts the
-	// times that a message was only buffered, so it is replaced by our own.
-	deliveryCountHeader = "x-delivery-count"
 	// failuresBeforeProblem lets a reader fail a few times, as in a leader election.
 	failuresBeforeProblem = 3
 )
@@ -220,8 +217,9 @@ func (s *sink) restore(d *backend.Delivery, carrier origin.Carrier) string {
 	}
 	if headers := properties.Headers(); bytes.Contains(headers, []byte("x-")) {
 		redelivered, changed := carrier.Unwrap(&d.Message, &properties, fromInlet)
-		if _, counted := properties.Headers().Get(deliveryCountHeader); counted && s.feed.generation.Backend == routing.Quorum {
-			properties.SetHeaders(properties.Headers().Without(deliveryCountHeader))
+		// A shard's count includes the times that a message was only buffered.
+		if _, counted := properties.Headers().Get(wire.DeliveryCountHeader); counted && s.feed.generation.Backend == routing.Quorum {
+			properties.SetHeaders(properties.Headers().Without(wire.DeliveryCountHeader))
 			changed = true
 		}
 		if d.Redelivered = d.Redelivered || redelivered; changed {

@@ -14,6 +14,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/origin"
 	"github.com/shardproxy/shardproxy/internal/queuebackend"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -82,7 +83,7 @@ func (f *forwarder) forward() {
 	verdicts, err := q.republish(q.ctx, deliveries)
 	if err == nil {
 		q.vhost.resolve(problemInlet, q.name)
-	} else if sleep(q.ctx, forwardRetryDelay) && !errors.Is(err, ErrNoShards) {
+	} else if wait.Sleep(q.ctx, forwardRetryDelay) && !errors.Is(err, ErrNoShards) {
 		q.vhost.raise(problemInlet, q.name, fmt.Sprintf("cannot move messages from the inlet to the shards: %v", err),
 			"they stay in the inlet, and are tried again until it works")
 	}

@@ -9,6 +9,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -70,7 +71,7 @@ func (q *Queue) restoreRealQueue() {
 			_, err := v.inspect(ctx, q.name)
 			return errors.Is(err, backend.ErrGone)
 		}
-		if !missing() || !sleep(ctx, inletGrace) || v.log.Sync(ctx) != nil || !missing() {
+		if !missing() || !wait.Sleep(ctx, inletGrace) || v.log.Sync(ctx) != nil || !missing() {
 			return
 		}
 		// After a failure, the inlet's reader asks for another repair.

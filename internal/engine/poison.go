@@ -16,6 +16,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/origin"
 	"github.com/shardproxy/shardproxy/internal/queuebackend"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -41,7 +42,7 @@ const (
 func (r *reading) fingerprint(m *consumerpool.Message) string {
 	var properties wire.Properties
 	_ = wire.ParseProperties(m.Properties, &properties)
-	properties.SetHeaders(properties.Headers().Without(deliveryCountHeader))
+	properties.SetHeaders(properties.Headers().Without(wire.DeliveryCountHeader))
 	digest := sha256.New()
 	digest.Write(fmt.Appendf(nil, "%q %q %x", r.spec.name, m.RoutingKey, properties.Append(nil)))
 	digest.Write(m.Body)
@@ -65,7 +66,7 @@ func (r *reading) Failed(m *consumerpool.Message, outcome consumerpool.Outcome) 
 	}
 	var properties wire.Properties
 	if l.QueueType() == routing.Quorum && wire.ParseProperties(m.Properties, &properties) == nil {
-		properties.SetHeaders(properties.Headers().With(deliveryCountHeader, wire.Long(int64(m.Failures))))
+		properties.SetHeaders(properties.Headers().With(wire.DeliveryCountHeader, wire.Long(int64(m.Failures))))
 		m.Properties = properties.Append(nil)
 	}
 }
@@ -112,7 +113,7 @@ func (q *Queue) buryAll() {
 		q.mu.Unlock()
 
 		// This ends only with success, or with the queue and its readers.
-		for err := q.bury(next); err != nil && sleep(q.ctx, burialRetryDelay); err = q.bury(next) {
+		for err := q.bury(next); err != nil && wait.Sleep(q.ctx, burialRetryDelay); err = q.bury(next) {
 			q.vhost.raise(problemBurial, q.name, fmt.Sprintf("cannot dead-letter or park a message: %v", err),
 				"it stays in its shard, and is tried again until it works")
 		}
@@ -174,7 +175,7 @@ func (q *Queue) deadLetter(b burial) *wire.Message {
 			Append(HeaderGroup, wire.String(f.reading.spec.name)).
 			Append(HeaderDeliveries, wire.Long(int64(b.message.Failures)))
 	}
-	properties.SetHeaders(properties.Headers().Without(deliveryCountHeader))
+	properties.SetHeaders(properties.Headers().Without(wire.DeliveryCountHeader))
 	q.carrier().DeadLetter(&m, &properties, reason, time.Now())
 	properties.SetHeaders(append(properties.Headers(), notes...))
 	m.Properties = properties.Append(nil)

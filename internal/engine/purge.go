@@ -12,6 +12,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -77,7 +78,7 @@ func (q *Queue) purgeForwarder(ctx context.Context, purge *layout.Purge) {
 				}
 			}
 		})
-		if !busy || !sleep(ctx, forwarderWait) {
+		if !busy || !wait.Sleep(ctx, forwarderWait) {
 			return
 		}
 	}

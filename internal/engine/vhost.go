@@ -12,6 +12,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/queuebackend"
 	"github.com/shardproxy/shardproxy/internal/streambackend"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -182,7 +183,7 @@ func (v *VHost) resign(ctx context.Context) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, resignTimeout)
 	defer cancel()
-	for (v.hasUnsent() || v.hasUnconfirmed()) && sleep(ctx, tickInterval/5) {
+	for (v.hasUnsent() || v.hasUnconfirmed()) && wait.Sleep(ctx, tickInterval/5) {
 	}
 	// Without this record, the others find the life queue gone.
 	_ = v.log.Resign(ctx)

@@ -1,12 +1,14 @@
 package queuebackend
 
 import (
+	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -40,8 +42,8 @@ func (r *reader) readFenced() error {
 		return err
 	}
 	defer r.turn.taken.release()
-	if err := sleep(r.ctx, fenceYield-time.Since(r.turn.released)); err != nil {
-		return err
+	if !wait.Sleep(r.ctx, fenceYield-time.Since(r.turn.released)) {
+		return context.Cause(r.ctx)
 	}
 	contested, err := r.takeFence()
 	if err != nil {
@@ -50,8 +52,8 @@ func (r *reader) readFenced() error {
 	defer r.dropFence()
 	if contested {
 		// A holder's fence can vanish just before its messages are back in the queue.
-		if err := sleep(r.ctx, fencePoll); err != nil {
-			return err
+		if !wait.Sleep(r.ctx, fencePoll) {
+			return context.Cause(r.ctx)
 		}
 	}
 	r.tell(func(sink backend.Sink) { sink.Deliver(nil) })
@@ -73,8 +75,8 @@ func (r *reader) takeFence() (contested bool, err error) {
 		if !fenceIsTaken(err, r.queue) {
 			return contested, err
 		}
-		if err := sleep(r.ctx, fencePoll); err != nil {
-			return false, err
+		if !wait.Sleep(r.ctx, fencePoll) {
+			return false, context.Cause(r.ctx)
 		}
 	}
 }
@@ -90,8 +92,8 @@ func (r *reader) awaitChance(channel *amqpconn.Channel, due time.Time) (conteste
 		if err != nil || shown.Consumers == 0 || !time.Now().Before(due) {
 			return shown.Consumers > 0, err
 		}
-		if err := sleep(r.ctx, fencePoll); err != nil {
-			return false, err
+		if !wait.Sleep(r.ctx, fencePoll) {
+			return false, context.Cause(r.ctx)
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -21,7 +22,6 @@ const (
 	ackPoll  = 5 * time.Millisecond
 
 	readerTag = "shardproxy"
-	spareTag  = "shardproxy-flush"
 )
 
 var (
@@ -189,8 +189,7 @@ func (r *reader) release() error {
 	return reason
 }
 
-// flushAcks waits for the acks that the broker's channel buffers for a busy
-// quorum queue, and would forget on closing. It never cancels the reader: that
+// flushAcks waits for the acks to reach the queue. It never cancels the reader: that
 // promotes a standby past the unacked messages, and reorders those in flight.
 func (r *reader) flushAcks() {
 	r.mu.Lock()
@@ -202,14 +201,12 @@ func (r *reader) flushAcks() {
 		// A spare consumer would get messages here, and return them out of order.
 		// A window that is full again proves the acks; else only time is left.
 		for !r.windowIsFull() && time.Since(settledAt) < ackGrace {
-			if sleep(r.link.ctx, ackPoll) != nil {
+			if !wait.Sleep(r.link.ctx, ackPoll) {
 				return
 			}
 		}
 	case r.source.Generation.Backend == routing.Quorum:
-		// These pass through the queue's log, behind the acks.
-		_ = r.channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: spareTag}, wire.BasicConsumeOKID)
-		_ = r.channel.Call(&wire.BasicCancel{Tag: spareTag}, wire.BasicCancelOKID)
+		_ = r.channel.FlushAcks(r.queue)
 	}
 }
 

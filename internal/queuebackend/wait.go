@@ -1,9 +1,6 @@
 package queuebackend
 
-import (
-	"context"
-	"time"
-)
+import "context"
 
 // semaphore is a lock whose wait a context can end.
 type semaphore chan struct{}
@@ -33,14 +30,6 @@ func either(ctx, other context.Context) (context.Context, context.CancelFunc) {
 		stop()
 		cancel(nil)
 	}
-}
-
-func sleep(ctx context.Context, duration time.Duration) error {
-	select {
-	case <-time.After(duration):
-	case <-ctx.Done():
-	}
-	return context.Cause(ctx)
 }
 
 // signal wakes the one goroutine that waits on wake, now or when it next does.

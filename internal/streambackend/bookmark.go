@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/streamwire"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -127,7 +128,7 @@ func (b *bookmark) committed(ctx context.Context) (streamwire.Stats, error) {
 	stats, err := b.link.Stats(ctx, b.stream)
 	deadline := time.Now().Add(commitTimeout)
 	for now, pause := stats, commitPoll; err == nil && now.Committed < stats.Last; pause += pause / 2 {
-		if time.Now().After(deadline) || !sleep(ctx, pause) {
+		if time.Now().After(deadline) || !wait.Sleep(ctx, pause) {
 			return stats, cmp.Or(ctx.Err(), errors.New("too few of the stream's replicas answer"))
 		}
 		now, err = b.link.Stats(ctx, b.stream)

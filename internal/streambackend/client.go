@@ -185,13 +185,3 @@ func streamError(stream string, err error) error {
 	}
 	return fmt.Errorf("stream %q: %w", stream, err)
 }
-
-// sleep is false when ctx ends first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}

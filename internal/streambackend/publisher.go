@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/streamwire"
+	"github.com/shardproxy/shardproxy/internal/wait"
 )
 
 const (
@@ -49,7 +50,7 @@ func (w *writer) tend(o *outbox) {
 		if time.Since(began) > maxRedial {
 			delay = minRedial
 		}
-		if !sleep(w.pool.ctx, delay) {
+		if !wait.Sleep(w.pool.ctx, delay) {
 			return
 		}
 	}
@@ -121,7 +122,7 @@ func (w *writer) confirm(o *outbox, upTo uint64) {
 func (w *writer) supervise() {
 	blocked := false
 	for running := true; running; {
-		running = sleep(w.pool.ctx, superviseEvery)
+		running = wait.Sleep(w.pool.ctx, superviseEvery)
 		overdue, alarmed := w.survey()
 		for _, o := range overdue {
 			w.settle(o, func() (int, error) { return w.expired(o) })

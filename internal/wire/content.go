@@ -2,6 +2,9 @@ package wire
 
 import "encoding/binary"
 
+// DeliveryCountHeader is where a quorum queue counts a message's earlier deliveries.
+const DeliveryCountHeader = "x-delivery-count"
+
 // Message is a message as AMQP 0-9-1 carries it.
 type Message struct {
 	Exchange   string
