@@ -77,7 +77,7 @@ func TestAcksBeyondAGapLeaveTheGap(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
 		b := newBed(t, generation(kind, 1, 10), wire.Table{}.
 			Append("x-dead-letter-exchange", wire.String("")).Append("x-dead-letter-routing-key", wire.String("dead")))
-		b.do(func(channel *amqp.Channel) error { return declareShard(channel, "dead", nil) })
+		b.do(func(channel *amqp.Channel) error { return declareShard(channel, "dead", nil, false) })
 		b.fill(0, 0, 8, nil)
 		first := b.member().open(0)
 		got := first.awaitDeliveries(8).deliveries
