@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 
 	"github.com/twmb/murmur3"
 )
@@ -88,6 +89,10 @@ func (g *Generation) Validate() error {
 	}
 	return nil
 }
+
+// Disposable reports whether shardproxy made and named the shards, and so may
+// delete them. Others may be reading a super stream that an operator named.
+func (g *Generation) Disposable() bool { return strings.HasPrefix(g.Base, Prefix) && !g.Attached }
 
 // ShardName names a shard's queue or stream. A classic or quorum shard has a
 // fanout exchange of the same name.

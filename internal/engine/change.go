@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"strings"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -82,7 +81,7 @@ func (v *VHost) giveUp(ctx context.Context, p layout.Proposal, cause error) erro
 	if l := v.log.State().Layouts[p.Queue]; l != nil && l.Has(g.ID) {
 		return nil
 	}
-	if strings.HasPrefix(g.Base, routing.Prefix) && !g.Attached {
+	if g.Disposable() && !v.log.State().Shares(&g) {
 		// The pool may have swept the generation while we were still making it.
 		_ = v.sweep(ctx, g)
 	}

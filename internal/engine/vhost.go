@@ -89,9 +89,6 @@ func (v *VHost) Log() *controllog.Log { return v.log }
 // Topology declares and counts with the sidecar's account.
 func (v *VHost) Topology() *queuebackend.Topology { return v.topology }
 
-// Streams reaches the vhost's streams.
-func (v *VHost) Streams() *streambackend.Client { return v.streams }
-
 // Queue returns the sharded queue of a name, or nil.
 func (v *VHost) Queue(name string) *Queue { return v.view.Load().queues[name] }
 

@@ -203,3 +203,30 @@ func TestGroupsAndNotesAreLimited(t *testing.T) {
 	h.accept(Record{Type: TypeNote, Key: "n"})
 	h.equal(len(h.Notes), "0")
 }
+
+func TestStreamThatIsAttachedAgainIsNeverDeleted(t *testing.T) {
+	first, again := generation("a", routing.Stream, 1), generation("c", routing.Stream, 1)
+	again.Base, again.Attached = first.Base, true
+	keeping := func() *history {
+		h := withQueue(t, first)
+		h.change("a", generation("b", routing.Classic, 1))
+		h.accept(readOf("a", "", Drained, 0), about(TypeCut, "a"), readOf("a", "", Emptied, 0), about(TypeRetire, "a"))
+		return h
+	}
+	h := keeping()
+	h.change("b", again)
+	h.expect(ErrStale, about(TypeRelease, "a"))
+
+	h = keeping()
+	h.accept(proposal("b", again), about(TypeRelease, "a"), about(TypeOpen, "c"))
+	h.equal(h.discarded(), "[]")
+
+	h, other := keeping(), proposal("", again)
+	other.Proposal.Queue = "other"
+	h.accept(other, about(TypeOpen, "c"), about(TypeDelete, "a"))
+	h.equal(h.discarded(), `["b"]`)
+
+	h = keeping()
+	h.accept(about(TypeRelease, "a"))
+	h.expect(ErrStale, proposal("b", again))
+}

@@ -220,8 +220,9 @@ func (s *State) propose(r Record) error {
 	if err := s.admits(p); err != nil {
 		return err
 	}
-	// A late repeat must not bring back shards that are being deleted.
-	if slices.ContainsFunc(s.Discarded, func(g routing.Generation) bool { return g.ID == p.Spec.Generation.ID }) {
+	// Neither a late repeat nor a stream's name may bring back shards that are being deleted.
+	proposed := &p.Spec.Generation
+	if slices.ContainsFunc(s.Discarded, func(g routing.Generation) bool { return g.ID == proposed.ID || sameStream(&g, proposed) }) {
 		return ErrStale
 	}
 	if p.From == "" && s.Seed(p.Queue) != nil {
@@ -253,6 +254,7 @@ func (s *State) open(r Record) error {
 		}
 	}
 	opened.Spec = p.Spec
+	opened.Kept = without(opened.Kept, func(g routing.Generation) bool { return sameStream(&g, &opened.Generation) })
 	s.put(&opened)
 	s.Proposals = without(s.Proposals, func(other Proposal) bool { return other.Spec.Generation.ID == r.Generation })
 	s.dropProposals(func(rival *Proposal) bool { return rival.Queue == p.Queue })
@@ -290,9 +292,24 @@ func (s *State) dropProposals(dropped func(*Proposal) bool) {
 	})
 }
 
-// discard marks a generation for removal, if its name says that it is ours alone.
+// Shares reports whether another generation, of any queue, is on the same super stream.
+func (s *State) Shares(g *routing.Generation) bool {
+	twin := func(other routing.Generation) bool { return other.ID != g.ID && sameStream(&other, g) }
+	for _, l := range s.Layouts {
+		if twin(l.Generation) || l.Old != nil && twin(l.Old.Generation) || slices.ContainsFunc(l.Kept, twin) {
+			return true
+		}
+	}
+	return s.findProposal(func(p *Proposal) bool { return twin(p.Spec.Generation) }) != nil
+}
+
+func sameStream(a, b *routing.Generation) bool {
+	return a.Backend == routing.Stream && b.Backend == routing.Stream && a.Base == b.Base
+}
+
+// discard marks a generation for removal, if it is ours alone.
 func (s *State) discard(g routing.Generation) {
-	if strings.HasPrefix(g.Base, routing.Prefix) && !g.Attached {
+	if g.Disposable() && !s.Shares(&g) {
 		s.Discarded = plus(s.Discarded, g)
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"maps"
 	"regexp"
 	"slices"
-	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/routing"
@@ -191,9 +190,8 @@ func (p *Plan) leave(g *routing.Generation) {
 	}
 }
 
-// release spares a super stream that an operator named: others may be reading it.
 func (p *Plan) release(g *routing.Generation) {
-	if strings.HasPrefix(g.Base, routing.Prefix) && !g.Attached {
+	if g.Disposable() && g.Base != p.To.Stream {
 		p.Removed = append(p.Removed, g.ShardNames()...)
 	} else {
 		p.Kept = append(p.Kept, g.Base)
