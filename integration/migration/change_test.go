@@ -207,3 +207,28 @@ func TestUnshardMovesAnExchangesBindings(t *testing.T) {
 	consumer.Stop(t)
 	s.workStraight(arguments)
 }
+
+func TestConsumersThatArriveWhileAStreamBecomesQueues(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
+	billing := amqp.Table{"x-shardproxy-group": "billing"}
+	for label, arguments := range map[string]amqp.Table{"the same group": billing, "no group": nil} {
+		t.Run(label, func(t *testing.T) {
+			t.Parallel()
+			s := queueScene(t, 1, "stream", nil)
+			s.Consume(t, s.app(0), traffic.ConsumerOptions{Queue: name, Arguments: billing}).Stop(t)
+			publisher := s.publisher(s.app(0), traffic.Confirms)
+			publisher.Publish(t, 200)
+			command := s.start("migrate --to classic")
+			s.awaitChange()
+			publisher.Publish(t, 200)
+			consumer := s.Consume(t, s.app(0), traffic.ConsumerOptions{Queue: name, Arguments: arguments})
+			s.succeed(command)
+			s.AwaitAll(t)
+			consumer.Stop(t)
+			s.Consume(t, s.app(0), traffic.ConsumerOptions{Queue: name, Arguments: arguments})
+			publisher.Publish(t, 50)
+			s.verify()
+		})
+	}
+}

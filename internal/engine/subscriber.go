@@ -97,10 +97,7 @@ func (q *Queue) groupSpec(s *Subscription) (groupSpec, error) {
 		spec = q.defaultGroup()
 	}
 	if l.Generation.Backend != routing.Stream {
-		if s.Group != "" {
-			return spec, ErrNoGroups
-		}
-		return spec, nil
+		return queueGroup(l, spec, s)
 	}
 	if s.Start != nil {
 		if spec.start = *s.Start; spec.name == "" {
@@ -110,13 +107,31 @@ func (q *Queue) groupSpec(s *Subscription) (groupSpec, error) {
 		// These may be the consumers of the queue that the stream replaced.
 		spec.start = routing.Start{}
 	}
+	return spec.filteredBy(s), nil
+}
+
+// queueGroup admits to queues the group that read the stream before them, so
+// that its apps need no change.
+func queueGroup(l *layout.Layout, spec groupSpec, s *Subscription) (groupSpec, error) {
+	former := spec.filteredBy(s)
+	if _, known := l.Groups[former.name]; known {
+		return former, nil
+	}
+	if s.Group != "" {
+		return spec, ErrNoGroups
+	}
+	spec.name = l.Heir(spec.name)
+	return spec, nil
+}
+
+func (spec groupSpec) filteredBy(s *Subscription) groupSpec {
 	if len(s.Filter) > 0 {
 		// What a filter skips counts as read, so each filter keeps its own position.
 		spec.filter, spec.matchUnfiltered = slices.Sorted(slices.Values(s.Filter)), s.MatchUnfiltered
 		digest := sha256.Sum256(fmt.Appendf(nil, "%q %t", spec.filter, spec.matchUnfiltered))
 		spec.name += fmt.Sprintf("~%x", digest[:6])
 	}
-	return spec, nil
+	return spec
 }
 
 func (q *Queue) reading(group string) *reading {
@@ -143,7 +158,7 @@ func (q *Queue) readingFor(spec groupSpec) *reading {
 func (q *Queue) registerGroups() {
 	l := q.Layout()
 	for _, r := range q.readings {
-		if _, known := l.Groups[r.spec.name]; known || l.Generation.Backend != routing.Stream {
+		if _, known := l.Groups[r.spec.name]; known || !l.HasStream() {
 			r.registering = false
 		} else if !r.spec.private && !hasRoomFor(l, r.spec.name) {
 			// Others took the last places first. Reading on, it would skip messages in a change.

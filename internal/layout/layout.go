@@ -5,6 +5,7 @@
 package layout
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -121,8 +122,8 @@ func (o *Old) RoundsFor(group string) string {
 	return ""
 }
 
-// Done is the last round that a group has completed on a shard. A group that
-// the log does not know has nothing to wait for.
+// Done is the last round that a group has completed on a shard. The change
+// does not wait for a group that the log does not know.
 func (o *Old) Done(group string, shard int) int {
 	rounds, needed := o.Rounds[o.RoundsFor(group)]
 	if !needed {
@@ -163,9 +164,32 @@ func (l *Layout) Gates(group string) []bool {
 	if l.Old == nil || l.Old.Forced {
 		return slices.Repeat([]bool{true}, l.Generation.Shards)
 	}
+	awaited := []string{l.Old.RoundsFor(group)}
+	if l.Generation.Backend != routing.Stream {
+		// Queues have one set of consumers, whichever group read the backlog.
+		awaited = slices.Collect(maps.Keys(l.Old.Rounds))
+	}
 	return routing.Unblocked(&l.Old.Generation, &l.Generation, func(shard int) bool {
-		return l.Old.Done(group, shard) >= Drained
+		return !slices.ContainsFunc(awaited, func(group string) bool {
+			// A group that the log has yet to learn of has read nothing.
+			rounds := l.Old.Rounds[group]
+			return rounds == nil || rounds[shard] < Drained
+		})
 	})
+}
+
+// HasStream reports whether either live generation is a stream.
+func (l *Layout) HasStream() bool {
+	return l.Generation.Backend == routing.Stream || l.Old != nil && l.Old.Generation.Backend == routing.Stream
+}
+
+// Heir is the group as which a new consumer reads while a stream becomes queues.
+// It will share the queues with that group, so it shares the backlog too.
+func (l *Layout) Heir(group string) string {
+	if l.Generation.Backend == routing.Stream || !l.HasStream() || l.Old.Rounds[group] != nil || len(l.Old.Rounds) == 0 {
+		return group
+	}
+	return slices.Min(slices.Collect(maps.Keys(l.Old.Rounds)))
 }
 
 // Generations lists the live generations, the old one first.

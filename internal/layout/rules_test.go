@@ -230,3 +230,14 @@ func TestStreamThatIsAttachedAgainIsNeverDeleted(t *testing.T) {
 	h.accept(about(TypeRelease, "a"))
 	h.expect(ErrStale, proposal("b", again))
 }
+
+func TestNoGroupGetsAheadOfAnOldStream(t *testing.T) {
+	for _, to := range []routing.Backend{routing.Stream, routing.Quorum} {
+		h := withQueue(t, generation("a", routing.Stream, 1))
+		h.accept(groupOf(TypeGroup, "billing"))
+		h.change("a", generation("b", to, 1))
+		h.equal(h.layout().Gates("stranger"), "[false]")
+		h.accept(readOf("a", "billing", Drained, 0))
+		h.equal([]any{h.layout().Gates("billing"), h.layout().Gates("stranger")[0] == (to == routing.Quorum)}, "[[true],true]")
+	}
+}
