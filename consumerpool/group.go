@@ -4,6 +4,7 @@
 package consumerpool
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -33,7 +34,7 @@ type Host interface {
 	ClaimChanged()
 }
 
-// Settings are fixed for a group's life.
+// Settings are what a group starts with. Only the order can change.
 type Settings struct {
 	// Self is this member's name.
 	Self  string
@@ -111,6 +112,17 @@ func (g *Group) Suspend(suspended bool) {
 		g.suspended = suspended
 		g.touchAll()
 		g.host.ClaimChanged()
+	}
+}
+
+// SetOrder changes how many messages of a key may be in flight from now on.
+func (g *Group) SetOrder(order routing.Order) {
+	d := &g.dispatcher
+	if strict := order == routing.OrderStrict; strict != d.strict {
+		d.strict = strict
+		for _, key := range slices.Sorted(maps.Keys(d.lanes)) {
+			d.place(d.lanes[key])
+		}
 	}
 }
 

@@ -17,7 +17,7 @@ func newReshardCommand() *cobra.Command {
 	var flags changeFlags
 	cmd := &cobra.Command{
 		Use:   "reshard NAME",
-		Short: "Change a queue's shard count, weights or key while apps run",
+		Short: "Change a queue's shard count, weights, key or order while apps run",
 		Long: `Move a sharded queue to new shards. For each key, the old backlog is delivered first.
 
 What no flag names stays as it is. With no flag at all, the broker's policies for the name
@@ -41,6 +41,8 @@ var shapeFlags = map[string]string{
 	"key":            "`SOURCE` of the new key: routing-key, header:NAME, property:NAME or json:PATH; of several, the first present",
 	"prefetch":       "`NUMBER` of messages that each shard's reader holds",
 	"max-deliveries": "dead-letter a message after this `NUMBER` of deliveries",
+	"order":          "new `ORDER`: key, strict or none",
+	"retry-delay":    "hold a requeued message back for this `INTERVAL`, doubled with each try",
 	"stream-name":    "streams: `NAME` of the super stream to make or attach to",
 	"max-age":        "streams: keep messages for this `INTERVAL`",
 	"max-bytes":      "streams: keep at most this `SIZE` in each partition",
@@ -89,13 +91,19 @@ func (f *changeFlags) readShape(cmd *cobra.Command) error {
 		return err
 	}
 	p, r := parsed.Policies[0], &f.request
-	r.Weights, r.Prefetch, r.MaxDeliveries = p.Weights, p.Prefetch, p.MaxDeliveries
+	r.Weights, r.Prefetch, r.Dispatch.MaxDeliveries = p.Weights, p.Prefetch, p.MaxDeliveries
 	r.StreamName, r.MaxAge, r.MaxBytes = p.StreamName, p.Stream.MaxAge, p.Stream.MaxBytes
 	if slices.ContainsFunc([]string{"shards", "weights"}, policy.Changed) {
 		r.Shards = p.Shards
 	}
 	if policy.Changed("key") {
 		r.Key = p.Key
+	}
+	if policy.Changed("order") {
+		r.Dispatch.Order = p.Order
+	}
+	if policy.Changed("retry-delay") {
+		r.Dispatch.RetryDelay = &p.RetryDelay
 	}
 	return nil
 }

@@ -232,3 +232,38 @@ func TestConsumersThatArriveWhileAStreamBecomesQueues(t *testing.T) {
 		})
 	}
 }
+
+func TestReshardWithoutTheFileKeepsThePolicysArguments(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
+	s := newScene(t, rig.Shared(t).NewVHost(t), 1, `queue: ^orders$, key: "header:key", shards: 1, arguments: {x-dead-letter-exchange: dead}`)
+	rig.DeclareQueue(t, s.app(0), name, nil)
+	s.awaitSettled()
+	if output := s.run("reshard --shards 2"); s.layout().Arguments.Text("x-dead-letter-exchange") != "dead" {
+		t.Errorf("the shards lost their dead-letter exchange:\n%s", output)
+	}
+}
+
+func TestDispatchSettingsChangeUnderConsumersAndDuringAChange(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
+	s := queueScene(t, 1, "classic", nil)
+	consumer := s.Consume(t, s.app(0), traffic.ConsumerOptions{Queue: name, Prefetch: -1, Paused: true})
+	s.run("reshard --order strict --retry-delay 1s")
+	rig.Eventually(t, "the sidecar has the new order", func() bool { return s.sidecars[0].Status(t).Queues[0].Order == "strict" })
+	s.target.KeyOf = func(int) string { return "only" }
+	s.publisher(s.app(0), traffic.Confirms).Publish(t, 5)
+	change := s.start("reshard --shards 2")
+	s.awaitChange()
+	rig.Eventually(t, "one message is in flight", func() bool { return consumer.Held() == 1 })
+
+	follower := s.start("reshard --order key --retry-delay 0s --max-deliveries 4")
+	rig.Eventually(t, "all are in flight", func() bool { return consumer.Held() == 5 })
+	consumer.Resume()
+	s.succeed(change)
+	s.succeed(follower)
+	if l := s.layout(); l.MaxDeliveries != 4 || l.RetryDelay != 0 {
+		t.Errorf("max_deliveries is %d and retry_delay %s", l.MaxDeliveries, l.RetryDelay)
+	}
+	s.verify()
+}

@@ -174,16 +174,26 @@ func catchAll(exchangeType string) string {
 
 // ExchangeDeclared binds the inlet again, as the exchange may be a new one.
 func (q *Queue) ExchangeDeclared(ctx context.Context, exchangeType string) error {
-	spec := q.Layout().Spec
-	if spec.ExchangeType != exchangeType {
-		spec.ExchangeType = exchangeType
-		err := q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeAmend, Queue: q.name, Spec: &spec})
-		if err != nil && !isVerdict(err) {
+	if q.Layout().ExchangeType != exchangeType {
+		if err := q.Amend(ctx, func(spec *layout.Spec) { spec.ExchangeType = exchangeType }); err != nil && !isVerdict(err) {
 			return err
 		}
 	}
-	spec.Inlets = bound(q.Layout()).Inlets
-	return q.vhost.bindInlets(ctx, q.name, &spec)
+	spec := bound(q.Layout())
+	spec.ExchangeType = exchangeType
+	return q.vhost.bindInlets(ctx, q.name, spec)
+}
+
+// Amend edits the latest spec, and does so again when another record came first.
+func (q *Queue) Amend(ctx context.Context, edit func(*layout.Spec)) error {
+	for q.ctx.Err() == nil {
+		spec := q.Layout().Spec
+		edit(&spec)
+		if err := q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeAmend, Queue: q.name, Spec: &spec}); !errors.Is(err, layout.ErrStale) {
+			return err
+		}
+	}
+	return layout.ErrNoQueue
 }
 
 // Bind applies an app's binding to the internal inlet, which stands in for a

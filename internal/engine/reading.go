@@ -99,6 +99,7 @@ func (r *reading) follow(l *layout.Layout) {
 	r.group.Suspend(q.vhost.engine.stopping.Load() || lockedOut)
 	if r.forwarder == nil {
 		r.group.Retries = consumerpool.Retries{MaxDeliveries: l.MaxDeliveries, Delay: l.RetryDelay}
+		r.group.SetOrder(l.Order)
 	}
 	for _, f := range r.feeds {
 		f.leaving = true
@@ -125,6 +126,8 @@ func (r *reading) follow(l *layout.Layout) {
 }
 
 func (r *reading) followCurrent(f *feed, l *layout.Layout) {
+	// The inlets outlive a change of key.
+	f.rekey(l.Generation.Key)
 	gates := l.Gates(r.spec.name)
 	for i, shard := range f.unit.Shards {
 		shard.SetGate(r.forwarder != nil || gates[i])
@@ -133,18 +136,25 @@ func (r *reading) followCurrent(f *feed, l *layout.Layout) {
 
 func (r *reading) followOld(f *feed, l *layout.Layout) {
 	old := l.Old
-	rekeyed := old.Finer && !f.key.Equal(l.Generation.Key)
-	if rekeyed {
-		f.key = l.Generation.Key
+	if old.Finer {
+		f.rekey(l.Generation.Key)
 	}
 	reads := old.Generation.Backend == routing.Stream || r.inheritsQueue(l)
 	for i, shard := range f.unit.Shards {
 		duty := old.Duty(r.spec.name, i)
 		shard.SetGate(duty.Open && reads)
 		shard.WantEnd(duty.Round)
-		if rekeyed {
-			shard.Restart()
-		}
+	}
+}
+
+// rekey starts the readers again, so that no lanes of two keys are in use at once.
+func (f *feed) rekey(key routing.Key) {
+	if f.key.Equal(key) {
+		return
+	}
+	f.key = key
+	for _, shard := range f.unit.Shards {
+		shard.Restart()
 	}
 }
 

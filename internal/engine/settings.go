@@ -45,6 +45,10 @@ func (v *VHost) ReadSettings(ctx context.Context, use FirstUse, spec *layout.Spe
 	if spec.Unknown = v.engine.management == nil && fromPolicy == nil; spec.Unknown {
 		// Whoever made the layout may have known more than we do.
 		fromPolicy = spec.Arguments
+	} else if fromPolicy == nil {
+		fromPolicy = spec.PolicyArguments
+	} else {
+		spec.PolicyArguments = fromPolicy
 	}
 	spec.Arguments = layout.Overlay(fromBroker, fromApp, fromPolicy)
 	if _, deadLetters := spec.Arguments.Get("x-dead-letter-exchange"); !deadLetters {

@@ -28,6 +28,8 @@ func (l *Layout) Difference(policy *routing.Policy) string {
 		return differs("order", policy.Order, l.Order)
 	case policy.MaxDeliveries != 0 && policy.MaxDeliveries != l.MaxDeliveries:
 		return differs("max_deliveries", policy.MaxDeliveries, l.MaxDeliveries)
+	case policy.RetryDelay != 0 && policy.RetryDelay != l.RetryDelay:
+		return differs("retry_delay", policy.RetryDelay, l.RetryDelay)
 	}
 	return ""
 }

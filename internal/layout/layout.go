@@ -27,6 +27,8 @@ type Spec struct {
 	// says that nothing told us them, so some may be missing.
 	Arguments wire.Table `json:"arguments,omitempty"`
 	Unknown   bool       `json:"unknown,omitempty"`
+	// PolicyArguments are those that a policy gave, kept for whoever lacks its file.
+	PolicyArguments wire.Table `json:"policy_arguments,omitempty"`
 	// Declared is the app's own queue.declare, once one has been seen.
 	Declared *Declaration `json:"declared,omitempty"`
 
@@ -34,6 +36,10 @@ type Spec struct {
 	Inlets []string `json:"inlets,omitempty"`
 	// ExchangeType is what the broker has for an exchange layout, when known.
 	ExchangeType string `json:"exchange_type,omitempty"`
+
+	// Revision counts amendments and swaps. A record whose Spec was copied before
+	// the latest would undo it, and is stale.
+	Revision int `json:"revision,omitempty"`
 }
 
 // Declaration is a queue as an app declared it.

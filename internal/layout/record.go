@@ -195,7 +195,8 @@ func unnameable(g routing.Generation) bool {
 func (s *Spec) valid() bool {
 	knownKind := s.Kind == routing.KindQueue || s.Kind == routing.KindExchange
 	knownOrder := s.Order == routing.OrderKey || s.Order == routing.OrderStrict || s.Order == routing.OrderNone
-	validTables := s.Arguments.Validate() == nil && (s.Declared == nil || s.Declared.Arguments.Validate() == nil)
+	validTables := s.Arguments.Validate() == nil && s.PolicyArguments.Validate() == nil &&
+		(s.Declared == nil || s.Declared.Arguments.Validate() == nil)
 	return knownKind && knownOrder && validGeneration(&s.Generation) && validTables
 }
 

@@ -98,12 +98,13 @@ func release(s *State, l *Layout, r Record) error {
 
 func amend(_ *State, l *Layout, r Record) error {
 	current, amended := l.Generation, r.Spec.Generation
-	if current.ID != amended.ID {
+	if current.ID != amended.ID || l.Revision != r.Spec.Revision {
 		return ErrStale
 	}
 	kind := l.Kind
 	l.Spec = *r.Spec
 	l.Kind, l.Generation = kind, current
+	l.Revision++
 	// The plugin makes queues when a node joins. Nothing else about placement may change.
 	grown := len(amended.Queues) > current.Shards && slices.Equal(amended.Queues[:current.Shards], current.Queues)
 	if current.Backend == routing.Plugin && grown && len(current.Weights) == 0 {

@@ -157,7 +157,9 @@ func TestAmendNeverMovesAKey(t *testing.T) {
 	h.equal([]any{h.layout().Generation.Shards, h.layout().Kind, h.layout().MaxDeliveries}, `[2,"queue",3]`)
 
 	h = withQueue(t, borrowed("a", routing.Plugin, "q0"))
-	h.accept(amend(borrowed("a", routing.Plugin, "q0", "q1")), amend(borrowed("a", routing.Plugin, "q1", "q0", "q2")))
+	shuffled := amend(borrowed("a", routing.Plugin, "q1", "q0", "q2"))
+	shuffled.Spec.Revision = 1
+	h.accept(amend(borrowed("a", routing.Plugin, "q0", "q1")), shuffled)
 	h.equal(h.layout().Generation.Queues, `["q0","q1"]`)
 }
 

@@ -208,6 +208,8 @@ func (s *State) admits(p *Proposal) error {
 		return ErrStale
 	case current.Old != nil || current.Swap != nil:
 		return ErrBusy
+	case current.Revision != p.Spec.Revision:
+		return ErrStale
 	}
 	return nil
 }

@@ -83,5 +83,6 @@ func advanceSwap(s *State, l *Layout, r Record) error {
 		s.Discarded = plus(s.Discarded, routing.Generation{ID: swap.ID, Backend: routing.Plain, Shards: len(swap.From), Queues: swap.From})
 	}
 	l.Inlets, l.Swap = plus(others, swap.To), nil
+	l.Revision++
 	return nil
 }

@@ -39,3 +39,16 @@ func TestSwapForwardsTheOldInletsFirst(t *testing.T) {
 		}
 	}
 }
+
+func TestSpecFromBeforeASwapCannotUndoIt(t *testing.T) {
+	h, seed := newHistory(t), proposal("", generation("a", routing.Classic, 1))
+	seed.Proposal.Spec.Inlets = []string{"old"}
+	h.accept(seed, about(TypeOpen, "a"))
+	amendment, change := Record{Type: TypeAmend, Queue: queue, Spec: &h.layout().Spec}, proposal("a", generation("b", routing.Classic, 2))
+	swap := func(kind Type) Record {
+		return Record{Type: kind, Queue: queue, Generation: "a", Swap: &Swap{ID: "s", From: []string{"old"}, To: "new"}}
+	}
+	h.accept(change, swap(TypeSwap), swap(TypeSwapped))
+	h.expect(ErrStale, amendment, about(TypeOpen, "b"))
+	h.equal(h.layout().Inlets, `["new"]`)
+}

@@ -18,9 +18,6 @@ func (m *Migrator) onChannel(ctx context.Context, work func(*amqp.Channel) error
 // restoreQueue gives an exchange layout a real queue of its name, in place of the internal inlet.
 func (m *Migrator) restoreQueue(ctx context.Context, screen *screen) error {
 	l := m.Queue.Layout()
-	if l.HasRealQueue() {
-		return nil
-	}
 	declared := l.Declared
 	if declared == nil {
 		declared = &layout.Declaration{Durable: true, Arguments: l.Arguments}

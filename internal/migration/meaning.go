@@ -116,6 +116,12 @@ func settingsChanges(from, to *layout.Spec) []string {
 	if from.MaxDeliveries != to.MaxDeliveries {
 		notes = append(notes, fmt.Sprintf("max_deliveries: %d, was %d (0 is no limit)", to.MaxDeliveries, from.MaxDeliveries))
 	}
+	if from.RetryDelay != to.RetryDelay {
+		notes = append(notes, fmt.Sprintf("retry_delay: %s, was %s", to.RetryDelay, from.RetryDelay))
+	}
+	if from.Order != to.Order {
+		notes = append(notes, fmt.Sprintf("order: %s, was %s", to.Order, from.Order))
+	}
 	return notes
 }
 

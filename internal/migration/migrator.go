@@ -1,7 +1,6 @@
 package migration
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,7 +52,7 @@ func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
 	if f.spec, err = m.currentSettings(ctx, l, policy); err != nil {
 		return nil, err
 	}
-	f.spec.MaxDeliveries = cmp.Or(r.MaxDeliveries, f.spec.MaxDeliveries)
+	r.Dispatch.applyTo(&f.spec)
 	if f.spec.Generation, err = m.VHost.NewGeneration(ctx, l.Name, r.StreamName, shape); err != nil {
 		return nil, err
 	}
@@ -109,10 +108,12 @@ func (m *Migrator) Run(ctx context.Context, p *Plan) error {
 	err := m.run(ctx, p, screen)
 	screen.clear()
 	switch {
+	case errors.Is(err, layout.ErrStale) && m.Queue.Layout().Generation.ID == p.proposal.From:
+		return fmt.Errorf("%w, so this one was not made; run the command again", err)
 	case errors.Is(err, layout.ErrStale), errors.Is(err, layout.ErrBusy):
 		return fmt.Errorf("%w, so this one was not made; the queue is going to %s", err, shapeOf(&m.Queue.Layout().Generation))
 	case err != nil && ctx.Err() != nil:
-		return errors.New("interrupted; the sidecars finish a change that has begun, and the same command takes it up again")
+		return errors.New("interrupted; the sidecars finish the step that has begun, and the same command does the rest")
 	}
 	return err
 }
@@ -126,14 +127,13 @@ func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
 		if err := m.awaitSwap(ctx, screen); err != nil {
 			return err
 		}
-		if !p.proposal.Spec.Generation.Backend.Borrowed() {
-			p.proposal.Spec.Inlets = m.Queue.Layout().Inlets
-		}
+		p.swapped(m.Queue.Layout())
 	}
-	if p.Action == ActionChange && p.To.Backend == routing.Plain {
+	if p.Action == ActionChange && p.To.Backend == routing.Plain && !m.Queue.Layout().HasRealQueue() {
 		if err := m.restoreQueue(ctx, screen); err != nil {
 			return err
 		}
+		p.swapped(m.Queue.Layout())
 	}
 	if err := m.begin(ctx, p, screen); err != nil {
 		return err
@@ -181,6 +181,11 @@ func (m *Migrator) begin(ctx context.Context, p *Plan, screen *screen) error {
 }
 
 func (m *Migrator) record(ctx context.Context, p *Plan) error {
+	if p.alsoSets != nil {
+		if err := within(ctx, stepTimeout, func(ctx context.Context) error { return m.Queue.Amend(ctx, p.alsoSets.applyTo) }); err != nil {
+			return err
+		}
+	}
 	switch p.Action {
 	case ActionChange:
 		return within(ctx, buildTimeout, func(ctx context.Context) error { return m.VHost.Change(ctx, p.proposal) })

@@ -49,6 +49,8 @@ type Plan struct {
 	Meaning []string `json:"meaning"`
 
 	proposal layout.Proposal
+	// alsoSets is what the request adds to a change that is under way.
+	alsoSets *Dispatch
 }
 
 // Shape is a generation as an operator sees it.
@@ -108,7 +110,8 @@ func decide(l *layout.Layout, r *Request, f *facts) (*Plan, error) {
 		err = p.change(l, r, f)
 	default:
 		p.proposal.Spec.Generation = l.Generation
-		if p.Meaning = append(p.Meaning, settingsChanges(&l.Spec, &f.spec)...); len(p.Meaning) > 0 || l.Unknown != f.spec.Unknown {
+		learned := l.Unknown != f.spec.Unknown || layout.Inequivalent(l.PolicyArguments, f.spec.PolicyArguments) != ""
+		if p.Meaning = append(p.Meaning, settingsChanges(&l.Spec, &f.spec)...); len(p.Meaning) > 0 || learned {
 			p.Action = ActionAmend
 		}
 	}
@@ -122,8 +125,21 @@ func (p *Plan) follow(l *layout.Layout, r *Request, f *facts) {
 	p.Action, p.From, p.Backlog = ActionFollow, shapeOf(&l.Old.Generation), f.backlog
 	p.proposal.From, p.proposal.Spec = l.Old.Generation.ID, l.Spec
 	p.leave(&l.Old.Generation)
+	r.Dispatch.applyTo(&p.proposal.Spec)
+	if p.Meaning = append(p.Meaning, settingsChanges(&l.Spec, &p.proposal.Spec)...); len(p.Meaning) > 0 {
+		p.alsoSets = &r.Dispatch
+	}
 	if r.Force && !l.Old.Forced {
 		p.Action, p.Meaning = ActionForce, append(p.Meaning, forcedMeaning)
+	}
+}
+
+// swapped brings the plan past a swap that it has waited for. Any other
+// amendment in the meantime still makes it stale.
+func (p *Plan) swapped(l *layout.Layout) {
+	spec := &p.proposal.Spec
+	if spec.Revision++; !spec.Generation.Backend.Borrowed() {
+		spec.Inlets = l.Inlets
 	}
 }
 

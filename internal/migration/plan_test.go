@@ -68,6 +68,8 @@ func TestPlans(t *testing.T) {
 		{"from a stream", layoutOn(routing.Stream), Request{Backend: routing.Quorum}, ActionChange, []string{"keeps    shardproxy.q.orders.old", "no replay"}},
 		{"again", layoutOn(routing.Stream, changing), Request{}, ActionFollow, []string{"from     2 quorum", "under way"}},
 		{"force", layoutOn(routing.Stream, changing), Request{Force: true}, ActionForce, []string{"order:"}},
+		{"settings under way", layoutOn(routing.Stream, changing), Request{Dispatch: Dispatch{Order: routing.OrderStrict, MaxDeliveries: 3}}, ActionFollow,
+			[]string{"max_deliveries: 3", "order: strict"}},
 		{"rival", layoutOn(routing.Stream, changing), Request{Shards: 3}, "", []string{"under way"}},
 		{"finer with the same key", layoutOn(routing.Classic), Request{Shards: 3, Finer: true}, "", []string{"--key"}},
 		{"retention on queues", layoutOn(routing.Classic), Request{MaxAge: time.Hour}, "", []string{"for streams"}},

@@ -17,17 +17,31 @@ import (
 // Request is what an operator asks for. A zero field keeps what the queue has.
 type Request struct {
 	// Backend is routing.Plain to unshard.
-	Backend       routing.Backend
-	Shards        int
-	Weights       []int
-	Key           routing.Key
-	Prefetch      int
-	MaxDeliveries int
-	StreamName    string
-	MaxAge        time.Duration
-	MaxBytes      int64
+	Backend    routing.Backend
+	Shards     int
+	Weights    []int
+	Key        routing.Key
+	Prefetch   int
+	StreamName string
+	MaxAge     time.Duration
+	MaxBytes   int64
+	Dispatch   Dispatch
 
 	Finer, Force, Finish bool
+}
+
+// Dispatch holds the settings for which no message has to move.
+type Dispatch struct {
+	Order         routing.Order
+	MaxDeliveries int
+	RetryDelay    *time.Duration
+}
+
+func (d *Dispatch) applyTo(spec *layout.Spec) {
+	spec.Order, spec.MaxDeliveries = cmp.Or(d.Order, spec.Order), cmp.Or(d.MaxDeliveries, spec.MaxDeliveries)
+	if d.RetryDelay != nil {
+		spec.RetryDelay = *d.RetryDelay
+	}
 }
 
 // shape is the generation that the request asks for, not yet named.
