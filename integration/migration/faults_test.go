@@ -9,6 +9,8 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/migration"
 	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/rig/traffic"
@@ -152,4 +154,67 @@ func TestImpossibleRequestsAndDryRunsChangeNothing(t *testing.T) {
 	if result.Code != 1 || !strings.Contains(result.Stderr, "no sharded queue") || len(queues) > 0 || err != nil {
 		t.Errorf("in an unused vhost: exit %d, %q, %d queues, %v", result.Code, result.Stderr, len(queues), err)
 	}
+}
+
+func TestASidecarThatCannotFollowTheLogLetsGo(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
+	s := queueScene(t, 1, "classic", nil)
+	s.consume(0, false)
+	s.publisher(s.app(0), traffic.Confirms).Publish(t, 100)
+	s.AwaitAll(t)
+	queues, channel := append(s.layout().Generation.ShardNames(), name), rig.Channel(t, s.vhost.Dial(t))
+	rig.Check(t, "append", channel.Publish(controllog.Name, "", false, false, amqp.Publishing{Body: []byte(`{"v":99}`)}))
+	rig.Eventually(t, "neither a shard nor the inlet has a reader", func() bool {
+		return !slices.ContainsFunc(queues, func(queue string) bool {
+			info, err := channel.QueueDeclarePassive(queue, true, false, false, false, nil)
+			rig.Check(t, "count", err)
+			return info.Consumers > 0
+		})
+	})
+}
+
+func TestALateMessageIsDeliveredAndCounted(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
+	s := queueScene(t, 1, "classic", nil)
+	shards, direct := s.layout().Generation.ShardNames(), s.vhost.Dial(t)
+	// A held message keeps one old shard from its end, and so the others from being cut off.
+	s.NewPublisher(t, direct, traffic.PublisherOptions{Exchange: shards[0], KeyOf: func(int) string { return "held" }}).Publish(t, 1)
+	consumer := s.consume(0, true)
+	command := s.start("reshard --shards 2")
+	s.awaitChange()
+	rig.Eventually(t, "an empty shard is drained", func() bool { return s.layout().Old.Done("", 1) == layout.Drained })
+	s.NewPublisher(t, direct, traffic.PublisherOptions{Exchange: shards[1], KeyOf: func(int) string { return "late" }}).Publish(t, 1)
+	consumer.Resume()
+	s.succeed(command)
+	s.verify()
+	rig.Eventually(t, "it is counted", func() bool { return s.sidecars[0].Status(t).Queues[0].Late == 1 })
+}
+
+func TestThePoolFinishesASwapForTheDead(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
+	s := newScene(t, rig.Shared(t).NewVHost(t), 2, `exchange: ^orders$, shards: 2`)
+	app, direct := s.app(0), s.vhost.Dial(t)
+	rig.Check(t, "declare", rig.Channel(t, app).ExchangeDeclare(name, "fanout", true, false, false, false, nil))
+	rig.DeclareQueue(t, app, name, nil)
+	s.awaitSettled()
+	publisher := s.publisher(direct, traffic.Confirms)
+	publisher.Publish(t, 300)
+	rig.Eventually(t, "the inlet is forwarded", func() bool { return s.ready(s.layout().Generation.ShardNames()) == 300 })
+	// A consumer that bypasses the sidecars keeps the swap from ending.
+	stranger := s.Consume(t, direct, traffic.ConsumerOptions{Queue: s.layout().Inlets[0]})
+	command := s.start("unshard")
+	rig.Eventually(t, "the old inlet is sealed", func() bool { swap := s.layout().Swap; return swap != nil && swap.Sealed })
+	command.Kill()
+	s.sidecars[1].Kill()
+	publisher.Publish(t, 300)
+	stranger.Stop(t)
+	s.awaitSettled()
+	s.expect("classic", 2)
+	s.consume(0, false)
+	s.run("unshard")
+	s.expect("plain", 1)
+	s.verify()
 }

@@ -32,10 +32,6 @@ func (l *Log) Append(ctx context.Context, record layout.Record) error {
 	verdict := make(chan error, 1)
 	l.mu.Lock()
 	l.verdicts[record.Nonce] = verdict
-	snapshot, due := l.fold.Snapshot()
-	if due = due && l.fold.Next >= l.snapshotted; due {
-		l.snapshotted = l.fold.Next + layout.SnapshotRecords/16
-	}
 	l.mu.Unlock()
 	defer func() {
 		l.mu.Lock()
@@ -43,22 +39,28 @@ func (l *Log) Append(ctx context.Context, record layout.Record) error {
 		l.mu.Unlock()
 	}()
 
-	// The snapshot goes first, so that retention never passes the latest one.
-	if due {
-		if err := l.send(ctx, snapshot); err != nil {
-			return err
-		}
-	}
 	if err := l.send(ctx, record); err != nil {
 		return err
 	}
 	select {
 	case err := <-verdict:
+		l.snapshotAfter(ctx, record.Nonce)
 		return err
 	case <-ctx.Done():
 		return ctx.Err()
 	case <-l.ctx.Done():
 		return l.ctx.Err()
+	}
+}
+
+// snapshotAfter appends a snapshot if the fold asks it of this record's author.
+func (l *Log) snapshotAfter(ctx context.Context, nonce string) {
+	l.mu.Lock()
+	snapshot, asked := l.fold.Snapshot(nonce)
+	l.mu.Unlock()
+	if asked {
+		// After a failure, the fold asks a later author.
+		_ = l.send(ctx, snapshot)
 	}
 }
 

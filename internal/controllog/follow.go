@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -15,8 +16,6 @@ import (
 )
 
 const (
-	// tailRecords is how far back a starting sidecar looks for a snapshot.
-	tailRecords = 3 * layout.SnapshotRecords
 	// Retention must leave room for several snapshots of the largest state.
 	retainedBytes = 16 << 20
 	segmentBytes  = 1 << 20
@@ -25,9 +24,6 @@ const (
 	catchUpTimeout = 30 * time.Second
 	// emptyAfter is how long a log must be silent before it is given a first record.
 	emptyAfter = 150 * time.Millisecond
-	// blockedEmptyAfter is how long before a silent log that an alarm keeps us
-	// from writing to is taken for empty.
-	blockedEmptyAfter = 3 * time.Second
 
 	minRetryDelay = 50 * time.Millisecond
 	maxRetryDelay = 2 * time.Second
@@ -95,18 +91,24 @@ func (l *Log) session(caughtUp func()) error {
 	if err := declare(connection); err != nil {
 		return fmt.Errorf("declaring %s: %w", Name, err)
 	}
-	fold, entries, err := l.catchUp(ctx, connection)
+	serve := sync.OnceValue(func() error {
+		if err := l.showLife(ctx, connection); err != nil {
+			return err
+		}
+		starting.Stop()
+		l.update(func() { l.connection = connection })
+		caughtUp()
+		return nil
+	})
+	fold, entries, err := l.catchUp(ctx, connection, serve)
 	if err != nil {
 		// A stream can be read only through a node that has a replica of it.
 		l.options.Dialer.Rotate()
 		return fmt.Errorf("reading %s: %w", Name, err)
 	}
-	if err := l.showLife(ctx, connection); err != nil {
+	if err := serve(); err != nil {
 		return err
 	}
-	starting.Stop()
-	l.update(func() { l.connection = connection })
-	caughtUp()
 	for {
 		entry, err := entries.next()
 		if err != nil {
@@ -136,59 +138,44 @@ func declare(connection *broker.Connection) error {
 	return channel.QueueBind(Name, "", Name, false, nil)
 }
 
-func (l *Log) catchUp(ctx context.Context, connection *broker.Connection) (*layout.Fold, *cursor, error) {
-	end, err := l.firstEnd(ctx, connection)
+// catchUp folds the log to its end. While an alarm keeps the first record from
+// an empty log, it calls serve and goes on waiting.
+func (l *Log) catchUp(ctx context.Context, connection *broker.Connection, serve func() error) (*layout.Fold, *cursor, error) {
+	search, stop := context.WithCancel(ctx)
+	defer stop()
+	l.tasks.Go(func() { l.initialise(search) })
+	end, err := findEndOrSilence(search, connection, l.silence, l.mayBeEmpty)
+	if errors.Is(err, errEmpty) {
+		if err = serve(); err == nil {
+			end, err = findEnd(search, connection)
+		}
+	}
+	if stop(); err != nil {
+		return nil, nil, err
+	}
+	tail, err := foldTail(connection, end)
 	if err != nil {
 		return nil, nil, err
 	}
-	for _, from := range []int64{max(0, end-tailRecords), 0} {
-		entries, err := openCursor(connection, from)
-		if err != nil {
-			return nil, nil, err
-		}
-		run, err := entries.through(end)
-		if err != nil {
-			return nil, nil, err
-		}
-		verdicts := map[string]error{}
-		fold, whole := layout.Resume(run, func(nonce string, verdict error) {
-			if _, repeat := verdicts[nonce]; !repeat {
-				verdicts[nonce] = verdict
-			}
-		})
-		if whole {
-			l.publish(fold, verdicts)
-			return fold, entries, nil
-		}
-		entries.close()
-	}
-	return nil, nil, errTruncated
+	l.publish(tail.fold, tail.verdicts)
+	return tail.fold, tail.rest, nil
 }
 
-// firstEnd finds the end of a log that may be empty, in which case only a
-// record can tell it from a slow one. The end of an empty log is -1.
-func (l *Log) firstEnd(ctx context.Context, connection *broker.Connection) (int64, error) {
-	search, giveUp := context.WithCancel(ctx)
-	defer giveUp()
-	l.tasks.Go(func() {
-		select {
-		case <-search.Done():
-			return
-		case <-time.After(emptyAfter):
-		}
+// initialise gives a silent log a record, which alone can tell it from a slow one.
+func (l *Log) initialise(ctx context.Context) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(emptyAfter):
 		secret := make([]byte, secretSize)
 		_, _ = rand.Read(secret)
-		writing, stop := context.WithTimeout(search, blockedEmptyAfter)
-		defer stop()
-		if l.send(writing, layout.Record{Type: layout.TypeInit, Secret: secret}) != nil && l.Blocked() {
-			giveUp()
-		}
-	})
-	end, err := findEnd(search, connection)
-	if err != nil && search.Err() != nil && ctx.Err() == nil {
-		return -1, nil
+		_ = l.send(ctx, layout.Record{Type: layout.TypeInit, Secret: secret})
 	}
-	return end, err
+}
+
+func (l *Log) mayBeEmpty() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.fold.Next == 0 && l.Blocked()
 }
 
 // publish makes the follower's fold known, then answers the appenders.
@@ -196,16 +183,17 @@ func (l *Log) publish(fold *layout.Fold, verdicts map[string]error) {
 	l.mu.Lock()
 	// After a reconnection, a replica that lags must not take us back in time.
 	behind := fold.Next < l.fold.Next && bytes.Equal(fold.State.Secret, l.State().Secret)
+	wasNewer := l.fold.Newer
 	l.mu.Unlock()
 	if behind {
 		return
 	}
 	if fold.Newer {
 		l.lease.end()
-		l.options.Logger.Error("sharded queues are out of service on this sidecar; upgrade it",
-			"vhost", l.options.VHost, "cause", layout.ErrNewer)
 	}
-	if l.state.Swap(fold.State) != fold.State {
+	// A fold that found no snapshot which it can read does not mean that the queues are gone.
+	unread := fold.Newer && len(fold.State.Secret) == 0
+	if !unread && l.state.Swap(fold.State) != fold.State {
 		l.options.Changed(fold.State)
 	}
 	l.lease.review(fold.State)
@@ -218,4 +206,11 @@ func (l *Log) publish(fold *layout.Fold, verdicts map[string]error) {
 			}
 		}
 	})
+	if fold.Newer && !wasNewer {
+		l.options.Logger.Error("sharded queues are out of service on this sidecar; upgrade it",
+			"vhost", l.options.VHost, "cause", layout.ErrNewer)
+	}
+	if fold.Newer != wasNewer && l.options.Outdated != nil {
+		l.options.Outdated(fold.Newer)
+	}
 }

@@ -29,7 +29,9 @@ type Options struct {
 	Member string
 	// Changed is told each new state, before the Append that caused it returns.
 	Changed func(*layout.State)
-	Logger  *slog.Logger
+	// Outdated, if set, is told when a newer release's record stops the fold, and when that ends.
+	Outdated func(bool)
+	Logger   *slog.Logger
 }
 
 // Log follows one vhost's control log, and appends to it.
@@ -43,6 +45,7 @@ type Log struct {
 	appender appender
 	lease    lease
 	syncs    chan struct{}
+	silence  time.Duration
 
 	mu sync.Mutex
 	// fold is a copy of the follower's, taken after Changed has returned.
@@ -51,16 +54,15 @@ type Log struct {
 	failure    error
 	verdicts   map[string]chan error
 	// progress is closed and replaced whenever any of the above changes.
-	progress    chan struct{}
-	syncedFrom  time.Time
-	snapshotted int64
+	progress   chan struct{}
+	syncedFrom time.Time
 }
 
 // New returns a log that is not followed until Start.
 func New(options Options) *Log {
 	l := &Log{
 		options: options, verdicts: map[string]chan error{}, progress: make(chan struct{}),
-		syncs: make(chan struct{}, 1),
+		syncs: make(chan struct{}, 1), silence: silentMeansEmpty,
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.appender.turn, l.lease.turn = make(chan struct{}, 1), make(chan struct{}, 1)
@@ -161,7 +163,7 @@ func (l *Log) Sync(ctx context.Context) error {
 		return ctx.Err()
 	}
 	l.mu.Lock()
-	connection, served := l.connection, l.syncedFrom.After(asked) || l.fold.Next == 0
+	connection, served := l.connection, l.syncedFrom.After(asked) || l.fold.Next == 0 && l.Blocked()
 	l.mu.Unlock()
 	if served {
 		return nil

@@ -1,6 +1,7 @@
 package controllog
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -121,7 +123,7 @@ func TestALongHistoryStaysCheap(t *testing.T) {
 
 	var read atomic.Int64
 	dialer := vhost.Dialer()
-	dialer.Endpoints[0].Address = countingRelay(t, vhost.Broker.Address, &read)
+	dialer.Endpoints[0].Address = watchedRelay(t, vhost.Broker.Address, counter{&read})
 	latecomer := open(t, dialer, vhost, "late")
 	rig.Check(t, "read the log", latecomer.Ready(patient(t)))
 	if state := latecomer.State(); !reflect.DeepEqual(state, l.State()) || state.Notes["oldest"] == nil || len(state.Writers) > 0 {
@@ -153,8 +155,8 @@ func storedBytes(t *testing.T, vhost *rig.VHost) (size int) {
 	return size
 }
 
-// countingRelay adds up what the broker sends.
-func countingRelay(t *testing.T, target string, total *atomic.Int64) string {
+// watchedRelay shows the watcher what the broker sends, before the client gets it.
+func watchedRelay(t *testing.T, target string, watcher io.Writer) string {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	rig.Check(t, "listen", err)
 	t.Cleanup(func() { _ = listener.Close() })
@@ -166,7 +168,7 @@ func countingRelay(t *testing.T, target string, total *atomic.Int64) string {
 				continue
 			}
 			go func() { _, _ = io.Copy(server, client); _ = server.Close() }()
-			go func() { _, _ = io.Copy(io.MultiWriter(counter{total}, client), server); _ = client.Close() }()
+			go func() { _, _ = io.Copy(io.MultiWriter(watcher, client), server); _ = client.Close() }()
 		}
 	}()
 	return listener.Addr().String()
@@ -224,4 +226,51 @@ func TestARecordFromANewerReleaseStopsTheLog(t *testing.T) {
 	if err := latecomer.Ready(ctx); !errors.Is(err, layout.ErrNewer) || len(latecomer.State().Notes) > 1 || len(l.State().Notes) > 1 {
 		t.Errorf("a latecomer got %v and the notes %v", err, latecomer.State().Notes)
 	}
+}
+
+const shortSilence = 100 * time.Millisecond
+
+// slowStart makes the first record late.
+type slowStart struct{ once sync.Once }
+
+func (s *slowStart) Write(data []byte) (int, error) {
+	if bytes.Contains(data, []byte("x-stream-offset")) {
+		s.once.Do(func() { <-time.After(5 * shortSilence) })
+	}
+	return len(data), nil
+}
+
+// underAlarm opens a log that believes its appends to be blocked.
+func underAlarm(t *testing.T, dialer *broker.Dialer, vhost *rig.VHost, changed func(*layout.State)) *Log {
+	l := New(Options{Dialer: dialer, VHost: vhost.Name, Member: "alarmed", Changed: changed, Logger: slog.New(slog.DiscardHandler)})
+	l.silence = shortSilence
+	l.appender.blocked.Store(true)
+	l.Start()
+	t.Cleanup(l.Close)
+	rig.Check(t, "read the log", l.Ready(patient(t)))
+	return l
+}
+
+func TestASlowLogIsNotTakenForEmpty(t *testing.T) {
+	vhost := rig.Shared(t).NewVHost(t)
+	rig.Check(t, "append", ready(t, vhost, "first").Append(patient(t), note("n")))
+	dialer := vhost.Dialer()
+	dialer.Endpoints[0].Address = watchedRelay(t, vhost.Broker.Address, &slowStart{})
+	l := underAlarm(t, dialer, vhost, func(state *layout.State) {
+		if len(state.Notes) == 0 {
+			t.Error("a state from before the note was shown")
+		}
+	})
+	if len(l.State().Notes) == 0 {
+		t.Error("the log is ready without its note")
+	}
+}
+
+func TestAnEmptyLogServesDuringAnAlarm(t *testing.T) {
+	vhost := rig.Shared(t).NewVHost(t)
+	l := underAlarm(t, vhost.Dialer(), vhost, func(*layout.State) {})
+	rig.Check(t, "sync", l.Sync(patient(t)))
+	l.appender.blocked.Store(false)
+	rig.Eventually(t, "the log gets its secret", func() bool { return len(l.State().Secret) > 0 })
+	rig.Check(t, "register", l.Register(patient(t)))
 }

@@ -96,7 +96,7 @@ func (r *reading) follow(l *layout.Layout) {
 		return
 	}
 	lockedOut := r.forwarder == nil && l.Exclusive != "" && q.exclusive == nil
-	r.group.Suspend(q.vhost.engine.stopping.Load() || lockedOut)
+	r.group.Suspend(q.vhost.engine.stopping.Load() || q.vhost.outdated.Load() || lockedOut)
 	if r.forwarder == nil {
 		r.group.Retries = consumerpool.Retries{MaxDeliveries: l.MaxDeliveries, Delay: l.RetryDelay}
 		r.group.SetOrder(l.Order)

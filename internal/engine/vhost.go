@@ -45,6 +45,8 @@ type VHost struct {
 	seeding, sweeping chan struct{}
 	// streamsBlocked counts the stream writers that an alarm holds back.
 	streamsBlocked atomic.Int32
+	// outdated says that the layouts may have changed in ways that this release cannot read.
+	outdated atomic.Bool
 
 	// users and leftAt are under the engine's lock.
 	users  int
@@ -73,7 +75,7 @@ func openVHost(e *Engine, name string) *VHost {
 	v.policies = slices.DeleteFunc(slices.Clone(e.config.Policies), func(p routing.Policy) bool { return !p.AppliesTo(name) })
 	v.ctx, v.cancel = context.WithCancel(context.Background())
 	v.view.Store(&view{state: &layout.State{}, unlaid: &Route{vhost: v}})
-	v.log = controllog.New(controllog.Options{Dialer: e.dialer, VHost: name, Member: e.member, Changed: v.apply, Logger: e.logger})
+	v.log = controllog.New(controllog.Options{Dialer: e.dialer, VHost: name, Member: e.member, Changed: v.apply, Outdated: v.setOutdated, Logger: e.logger})
 	v.log.Start()
 	v.tasks.Go(func() { repeat(v.ctx, v.announce, upkeepInterval, v.sendAnnouncements) })
 	v.tasks.Go(v.keepUp)
@@ -168,6 +170,14 @@ func (v *VHost) apply(state *layout.State) {
 	v.engine.pool.dirty.raise()
 	v.announce.raise()
 	v.upkeep.raise()
+}
+
+// setOutdated hands the shards to the sidecars that can still follow the log.
+func (v *VHost) setOutdated(outdated bool) {
+	v.outdated.Store(outdated)
+	for _, q := range v.view.Load().queues {
+		q.change(q.followLayout)
+	}
 }
 
 func (v *VHost) hasWork() bool { return v.log.Health() == nil && len(v.view.Load().queues) > 0 }

@@ -23,7 +23,11 @@ type Fold struct {
 	// Newer is set at a record from a newer release. Nothing after it is applied.
 	Newer bool
 
+	// records and bytes count from the last snapshot, or from the last request for one.
 	records, bytes int
+	// asked is the nonce of the record whose author is to append a snapshot. If all
+	// did, their snapshots could push the records that they continue with out of the log.
+	asked string
 }
 
 // Resume folds a run of entries that reaches the log's end. It fails when the
@@ -72,12 +76,15 @@ func (f *Fold) Apply(entry Entry) (nonce string, verdict error) {
 		f.records, f.bytes = int(entry.Offset-record.Through), 0
 		return record.Nonce, nil
 	}
+	if record.Nonce != "" && (f.records >= SnapshotRecords || f.bytes >= snapshotBytes) {
+		f.records, f.bytes, f.asked = 0, 0, record.Nonce
+	}
 	f.State, verdict = f.State.Apply(record)
 	return record.Nonce, verdict
 }
 
-// Snapshot returns a snapshot record when one is due.
-func (f *Fold) Snapshot() (Record, bool) {
-	due := !f.Newer && (f.records >= SnapshotRecords || f.bytes >= snapshotBytes)
+// Snapshot returns a snapshot record when the author of this nonce is to append one.
+func (f *Fold) Snapshot(nonce string) (Record, bool) {
+	due := !f.Newer && f.asked == nonce
 	return Record{Type: TypeSnapshot, Through: f.Next - 1, State: f.State}, due
 }

@@ -3,6 +3,7 @@ package layout
 import (
 	"bytes"
 	"errors"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -21,9 +22,9 @@ func TestResumeFromAnyTailAgreesOrRefuses(t *testing.T) {
 	}
 	var through int64
 	for i := range 2*SnapshotRecords + 10 {
-		snapshot, due := fold.Snapshot()
+		snapshot, due := fold.Snapshot(strconv.Itoa(i - 1))
 		// Another sidecar's record lands between a snapshot's making and its place.
-		add(encode(t, Record{Type: TypeNote, Key: strconv.Itoa(i % 5), Value: []byte(strconv.Itoa(i))}))
+		add(encode(t, Record{Type: TypeNote, Nonce: strconv.Itoa(i), Key: strconv.Itoa(i % 5), Value: []byte(strconv.Itoa(i))}))
 		if due {
 			through = snapshot.Through
 			add(encode(t, snapshot))
@@ -52,8 +53,23 @@ func TestResumeFromAnyTailAgreesOrRefuses(t *testing.T) {
 func TestLargeRecordsBringASnapshotSooner(t *testing.T) {
 	fold := &Fold{State: &State{}}
 	_, _ = fold.Apply(Entry{Data: make([]byte, snapshotBytes)})
-	if _, due := fold.Snapshot(); !due {
+	_, _ = fold.Apply(Entry{Offset: 1, Data: encode(t, Record{Type: TypePeer, Nonce: "n"})})
+	if _, due := fold.Snapshot("n"); !due {
 		t.Error("no snapshot is due")
+	}
+}
+
+func TestOneAuthorAtATimeIsAskedForASnapshot(t *testing.T) {
+	fold := &Fold{State: &State{}}
+	var asked []int
+	for i := 1; i <= 2*SnapshotRecords; i++ {
+		nonce, _ := fold.Apply(Entry{Offset: fold.Next, Data: encode(t, Record{Type: TypePeer, Nonce: strconv.Itoa(i)})})
+		if _, due := fold.Snapshot(nonce); due {
+			asked = append(asked, i)
+		}
+	}
+	if !slices.Equal(asked, []int{SnapshotRecords, 2 * SnapshotRecords}) {
+		t.Errorf("while none came, the authors of %v were asked", asked)
 	}
 }
 
@@ -88,8 +104,8 @@ func TestNewerRecordStopsTheFold(t *testing.T) {
 				if !ok || !fold.Newer || !errors.Is(verdict, ErrNewer) || len(fold.State.Writers)+len(fold.State.Proposals) > 0 {
 					t.Fatalf("%s was read: %+v", newer, fold)
 				}
-				fold.records = SnapshotRecords
-				if _, due := fold.Snapshot(); due {
+				fold.asked = "n"
+				if _, due := fold.Snapshot("n"); due {
 					t.Error("a state that lacks a record would be snapshotted")
 				}
 			}

@@ -5,8 +5,7 @@ import (
 	"fmt"
 )
 
-// MaxRecordBytes bounds a record, and so the state, which must fit a snapshot:
-// a log that cannot be snapshotted takes no more records.
+// MaxRecordBytes bounds a record, and so the state, which must fit a snapshot.
 const MaxRecordBytes = 4 << 20
 
 // sizeLimit is how large a record may make the state. When the queues have
