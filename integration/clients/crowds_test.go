@@ -22,9 +22,7 @@ import (
 // These share a private broker, for its log and its TLS listeners.
 func TestOnAPrivateBroker(t *testing.T) {
 	t.Parallel()
-	if testing.Short() {
-		t.Skip("not a core test")
-	}
+	rig.NotCore(t)
 	node := rig.StartNode(t, rig.Options{
 		TLS: true, Plugins: []string{"rabbitmq_auth_mechanism_ssl"},
 		Config: strings.Join([]string{
@@ -144,9 +142,7 @@ func testCarelessClients(t *testing.T, node *rig.Node) {
 // covered too much would show as an ack in place of a nack.
 func TestConfirmsOfACrowdWithOneFullShard(t *testing.T) {
 	t.Parallel()
-	if testing.Short() {
-		t.Skip("not a core test")
-	}
+	rig.NotCore(t)
 	const connections, publishes, limit = 130, 24, shards * 800
 	sidecar := start(t, "queue", "orders", "header:key", "classic")
 	setUp := sidecar.Dial(t)

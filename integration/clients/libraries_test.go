@@ -162,9 +162,7 @@ func TestCommandLineTools(t *testing.T) {
 
 func TestJavaProgramForTheShardingPlugin(t *testing.T) {
 	t.Parallel()
-	if testing.Short() {
-		t.Skip("not a core test")
-	}
+	rig.NotCore(t)
 	command := java(t, "Sharding")
 	sidecar := rig.StartSidecar(t, rig.Shared(t).NewNamedVHost(t, "/mirror-java"), rig.SidecarOptions{
 		Policies: `- {exchange: ^sharding_, vhost: /mirror-java, weights: [2, 1, 1]}`,

@@ -94,9 +94,7 @@ func eachBackend(t *testing.T, test func(*site)) {
 }
 
 func skipIfShort(t *testing.T) {
-	if testing.Short() {
-		t.Skip("not among the core tests")
-	}
+	rig.NotCore(t)
 }
 
 // table takes names and values in turn: strings, ints, bools or wire values.

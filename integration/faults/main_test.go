@@ -35,9 +35,7 @@ func effort(usual, long int) int {
 }
 
 func skipIfShort(t *testing.T) {
-	if testing.Short() {
-		t.Skip("not a core test")
-	}
+	rig.NotCore(t)
 }
 
 // TestOneNode shares a private node among the tests that disturb one.

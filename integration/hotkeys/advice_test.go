@@ -21,7 +21,7 @@ func advises(remedy status.Remedy) func(status.Queue) bool {
 }
 
 func TestHotKeysAreMergedAcrossThePool(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "classic", "shards: 2", nil)
 	other := o.anotherSidecar()
@@ -43,7 +43,7 @@ func TestHotKeysAreMergedAcrossThePool(t *testing.T) {
 }
 
 func TestManyKeysCallForConsumersAndThenForShards(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "classic", "shards: 2", nil)
 	o.consume(2, traffic.ConsumerOptions{Prefetch: 1, Work: 100 * time.Millisecond})
@@ -60,7 +60,7 @@ func TestManyKeysCallForConsumersAndThenForShards(t *testing.T) {
 }
 
 func TestOneHotBuyerFromDetectionToADrainedBacklog(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(t *testing.T, backend string) {
 		vhost := rig.Shared(t).NewVHost(t)
 		o := &orders{t: t, vhost: vhost, policy: `- {queue: ^orders$, key: "header:buyer", shards: 12, backend: ` + backend + `}`}
@@ -109,7 +109,7 @@ func TestOneHotBuyerFromDetectionToADrainedBacklog(t *testing.T) {
 }
 
 func TestAHotShardGetsAMemberToItself(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	const shards = 8
 	o := newOrders(t, "classic", "shards: 8", nil)

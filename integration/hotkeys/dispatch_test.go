@@ -25,7 +25,7 @@ func TestAllConsumersWorkOneHotShardInOrder(t *testing.T) {
 }
 
 func TestOrderSetsHowMuchOfAKeyIsInFlight(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	for order, want := range map[string]struct{ messages, busy int }{"strict": {2, 2}, "key": {20, 2}, "none": {40, 4}} {
 		t.Run(order, func(t *testing.T) {
@@ -55,7 +55,7 @@ func TestOrderSetsHowMuchOfAKeyIsInFlight(t *testing.T) {
 }
 
 func TestAStuckConsumerHoldsUpOnlyItsOwnKeys(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(t *testing.T, backend string) {
 		o := newOrders(t, backend, "shards: 1, prefetch: 200", nil)
 		stuck := o.consume(1, traffic.ConsumerOptions{Prefetch: 5, Paused: true})[0]
@@ -75,7 +75,7 @@ func TestAStuckConsumerHoldsUpOnlyItsOwnKeys(t *testing.T) {
 // An app that acks only full batches would stop for good if it were ever kept
 // below its batch size, so this needs no clock to show full speed.
 func TestBatchAckersGetFullBatches(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(t *testing.T, backend string) {
 		const batch, batches = 50, 40
 		o := newOrders(t, backend, "shards: 12", nil)
@@ -85,7 +85,7 @@ func TestBatchAckersGetFullBatches(t *testing.T) {
 		deliveries, err := channel.Consume("orders", "", false, false, false, false, nil)
 		rig.Check(t, "consume", err)
 		for n := 1; n <= batch*batches; n++ {
-			if d := receive(t, deliveries); n%batch == 0 {
+			if d := rig.Receive(t, deliveries); n%batch == 0 {
 				rig.Check(t, "ack", d.Ack(true))
 			}
 		}

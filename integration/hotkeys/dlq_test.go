@@ -73,7 +73,7 @@ func TestReplayRestoresTheMessagesAndTheirTries(t *testing.T) {
 }
 
 func TestLookingChangesNothingAndPicksAreExact(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	const hostile = "\x1b[2J\nforged"
 	o := newOrders(t, "classic", "shards: 1, max_deliveries: 1", nil)
@@ -131,7 +131,7 @@ func TestLookingChangesNothingAndPicksAreExact(t *testing.T) {
 }
 
 func TestReplayEndsWhenTheMessagesFailAgain(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "classic", "shards: 1, max_deliveries: 1", nil)
 	o.publish(250, "bad")
@@ -145,7 +145,7 @@ func TestReplayEndsWhenTheMessagesFailAgain(t *testing.T) {
 }
 
 func TestAKilledReplayLosesNothing(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	const parked = dlq.Window + 500
 	o := newOrders(t, "classic", "shards: 4, max_deliveries: 1", nil)
@@ -172,7 +172,7 @@ func TestAKilledReplayLosesNothing(t *testing.T) {
 }
 
 func TestReplayIntoAnOrdinaryQueue(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "classic", "shards: 1, max_deliveries: 1", nil)
 	rig.Check(t, "bind", rig.Channel(t, o.app).QueueBind("orders", "#", "amq.topic", false, nil))

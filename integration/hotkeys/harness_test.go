@@ -5,7 +5,6 @@ package hotkeys_test
 import (
 	"fmt"
 	"testing"
-	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -24,12 +23,6 @@ func eachBackend(t *testing.T, test func(t *testing.T, backend string)) {
 			t.Parallel()
 			test(t, backend)
 		})
-	}
-}
-
-func notShort(t *testing.T) {
-	if testing.Short() {
-		t.Skip("not one of the core tests")
 	}
 }
 
@@ -141,14 +134,4 @@ func resume(consumers []*traffic.Consumer) {
 	for _, consumer := range consumers {
 		consumer.Resume()
 	}
-}
-
-func receive[T any](t *testing.T, from <-chan T) (value T) {
-	t.Helper()
-	select {
-	case value = <-from:
-	case <-time.After(rig.Patience):
-		t.Fatal("nothing arrived")
-	}
-	return value
 }

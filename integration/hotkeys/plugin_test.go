@@ -10,7 +10,7 @@ import (
 )
 
 func TestReplayThroughTheShardingPlugin(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	vhost := rig.StartNode(t, rig.Options{Plugins: []string{"rabbitmq_sharding"}}).NewVHost(t)
 	rig.Check(t, "declare", rig.Channel(t, vhost.Dial(t)).ExchangeDeclare("orders", "x-modulus-hash", true, false, false, false, nil))

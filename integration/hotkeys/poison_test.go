@@ -41,15 +41,15 @@ func crash(t *testing.T, sidecar *rig.Sidecar, window int) amqp.Delivery {
 	rig.Check(t, "qos", channel.Qos(window, 0, false))
 	deliveries, err := channel.Consume("orders", "", false, false, false, false, nil)
 	rig.Check(t, "consume", err)
-	first := receive(t, deliveries)
+	first := rig.Receive(t, deliveries)
 	for range window - 1 {
-		receive(t, deliveries)
+		rig.Receive(t, deliveries)
 	}
 	return first
 }
 
 func TestARequeueComesBeforeItsKeyWhileOthersFlow(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(t *testing.T, backend string) {
 		const delay = 400 * time.Millisecond
 		o := newOrders(t, backend, "shards: 1, retry_delay: 400ms", nil)
@@ -66,7 +66,7 @@ func TestARequeueComesBeforeItsKeyWhileOthersFlow(t *testing.T) {
 		o.AwaitAll(t)
 		var flaky []traffic.Delivery
 		for i := range 10 {
-			if d := receive(t, seen); d.Key == "flaky" && i == 1 {
+			if d := rig.Receive(t, seen); d.Key == "flaky" && i == 1 {
 				t.Error("the other key waited for the back-off")
 			} else if d.Key == "flaky" {
 				flaky = append(flaky, d)
@@ -104,7 +104,7 @@ func TestOutOfTriesGoesToTheDeadLetterExchange(t *testing.T) {
 }
 
 func TestADeadLetterWithNowhereToGoIsParked(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	for _, exchange := range []string{"missing", "amq.fanout"} {
 		o := newOrders(t, "classic", "shards: 1, max_deliveries: 1", amqp.Table{"x-dead-letter-exchange": exchange})
@@ -115,7 +115,7 @@ func TestADeadLetterWithNowhereToGoIsParked(t *testing.T) {
 }
 
 func TestAQuorumQueuesOwnLimitIsTheDefault(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	cases := map[int32]amqp.Table{3: {"x-queue-type": "quorum", "x-delivery-limit": 2}}
 	if !strings.HasPrefix(rig.Shared(t).Version(), "3.") {
@@ -134,7 +134,7 @@ func TestAQuorumQueuesOwnLimitIsTheDefault(t *testing.T) {
 
 // Each try meets a new sidecar, as when the app's whole pod restarts.
 func TestCrashesCountAcrossSidecarsAndOnlyForTheCulprit(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(t *testing.T, backend string) {
 		o := newOrders(t, backend, "shards: 1, max_deliveries: 3", amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 1})
 		o.publish(1, "bad")
@@ -168,7 +168,7 @@ func TestCrashesCountAcrossSidecarsAndOnlyForTheCulprit(t *testing.T) {
 }
 
 func TestOneUnackedMessageHaltsNoOtherKey(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(t *testing.T, backend string) {
 		o := newOrders(t, backend, "shards: 12, max_deliveries: 3", amqp.Table{"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"})
 		rig.DeclareQueue(t, o.app, "dead", nil)
@@ -197,7 +197,7 @@ func TestOneUnackedMessageHaltsNoOtherKey(t *testing.T) {
 		o.publish(5, key)
 		others := o.publisher(traffic.PublisherOptions{})
 		for try := 1; try <= 3; try++ {
-			reconnect := reconnects[receive(t, hung)]
+			reconnect := reconnects[rig.Receive(t, hung)]
 			others.Publish(t, 200)
 			o.awaitAcked(200 * try)
 			o.awaitStatus("the held message and its age", func(q status.Queue) bool {

@@ -53,7 +53,7 @@ func TestClassicShardingProgramRunsWithoutThePlugin(t *testing.T) {
 	rig.Check(t, "consume", err)
 	seen := map[string]bool{}
 	for range messages {
-		delivery := receive(t, deliveries)
+		delivery := rig.Receive(t, deliveries)
 		if seen[delivery.RoutingKey] || delivery.Exchange != name || string(delivery.Body) != "hello" || delivery.Headers != nil {
 			t.Fatalf("unexpected delivery %+v", delivery)
 		}
@@ -62,16 +62,7 @@ func TestClassicShardingProgramRunsWithoutThePlugin(t *testing.T) {
 }
 
 func TestEveryKeySourcePlacesKeysAsTheStreamClientsDo(t *testing.T) {
-	var file struct {
-		Vectors []struct {
-			Key       string
-			Partition map[string]int
-		}
-	}
-	data, err := os.ReadFile("../../routing/testdata/hash-vectors.json")
-	rig.Check(t, "read the vectors", err)
-	rig.Check(t, "decode the vectors", json.Unmarshal(data, &file))
-
+	vectors := rig.HashVectors(t)
 	vhost, sidecar := start(t, `
 - {exchange: ^by-routing-key$, shards: 8}
 - {exchange: ^by-header$, shards: 8, key: ["header:absent", "header:id"]}
@@ -91,7 +82,7 @@ func TestEveryKeySourcePlacesKeysAsTheStreamClientsDo(t *testing.T) {
 	} {
 		rig.Check(t, "declare", channel.ExchangeDeclare(name, "x-modulus-hash", true, false, false, false, nil))
 		want := map[string]int{}
-		for _, vector := range file.Vectors {
+		for _, vector := range vectors {
 			if vector.Key != "" && len(vector.Key) <= 255 {
 				routingKey, publishing := keyed(vector.Key)
 				publishing.MessageId, want[vector.Key] = vector.Key, vector.Partition["8"]
@@ -107,7 +98,7 @@ func TestEveryKeySourcePlacesKeysAsTheStreamClientsDo(t *testing.T) {
 			deliveries, err := direct.Consume(shard.Name, "", true, false, false, false, nil)
 			rig.Check(t, "read a shard", err)
 			for range counts[index] {
-				if key := receive(t, deliveries).MessageId; want[key] != index {
+				if key := rig.Receive(t, deliveries).MessageId; want[key] != index {
 					t.Errorf("%s put %q on shard %d, want %d", name, key, index, want[key])
 				}
 			}

@@ -14,17 +14,6 @@ import (
 	"github.com/shardproxy/shardproxy/internal/rig/traffic"
 )
 
-func receive[T any](t *testing.T, from <-chan T) T {
-	t.Helper()
-	select {
-	case value := <-from:
-		return value
-	case <-time.After(rig.Patience):
-		t.Fatal("nothing arrived")
-		panic("unreachable")
-	}
-}
-
 // tour uses every class of method on plain names, and writes down what it sees.
 func tour(t *testing.T, connection *amqp.Connection) (seen []string) {
 	note := func(values ...any) { seen = append(seen, fmt.Sprintf("%+v", values)) }
@@ -43,19 +32,19 @@ func tour(t *testing.T, connection *amqp.Connection) (seen []string) {
 			amqp.Publishing{Headers: amqp.Table{"n": int16(7)}, Body: bytes.Repeat([]byte{1}, size)})
 		note(err, confirm.DeliveryTag, confirm.Wait())
 	}
-	note(channel.Publish("front", "nowhere", true, false, amqp.Publishing{}), receive(t, returns).ReplyText)
+	note(channel.Publish("front", "nowhere", true, false, amqp.Publishing{}), rig.Receive(t, returns).ReplyText)
 	got, _, err := channel.Get("plain", false)
 	noteDelivery(got)
 	note(err, got.Reject(true), channel.Qos(2, 0, false))
 	deliveries, err := channel.Consume("plain", "tag", false, false, false, false, nil)
 	note(err)
-	noteDelivery(receive(t, deliveries))
-	noteDelivery(receive(t, deliveries))
+	noteDelivery(rig.Receive(t, deliveries))
+	noteDelivery(rig.Receive(t, deliveries))
 	note(channel.Recover(true))
-	noteDelivery(receive(t, deliveries))
-	noteDelivery(receive(t, deliveries))
+	noteDelivery(rig.Receive(t, deliveries))
+	noteDelivery(rig.Receive(t, deliveries))
 	note(channel.Ack(0, true))
-	noteDelivery(receive(t, deliveries))
+	noteDelivery(rig.Receive(t, deliveries))
 
 	transactional := rig.Channel(t, connection)
 	note(transactional.QueueDeclare("other", true, false, false, false, nil))
@@ -64,10 +53,10 @@ func tour(t *testing.T, connection *amqp.Connection) (seen []string) {
 	note(transactional.QueuePurge("other", false))
 	note(transactional.QueueUnbind("plain", "", "back", nil), transactional.ExchangeUnbind("back", "a.*", "front", false, nil))
 	note(transactional.QueueDelete("plain", false, false, false))
-	note(receive(t, cancels), transactional.ExchangeDelete("back", false, false), transactional.Confirm(false))
+	note(rig.Receive(t, cancels), transactional.ExchangeDelete("back", false, false), transactional.Confirm(false))
 
 	closes := channel.NotifyClose(make(chan *amqp.Error, 1))
-	note(channel.Ack(99, false), receive(t, closes))
+	note(channel.Ack(99, false), rig.Receive(t, closes))
 	_, err = rig.Channel(t, connection).QueueDeclarePassive("absent", true, false, false, false, nil)
 	note(err, rig.Channel(t, connection).Flow(false))
 	return seen
@@ -117,7 +106,7 @@ func TestBrokersCloseReasonReachesTheApp(t *testing.T) {
 	user := vhost.NewUser(t, ".*", ".*", ".*")
 	closes := rig.Dial(t, sidecar.URLAs(user)).NotifyClose(make(chan *amqp.Error, 1))
 	rig.Check(t, "close the user's connections", rig.Done(vhost.Management.CloseAllConnectionsOfUser(user.Name)))
-	if reason := receive(t, closes); reason.Code != amqp.ConnectionForced || !strings.Contains(reason.Reason, "management") {
+	if reason := rig.Receive(t, closes); reason.Code != amqp.ConnectionForced || !strings.Contains(reason.Reason, "management") {
 		t.Errorf("closed with %v", reason)
 	}
 }
@@ -149,7 +138,7 @@ func TestHeartbeatsHoldOnBothSidesAndCatchASilentBroker(t *testing.T) {
 	rig.DeclareQueue(t, busy, "plain", nil)
 
 	link.Silence()
-	if reason := receive(t, idleCloses); reason.Code != amqp.ConnectionForced {
+	if reason := rig.Receive(t, idleCloses); reason.Code != amqp.ConnectionForced {
 		t.Errorf("closed with %v", reason)
 	}
 }
@@ -167,7 +156,7 @@ func TestBrokerAddressesAreTriedInTurn(t *testing.T) {
 	rig.DeclareQueue(t, app, "orders", nil)
 	history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Publish(t, 100)
 	first.Refuse()
-	receive(t, closes)
+	rig.Receive(t, closes)
 
 	app = sidecar.Dial(t)
 	history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Publish(t, 100)

@@ -27,7 +27,7 @@ func TestEveryPairOfBackendsUnderLoad(t *testing.T) {
 		t.Run(label, func(t *testing.T) {
 			t.Parallel()
 			if tour.arguments != nil {
-				skipIfShort(t)
+				rig.NotCore(t)
 			}
 			s := queueScene(t, 2, tour.backends[0], tour.arguments)
 			for i, mode := range modes {
@@ -49,7 +49,7 @@ func TestEveryPairOfBackendsUnderLoad(t *testing.T) {
 }
 
 func TestReshardUnderLoad(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	for backend, steps := range map[string][]string{
 		"classic": {"--shards 6", "--weights 3,1", "--shards 2 --key json:key"},
@@ -76,7 +76,7 @@ func TestReshardUnderLoad(t *testing.T) {
 }
 
 func TestFinerKeySpreadsTheBacklogAtOnce(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newScene(t, rig.Shared(t).NewVHost(t), 1, `queue: ^orders$, key: "routing-key", shards: 3`)
 	rig.DeclareQueue(t, s.app(0), name, nil)
@@ -93,7 +93,7 @@ func TestFinerKeySpreadsTheBacklogAtOnce(t *testing.T) {
 }
 
 func TestShardsThatEatTheEndMark(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	for label, arguments := range map[string]amqp.Table{
 		"TTL 0": {"x-message-ttl": 0}, "full": {"x-max-length": 3, "x-overflow": "reject-publish"},
@@ -125,7 +125,7 @@ func TestAChangeNeedsNoSidecar(t *testing.T) {
 }
 
 func TestReshardRereadsBrokerPolicies(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := queueScene(t, 1, "classic", nil)
 	before := s.layout().Generation.ID
@@ -187,7 +187,7 @@ func (s *scene) workStraight(arguments amqp.Table) {
 }
 
 func TestUnshardMovesAnExchangesBindings(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newScene(t, rig.Shared(t).NewVHost(t), 1, `exchange: ^orders$, shards: 3`)
 	app, arguments := s.app(0), amqp.Table{"x-queue-type": "quorum"}
@@ -209,7 +209,7 @@ func TestUnshardMovesAnExchangesBindings(t *testing.T) {
 }
 
 func TestConsumersThatArriveWhileAStreamBecomesQueues(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	billing := amqp.Table{"x-shardproxy-group": "billing"}
 	for label, arguments := range map[string]amqp.Table{"the same group": billing, "no group": nil} {
@@ -234,7 +234,7 @@ func TestConsumersThatArriveWhileAStreamBecomesQueues(t *testing.T) {
 }
 
 func TestReshardWithoutTheFileKeepsThePolicysArguments(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newScene(t, rig.Shared(t).NewVHost(t), 1, `queue: ^orders$, key: "header:key", shards: 1, arguments: {x-dead-letter-exchange: dead}`)
 	rig.DeclareQueue(t, s.app(0), name, nil)
@@ -245,7 +245,7 @@ func TestReshardWithoutTheFileKeepsThePolicysArguments(t *testing.T) {
 }
 
 func TestDispatchSettingsChangeUnderConsumersAndDuringAChange(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := queueScene(t, 1, "classic", nil)
 	consumer := s.Consume(t, s.app(0), traffic.ConsumerOptions{Queue: name, Prefetch: -1, Paused: true})

@@ -17,7 +17,7 @@ import (
 )
 
 func TestGrowingPastAPausedSidecar(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := queueScene(t, 2, "classic", nil)
 	s.load(s.app(0), traffic.Confirms, 1000)
@@ -59,7 +59,7 @@ func TestThePoolFinishesForTheDead(t *testing.T) {
 	for from, to := range map[string]string{"quorum": "stream", "stream": "classic"} {
 		t.Run(from, func(t *testing.T) {
 			if from == "stream" {
-				skipIfShort(t)
+				rig.NotCore(t)
 			}
 			t.Parallel()
 			s := queueScene(t, 2, from, nil)
@@ -84,7 +84,7 @@ func TestThePoolFinishesForTheDead(t *testing.T) {
 }
 
 func TestFollowingRivalsAndForce(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := queueScene(t, 1, "classic", nil)
 	s.publisher(s.app(0), traffic.Confirms).Publish(t, 300)

@@ -21,12 +21,6 @@ func TestMain(m *testing.M) { rig.Main(m) }
 
 const name = "orders"
 
-func skipIfShort(t *testing.T) {
-	if testing.Short() {
-		t.Skip("not a core test")
-	}
-}
-
 // scene is one sharded queue, its sidecars and its traffic.
 type scene struct {
 	traffic.History

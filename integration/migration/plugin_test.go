@@ -23,7 +23,7 @@ import (
 
 // The parts share one cluster, and the last one disables the plugin on it.
 func TestShardingPlugin(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	cluster := rig.StartCluster(t, 3, rig.Options{Plugins: []string{"rabbitmq_sharding"}})
 	t.Run("adoption", func(t *testing.T) { adoptThenLoseANode(t, cluster) })

@@ -41,9 +41,7 @@ func sized[T any](usual, full T) T {
 
 // extra marks a parallel test that -short leaves out.
 func extra(t *testing.T) {
-	if testing.Short() {
-		t.Skip("not a core test")
-	}
+	rig.NotCore(t)
 	t.Parallel()
 }
 

@@ -35,7 +35,7 @@ func TestEachGroupKeepsItsOwnPosition(t *testing.T) {
 }
 
 func TestEveryKindOfStart(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "shards: 1")
 	o.publish(20)
@@ -93,7 +93,7 @@ func TestNoGroupSkipsAMessageInALayoutChange(t *testing.T) {
 }
 
 func TestAQueuesBacklogStaysWithItsConsumers(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := startOrders(t, rig.Shared(t).NewVHost(t), rig.SidecarOptions{Policies: policy("shards: 2, prefetch: 5, start: next")}, nil)
 	refused := rig.Channel(t, o.sidecar.Dial(t))
@@ -114,7 +114,7 @@ func TestAQueuesBacklogStaysWithItsConsumers(t *testing.T) {
 }
 
 func TestAnAbandonedGroupCanBeForgotten(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "shards: 2")
 	o.consume(group("gone")).close()
@@ -174,7 +174,7 @@ func TestResetReplaysHistoryToLiveConsumers(t *testing.T) {
 }
 
 func TestAReplayIsOnlyForTheGroupThatParked(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "shards: 1, max_deliveries: 1")
 	usual, audit := o.consume(nil), o.consume(group("audit"))
@@ -218,7 +218,7 @@ func TestFiltersAreExact(t *testing.T) {
 }
 
 func TestAnAppThatDeclaresAStream(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	vhost, arguments := rig.Shared(t).NewVHost(t), amqp.Table{"x-queue-type": "stream", "x-max-age": "2h"}
 	direct := &orders{t: t, app: vhost.Dial(t)}
@@ -245,7 +245,7 @@ func TestAnAppThatDeclaresAStream(t *testing.T) {
 }
 
 func TestAResetLeavesTheAdoptedBacklogToItsConsumers(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	vhost, arguments := rig.Shared(t).NewVHost(t), amqp.Table{"x-queue-type": "stream"}
 	direct := &orders{t: t, app: vhost.Dial(t)}
@@ -269,7 +269,7 @@ func TestAResetLeavesTheAdoptedBacklogToItsConsumers(t *testing.T) {
 }
 
 func TestGroupsAreLimitedButCanComeAndGo(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "shards: 1")
 	for i := range layout.MaxGroups {

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"testing"
-	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -17,12 +16,6 @@ import (
 )
 
 func TestMain(m *testing.M) { rig.Main(m) }
-
-func notShort(t *testing.T) {
-	if testing.Short() {
-		t.Skip("not one of the core tests")
-	}
-}
 
 // orders is a sharded queue of that name, keyed by the header "key". Its
 // messages are the numbers from 0.
@@ -69,7 +62,7 @@ func (o *orders) publish(count int, edits ...func(n int, p *amqp.Publishing)) {
 		o.sent++
 	}
 	for range count {
-		if !receive(o.t, confirms).Ack {
+		if !rig.Receive(o.t, confirms).Ack {
 			o.t.Fatal("a publish was refused")
 		}
 	}
@@ -110,20 +103,6 @@ func (o *orders) awaitGeneration(shards int) {
 	rig.Eventually(o.t, fmt.Sprint(shards, " shards"), func() bool { return len(o.sidecar.Shards(o.t, "orders")) == shards })
 }
 
-func receive[T any](t *testing.T, from <-chan T) (value T) {
-	t.Helper()
-	select {
-	case value, open := <-from:
-		if !open {
-			t.Fatal("the channel closed")
-		}
-		return value
-	case <-time.After(rig.Patience):
-		t.Fatal("nothing arrived")
-	}
-	return value
-}
-
 type consumer struct {
 	t          *testing.T
 	channel    *amqp.Channel
@@ -150,7 +129,7 @@ func consume(t *testing.T, connection *amqp.Connection, queue string, prefetch i
 
 func (c *consumer) next() amqp.Delivery {
 	c.t.Helper()
-	return receive(c.t, c.deliveries)
+	return rig.Receive(c.t, c.deliveries)
 }
 
 func (c *consumer) take(count int) (taken []amqp.Delivery) {

@@ -1,10 +1,7 @@
 package streams_test
 
 import (
-	"encoding/json"
-	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -50,14 +47,7 @@ func bodyOf(m message.StreamMessage) string { return string(m.GetData()[0]) }
 
 func TestKeysLandAsInTheOfficialClients(t *testing.T) {
 	t.Parallel()
-	var file struct {
-		Vectors []struct {
-			Key       string
-			Partition map[string]int
-		}
-	}
-	text, err := os.ReadFile("../../routing/testdata/hash-vectors.json")
-	rig.Check(t, "read the vectors", errors.Join(err, json.Unmarshal(text, &file)))
+	vectors := rig.HashVectors(t)
 	for _, shards := range []int{3, 8} {
 		vhost := rig.Shared(t).NewVHost(t)
 		sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: fmt.Sprintf(`- {exchange: ^events$, stream_name: log, shards: %d}`, shards)})
@@ -67,7 +57,7 @@ func TestKeysLandAsInTheOfficialClients(t *testing.T) {
 		rig.DeclareQueue(t, app, "events", nil)
 		var all []string
 		want := map[string][]string{}
-		for _, v := range file.Vectors {
+		for _, v := range vectors {
 			// An empty key is no key, and is spread.
 			if partition := fmt.Sprint("log-", v.Partition[fmt.Sprint(shards)]); v.Key != "" && len(v.Key) < 256 {
 				all, want[partition] = append(all, v.Key), append(want[partition], v.Key)
@@ -80,7 +70,7 @@ func TestKeysLandAsInTheOfficialClients(t *testing.T) {
 		for partition, keys := range want {
 			read := officialRead(t, env, partition)
 			for _, key := range slices.Concat(keys, keys) {
-				if got := string(receive(t, read).GetData()); got != key {
+				if got := string(rig.Receive(t, read).GetData()); got != key {
 					t.Fatalf("%s has %q in place of %q", partition, got, key)
 				}
 			}
@@ -99,7 +89,7 @@ func TestKeysLandAsInTheOfficialClients(t *testing.T) {
 }
 
 func TestAttachBesideNativeClients(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	regions := []string{"emea", "amer", "apac"}
 	for name, test := range map[string]struct {
@@ -128,7 +118,7 @@ func TestAttachBesideNativeClients(t *testing.T) {
 				rig.Check(t, "route", err)
 				read := officialRead(t, env, places[0])
 				for found := 0; found < 2; {
-					if string(receive(t, read).GetData()) == region {
+					if string(rig.Receive(t, read).GetData()) == region {
 						found++
 					}
 				}

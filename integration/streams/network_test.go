@@ -78,7 +78,7 @@ func roundRobin(t *testing.T, targets []string) string {
 }
 
 func TestAClusterBehindALoadBalancer(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	// With one replica each, a partition can be read on its own node only.
 	nodes, settings := 2, "shards: 4, replicas: 1"

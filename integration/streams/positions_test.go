@@ -51,7 +51,7 @@ func TestTheNextHolderGetsTheOneUnackedMessage(t *testing.T) {
 }
 
 func TestATrickleOfAcksIsSaved(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	// Acks come faster than saves, so a timer that they reset would never fire.
 	acks, pause, mayRepeat := 40, 100*time.Millisecond, 20
@@ -97,7 +97,7 @@ func (o *orders) awaitRetentionWarning() {
 }
 
 func TestRetentionIsAnnouncedAndThenCounted(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "shards: 1, max_age: 1s, segment_bytes: 50kb")
 	o.publish(1)
@@ -125,7 +125,7 @@ func TestRetentionIsAnnouncedAndThenCounted(t *testing.T) {
 }
 
 func TestRetentionOfAnOldGenerationIsAnnounced(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "shards: 1, max_age: 1s")
 	o.publish(1)
@@ -136,7 +136,7 @@ func TestRetentionOfAnOldGenerationIsAnnounced(t *testing.T) {
 }
 
 func TestAPurgeDoesNotOutliveItsPartition(t *testing.T) {
-	notShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "shards: 1")
 	c := o.consume(nil)

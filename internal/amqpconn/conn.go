@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
@@ -83,12 +84,7 @@ func (c *Conn) Done() <-chan struct{} { return c.ctx.Done() }
 func (c *Conn) Err() error { return context.Cause(c.ctx) }
 
 // Flush starts sending what was written.
-func (c *Conn) Flush() {
-	select {
-	case c.wake <- struct{}{}:
-	default:
-	}
-}
+func (c *Conn) Flush() { wait.Wake(c.wake) }
 
 // Abort drops the connection without waiting.
 func (c *Conn) Abort(reason error) { c.cancel(reason) }

@@ -284,9 +284,7 @@ func TestAppsThatBypassTheSidecar(t *testing.T) {
 
 func TestOnABrokerWithThePluginAndAWrongAdvertisedPort(t *testing.T) {
 	t.Parallel()
-	if testing.Short() {
-		t.Skip("not a core test")
-	}
+	rig.NotCore(t)
 	closed := rig.FreePort(t)
 	node := rig.StartNode(t, rig.Options{Plugins: []string{"rabbitmq_sharding"}, Config: fmt.Sprintf("stream.advertised_port = %d", closed)})
 

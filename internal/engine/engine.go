@@ -89,12 +89,7 @@ func newID() string { return strings.ToLower(rand.Text()[:8]) }
 // signal wakes a loop. Wake-ups that it has not taken yet count as one.
 type signal chan struct{}
 
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
+func (s signal) raise() { wait.Wake(s) }
 
 // repeat runs step at each signal and each interval, until ctx ends.
 func repeat(ctx context.Context, wake signal, interval time.Duration, step func()) {

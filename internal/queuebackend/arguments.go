@@ -31,12 +31,7 @@ var (
 	}
 )
 
-// ShardArguments derives a shard's queue arguments from the app's. With
-// weights the length limits differ among shards; these are the first shard's.
-func ShardArguments(app wire.Table, g routing.Generation) wire.Table {
-	return shardArguments(app, g, 0)
-}
-
+// shardArguments derives a shard's queue arguments from the app's.
 func shardArguments(app wire.Table, g routing.Generation, shard int) wire.Table {
 	foreign := quorumOnly
 	if g.Backend == routing.Quorum {

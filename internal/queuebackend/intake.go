@@ -3,6 +3,8 @@ package queuebackend
 import (
 	"errors"
 	"time"
+
+	"github.com/shardproxy/shardproxy/internal/wait"
 )
 
 // The broker sends a whole prefetch window, whatever its size in bytes, and
@@ -69,7 +71,7 @@ func (r *reader) keeps(size int) bool {
 // noteSettled is called under the reader's lock.
 func (r *reader) noteSettled() {
 	if r.shed > 0 && r.window.unsettled == r.shed {
-		signal(r.spent)
+		wait.Wake(r.spent)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -58,7 +59,7 @@ func (r *reader) FindEnd() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.search.nonce = rand.Text()
-	signal(r.wake)
+	wait.Wake(r.wake)
 }
 
 // marker is the sending side of FindEnd, on the reader's own goroutine.

@@ -253,7 +253,7 @@ func (r *reader) handOver() {
 	r.tell(func(sink backend.Sink) { sink.Deliver(r.batch) })
 	if r.reached {
 		r.tell(backend.Sink.ReachedEnd)
-		signal(r.wake)
+		wait.Wake(r.wake)
 	}
 	clear(r.batch)
 	r.batch, r.marks, r.reached = r.batch[:0], r.marks[:0], false

@@ -141,7 +141,7 @@ func (t *Topology) each(ctx context.Context, n int, step func(channel *amqp.Chan
 }
 
 // DeclareShards makes each shard's queue and the fanout exchange that feeds it.
-// The arguments are the app's; see ShardArguments. It can be repeated.
+// The arguments are the app's; see shardArguments. It can be repeated.
 func (t *Topology) DeclareShards(ctx context.Context, g routing.Generation, arguments wire.Table) error {
 	return t.declareShards(ctx, g, arguments, false)
 }

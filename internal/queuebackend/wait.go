@@ -31,11 +31,3 @@ func either(ctx, other context.Context) (context.Context, context.CancelFunc) {
 		cancel(nil)
 	}
 }
-
-// signal wakes the one goroutine that waits on wake, now or when it next does.
-func signal(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
-}

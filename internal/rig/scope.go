@@ -170,6 +170,28 @@ func Within(t T, limit time.Duration, what string, condition func() bool) {
 	}
 }
 
+// Receive waits for a value, and fails if none comes or the channel closes.
+func Receive[V any](t T, from <-chan V) (value V) {
+	t.Helper()
+	open := false
+	select {
+	case value, open = <-from:
+	case <-time.After(Patience):
+		t.Fatalf("nothing arrived")
+	}
+	if !open {
+		t.Fatalf("the channel closed")
+	}
+	return value
+}
+
+// NotCore leaves a test out of the -short run.
+func NotCore(t testing.TB) {
+	if testing.Short() {
+		t.Skip("not a core test")
+	}
+}
+
 // Check fails at once on an error.
 func Check(t T, what string, err error) {
 	t.Helper()

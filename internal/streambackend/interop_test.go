@@ -1,11 +1,9 @@
 package streambackend
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
-	"os"
 	"reflect"
 	"slices"
 	"strconv"
@@ -72,17 +70,10 @@ func (f *fixture) plainRead(count int) (deliveries []amqp091.Delivery) {
 
 func TestKeysLandWhereTheOfficialClientPutsThem(t *testing.T) {
 	t.Parallel()
-	var file struct {
-		Vectors []struct {
-			Key       string
-			Partition map[string]int
-		}
-	}
-	text, err := os.ReadFile("../../routing/testdata/hash-vectors.json")
-	rig.Check(t, "read the vectors", errors.Join(err, json.Unmarshal(text, &file)))
+	vectors := rig.HashVectors(t)
 	f := newFixture(t, 3)
 	env, p, want := f.official(), f.publisher(), make([][]string, 3)
-	for _, v := range file.Vectors {
+	for _, v := range vectors {
 		p.write(f.g.Placement().Shard(v.Key), wire.Message{RoutingKey: "ours", Body: []byte(v.Key)})
 		want[v.Partition["3"]] = append(want[v.Partition["3"]], v.Key)
 	}
@@ -97,7 +88,7 @@ func TestKeysLandWhereTheOfficialClientPutsThem(t *testing.T) {
 	byBody := stream.NewHashRoutingStrategy(func(m message.StreamMessage) string { return string(m.GetData()[0]) })
 	producer, err := env.NewSuperStreamProducer(f.g.Base, stream.NewSuperStreamProducerOptions(byBody))
 	rig.Check(t, "make a producer", err)
-	for _, v := range file.Vectors {
+	for _, v := range vectors {
 		rig.Check(t, "send", producer.Send(amqp.NewMessage([]byte(v.Key))))
 	}
 	source := f.source(SourceOptions{})

@@ -1,11 +1,8 @@
 package streambackend
 
 import (
-	"encoding/binary"
 	"errors"
-	"io"
 	"math/rand/v2"
-	"net"
 	"slices"
 	"strconv"
 	"sync/atomic"
@@ -317,46 +314,15 @@ func TestMissingStreamIsGone(t *testing.T) {
 	}
 }
 
-// swallowFirstTurn relays one connection and drops its first consumer update.
-// The broker's own fault looks the same, but cannot be had on demand.
-func swallowFirstTurn(t *testing.T, target string) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	rig.Check(t, "listen", err)
-	t.Cleanup(func() { _ = listener.Close() })
-	go func() {
-		client, err := listener.Accept()
-		if err != nil {
-			return
-		}
-		defer client.Close()
-		server, err := net.Dial("tcp", target)
-		if err != nil {
-			return
-		}
-		go func() {
-			_, _ = io.Copy(server, client)
-			_ = server.Close()
-		}()
-		for swallowed, header := false, make([]byte, 6); err == nil; {
-			if _, err = io.ReadFull(server, header); err != nil {
-				return
-			}
-			var to io.Writer = client
-			if !swallowed && binary.BigEndian.Uint16(header[4:]) == 0x1a {
-				to, swallowed = io.Discard, true
-			}
-			_, _ = to.Write(header)
-			_, err = io.CopyN(to, server, int64(binary.BigEndian.Uint32(header))-2)
-		}
-	}()
-	return listener.Addr().String()
-}
-
 func TestWatchdogFreesAPartitionThatNobodyReads(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, 1)
 	f.publisher().numbered(0, 5, 1).confirm()
-	c := f.through(swallowFirstTurn(t, f.streamAddress())).drainer(SourceOptions{})
+	link := rig.NewMuffler(t, f.streamAddress())
+	link.Muffling.Store(true)
+	c := f.through(link.Address).drainer(SourceOptions{})
+	rig.Eventually(t, "the reader misses its turn", func() bool { return link.Dropped.Load() > 0 })
+	link.Muffling.Store(false)
 	expect(t, "the backlog", c.toEnd(), run(0, 5))
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/budget"
 	"github.com/shardproxy/shardproxy/internal/streamwire"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -112,12 +113,7 @@ type asks struct {
 	firstUnseen uint64
 }
 
-func (h *handle) wake() {
-	select {
-	case h.wakeup <- struct{}{}:
-	default:
-	}
-}
+func (h *handle) wake() { wait.Wake(h.wakeup) }
 
 func (h *handle) Ack(ids []uint64) {
 	h.mu.Lock()

@@ -11,6 +11,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/shardproxy/shardproxy/internal/wait"
 )
 
 const (
@@ -189,10 +191,7 @@ func (c *Conn) enqueue(add func(out fields) fields) {
 		c.out = add(c.out)
 	}
 	c.mu.Unlock()
-	select {
-	case c.wake <- struct{}{}:
-	default:
-	}
+	wait.Wake(c.wake)
 }
 
 func (c *Conn) send(key uint16, content fields) {
@@ -306,10 +305,7 @@ func (c *Conn) handle(key uint16, p parser) error {
 	case keyConsumerUpdate:
 		c.consumerUpdate(&p)
 	case keyTune:
-		select {
-		case c.tuned <- struct{}{}:
-		default:
-		}
+		wait.Wake(c.tuned)
 	case keyCredit | response:
 		// It refuses credit for a subscription that has just ended.
 	default:

@@ -1,4 +1,4 @@
-// Package wait has the pause that a context can end.
+// Package wait has the small means by which goroutines pause and wake each other.
 package wait
 
 import (
@@ -13,4 +13,13 @@ func Sleep(ctx context.Context, duration time.Duration) bool {
 	case <-time.After(duration):
 	}
 	return ctx.Err() == nil
+}
+
+// Wake signals the goroutine that waits on a channel with room for one, now or
+// when it next does. Signals that it has not taken yet count as one.
+func Wake(signals chan<- struct{}) {
+	select {
+	case signals <- struct{}{}:
+	default:
+	}
 }
