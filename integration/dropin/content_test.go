@@ -84,7 +84,7 @@ func TestContentSurvives(t *testing.T) {
 // Some clients read nothing while they write. Deliveries that wait for such an
 // app must not keep the sidecar from reading its publish.
 func TestAppMayPublishWhileLargeDeliveriesWait(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newSite(t, "classic")
 	app, other := s.app(), s.app()

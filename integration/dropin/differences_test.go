@@ -9,7 +9,7 @@ import (
 
 // Each subtest shows the row of docs/compatibility.md that it is named after.
 func TestDocumentedDifferences(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	vhost := rig.Shared(t).NewVHost(t)
 	sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: `- {queue: ^orders, key: "header:key", shards: 2, prefetch: 5}`})

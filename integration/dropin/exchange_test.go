@@ -71,7 +71,7 @@ func TestInletTakesEveryKeyOfAnExchangeThatFilters(t *testing.T) {
 }
 
 func TestInletIsBoundToAnExchangeThatWasReplaced(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newSite(t, "classic")
 	_ = s.shardEvents("fanout").socket.Close()
@@ -92,7 +92,7 @@ func TestInletIsBoundToAnExchangeThatWasReplaced(t *testing.T) {
 }
 
 func TestDeleteIfEmptyNeedsACountOfTheInlet(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newSite(t, "classic")
 	_ = s.shardEvents("fanout").socket.Close()

@@ -55,7 +55,7 @@ func TestInletKeepsOrderAndOrigin(t *testing.T) {
 }
 
 func TestInletKeepsTheRedeliveredFlag(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		app, direct := s.app(), s.direct()
 		s.declareSharded(app, "orders", nil)
@@ -122,7 +122,7 @@ func TestRetryLoopCountsAsOnAnOrdinaryQueue(t *testing.T) {
 
 // A publish with a CC header must take the inlet, while its neighbours need not.
 func TestChannelKeepsOrderWhenOnePublishNeedsTheInlet(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		app := s.app()
 		s.declareSharded(app, "orders", nil)
@@ -141,7 +141,7 @@ func TestChannelKeepsOrderWhenOnePublishNeedsTheInlet(t *testing.T) {
 }
 
 func TestDirectReplyTo(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		const replyTo, calls = "amq.rabbitmq.reply-to", 20
 		caller, server := s.app(), s.app()

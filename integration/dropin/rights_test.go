@@ -96,7 +96,7 @@ func TestFirstDeclareNeedsTheRightToDeadLetter(t *testing.T) {
 }
 
 func TestTopicPermissionsHold(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		// The sidecar sees no declare, and must find the type by itself.
 		s.direct().must(&wire.ExchangeDeclare{Exchange: "events", Type: "topic", Durable: true})
@@ -117,7 +117,7 @@ func TestTopicPermissionsHold(t *testing.T) {
 // The sidecar's grants are those of docs/compatibility.md, and the app's cover
 // only the names that it always had.
 func TestNarrowestGrants(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		s.sidecar.Kill()
 		const names = `^(orders|events|dlx|dead|amq\.default)$`

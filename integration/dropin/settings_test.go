@@ -18,7 +18,7 @@ func (s *site) declareDeadLetters(app *client) {
 }
 
 func TestBrokerPolicyReachesTheShardsThroughManagement(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		rig.Check(s, "set a policy", rig.Done(s.vhost.Management.PutPolicy(s.vhost.Name, "dlx", rabbithole.Policy{
 			Pattern: "^orders", ApplyTo: "queues", Definition: rabbithole.PolicyDefinition{"dead-letter-routing-key": "failed"},
@@ -49,7 +49,7 @@ func TestBrokerPolicyReachesTheShardsThroughManagement(t *testing.T) {
 
 // This also shows the row dead-letter-names.
 func TestRejectedMessageKeepsItsRoutingKey(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		app := s.app()
 		s.declareDeadLetters(app)
@@ -71,7 +71,7 @@ func TestRejectedMessageKeepsItsRoutingKey(t *testing.T) {
 
 // This also shows the rows shared-limits and stream-arguments.
 func TestLimitsReachQueueShards(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		app := s.app()
 		s.declareDeadLetters(app)
@@ -93,7 +93,7 @@ func TestLimitsReachQueueShards(t *testing.T) {
 
 // This shows the row buffered-messages.
 func TestBufferedMessagesDoNotExpire(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newSite(t, "classic")
 	app := s.app()
@@ -114,7 +114,7 @@ func TestBufferedMessagesDoNotExpire(t *testing.T) {
 
 // The inlet offers a refused message again, and each refusal would dead-letter a copy.
 func TestFullShardDeadLettersAForwardedMessageAtMostTwice(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newSite(t, "classic")
 	app := s.app()

@@ -10,7 +10,7 @@ import (
 )
 
 func TestQueueSurfaceAcrossTwoSidecars(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		second := s.startSidecar(nil)
 		here, there := s.app(), connect(s.T, second.URL())
@@ -71,7 +71,7 @@ func TestQueueSurfaceAcrossTwoSidecars(t *testing.T) {
 }
 
 func TestExchangePolicyHasTheQueueSurface(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		app := s.app()
 		app.must(&wire.ExchangeDeclare{Exchange: "events", Type: "x-modulus-hash", Durable: true})
@@ -99,7 +99,7 @@ func TestExchangePolicyHasTheQueueSurface(t *testing.T) {
 }
 
 func TestConsumerPriority(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newSite(t, "classic")
 	low, high := s.app(), s.app()
@@ -120,7 +120,7 @@ func TestConsumerPriority(t *testing.T) {
 // Publishes without confirms turn on confirms at the broker, which then refuses
 // tx.select, so the sidecar keeps such a transaction by itself.
 func TestTransactionAfterUnconfirmedPublishes(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		app := s.app()
 		s.declareSharded(app, "orders", nil)
@@ -155,7 +155,7 @@ func TestTransactionAfterUnconfirmedPublishes(t *testing.T) {
 }
 
 func TestUpdateSecretChecksRightsAgain(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newSite(t, "classic")
 	s.declareSharded(s.app(), "orders", nil)
@@ -180,7 +180,7 @@ func TestUpdateSecretChecksRightsAgain(t *testing.T) {
 }
 
 func TestChannelLimitCountsChannelsNotTheirNumbers(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newSite(t, "classic")
 	app := s.app()

@@ -10,7 +10,7 @@ import (
 // TestCluster restarts three nodes in turn, and then runs a short soak. Each
 // round ends with a check of coverage, and the whole with one of the history.
 func TestCluster(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	const seed, faults = 1, 10
 	rounds := slices.Repeat(soak.RollingRestart(), effort(1, 15))

@@ -9,7 +9,7 @@ import (
 )
 
 func TestAStuckConsumerStaysWithinTheBudget(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	eachBackend(t, func(t *testing.T, backend string) {
 		for _, c := range []struct{ shards, size, messages, budget int }{

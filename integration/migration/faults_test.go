@@ -157,7 +157,7 @@ func TestImpossibleRequestsAndDryRunsChangeNothing(t *testing.T) {
 }
 
 func TestASidecarThatCannotFollowTheLogLetsGo(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := queueScene(t, 1, "classic", nil)
 	s.consume(0, false)
@@ -175,7 +175,7 @@ func TestASidecarThatCannotFollowTheLogLetsGo(t *testing.T) {
 }
 
 func TestALateMessageIsDeliveredAndCounted(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := queueScene(t, 1, "classic", nil)
 	shards, direct := s.layout().Generation.ShardNames(), s.vhost.Dial(t)
@@ -193,7 +193,7 @@ func TestALateMessageIsDeliveredAndCounted(t *testing.T) {
 }
 
 func TestThePoolFinishesASwapForTheDead(t *testing.T) {
-	skipIfShort(t)
+	rig.NotCore(t)
 	t.Parallel()
 	s := newScene(t, rig.Shared(t).NewVHost(t), 2, `exchange: ^orders$, shards: 2`)
 	app, direct := s.app(0), s.vhost.Dial(t)
