@@ -43,6 +43,8 @@ type connection struct {
 	// turn is held by whoever may send the broker a request and wait for its
 	// reply: the goroutine that reads the app, or a timer.
 	turn sync.Mutex
+	// gatherer belongs to the goroutine that reads the app.
+	gatherer gatherer
 
 	mu sync.Mutex
 	// progress is broadcast when something that await may be waiting for happens.
@@ -143,6 +145,9 @@ func (c *connection) readApp() {
 		}
 		c.turn.Unlock()
 		if err == nil {
+			if c.gatherer.shouldPause(c.app.reader.LastRead()) {
+				c.app.gather()
+			}
 			err = c.app.fill()
 		}
 	}

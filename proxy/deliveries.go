@@ -39,6 +39,8 @@ func (d *deliveries) number(ours bool) uint64 {
 	return d.lastTag
 }
 
+func (d *deliveries) unsettled() int { return len(d.entries) - d.first - d.holes }
+
 func (d *deliveries) track(entry delivery) {
 	if dead := d.first + d.holes; len(d.entries) == cap(d.entries) && 2*dead >= len(d.entries) {
 		d.entries = slices.DeleteFunc(d.entries, func(e delivery) bool { return e.done })

@@ -81,8 +81,18 @@ func (ch *channel) methodFromApp(frame wire.Frame) {
 	switch frame.Method() {
 	case wire.BasicPublishID:
 		ch.publish(frame)
+		ch.conn.gatherer.note(ch.confirms.pending.len())
 	case wire.BasicAckID, wire.BasicNackID, wire.BasicRejectID:
 		ch.settle(frame)
+		ch.conn.gatherer.note(ch.deliveries.unsettled())
+	default:
+		ch.conn.gatherer.note(0)
+		ch.requestFromApp(frame)
+	}
+}
+
+func (ch *channel) requestFromApp(frame wire.Frame) {
+	switch frame.Method() {
 	case wire.BasicQosID:
 		handle(ch, frame, ch.qos)
 	case wire.BasicConsumeID:

@@ -13,9 +13,25 @@ const (
 	// One call of the sink takes at most this much, so that the account keeps up.
 	maxBatch      = 256
 	maxBatchBytes = 256 << 10
-	// minSeenStride is the least that the seen mark moves ahead of delivery.
+	// The seen mark moves ahead of delivery by a stride within these bounds.
 	minSeenStride = 64
+	maxSeenStride = 1 << 14
 )
+
+// stride paces the seen mark. Each move is a round trip that holds delivery up,
+// and a crash flags all of it as redelivered, so it is long only at speed.
+type stride struct {
+	length uint64
+	tick   int
+}
+
+func (s *stride) next(tick, prefetch int) uint64 {
+	if tick-s.tick > 1 {
+		s.length = 0
+	}
+	s.length, s.tick = max(min(2*s.length, maxSeenStride), uint64(prefetch), minSeenStride), tick
+	return s.length
+}
 
 func (r *reader) windowFull() bool { return r.ledger.unsettled >= r.source.generation.Prefetch }
 
@@ -42,8 +58,7 @@ func (r *reader) deliver(ctx context.Context) error {
 	defer clear(r.batch)
 	r.idleTicks = 0
 	if end := r.batch[len(r.batch)-1].ID + 1; end > r.bookmark.seen {
-		stride := uint64(max(r.source.generation.Prefetch, minSeenStride))
-		if err := r.bookmark.saveSeen(ctx, end+stride); err != nil {
+		if err := r.bookmark.saveSeen(ctx, end+r.stride.next(r.ticks, r.source.generation.Prefetch)); err != nil {
 			return err
 		}
 	}

@@ -48,6 +48,7 @@ type reader struct {
 	batch   []backend.Delivery
 	// inherited is the seen mark that earlier readers left.
 	inherited uint64
+	stride    stride
 	// noteEnd is the position from which the loaded note says nothing, or 0.
 	noteEnd uint64
 

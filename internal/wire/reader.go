@@ -68,6 +68,9 @@ func (r *Reader) Fill() error {
 	return err
 }
 
+// LastRead is the number of bytes that the last Fill brought.
+func (r *Reader) LastRead() int { return r.lastRead }
+
 // Read returns the next frame, waiting for it if need be.
 func (r *Reader) Read() (Frame, error) {
 	for {
