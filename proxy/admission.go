@@ -47,8 +47,8 @@ func (ch *channel) keepToInlet(q *engine.Queue) {
 // stays on the user's own channel, to the shards' exchanges.
 func (c *connection) mayUse(route *engine.Route) bool {
 	l := route.Queue.Layout()
-	// Only the broker can apply topic permissions, which go by routing key.
-	if l.ExchangeType == "topic" || c.rights.slowPath[route.Queue] || c.checkWrite(l.Exchange()) != nil {
+	// Only the broker can apply topic permissions, which go by routing key, or a delay.
+	if l.ExchangeType == "topic" || l.ExchangeType == "x-delayed-message" || c.rights.slowPath[route.Queue] || c.checkWrite(l.Exchange()) != nil {
 		return false
 	}
 	if route.Generation.Backend == routing.Stream {
