@@ -156,7 +156,7 @@ func TestBrokerAddressesAreTriedInTurn(t *testing.T) {
 	rig.DeclareQueue(t, app, "orders", nil)
 	history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Publish(t, 100)
 	first.Refuse()
-	rig.Receive(t, closes)
+	_ = rig.Receive(t, closes)
 
 	app = sidecar.Dial(t)
 	history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Publish(t, 100)

@@ -15,6 +15,10 @@ import (
 // group. An alarm blocks the log, and only consumers can clear one.
 const registerTimeout = 2 * time.Second
 
+// maxReadings leaves room for the two that are never freed: the forwarder's and
+// the usual group's.
+const maxReadings = layout.MaxGroups + 2
+
 var errTooManyGroups = fmt.Errorf("%w: %d groups on one queue", layout.ErrLimit, layout.MaxGroups)
 
 // introduce saves where a new group starts, and tells the log of the group,

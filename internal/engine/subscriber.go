@@ -68,7 +68,7 @@ func (q *Queue) admit(s *Subscriber, spec groupSpec) error {
 		return layout.ErrNoQueue
 	case q.exclusive != nil, s.subscription.Exclusive && q.localConsumers() > 0:
 		return layout.ErrLocked
-	case q.reading(spec.name) == nil && len(q.readings) > layout.MaxGroups, !spec.private && !hasRoomFor(q.Layout(), spec.name):
+	case q.reading(spec.name) == nil && len(q.readings) >= maxReadings, !spec.private && !hasRoomFor(q.Layout(), spec.name):
 		return errTooManyGroups
 	}
 	q.subscribers[s] = struct{}{}
