@@ -93,10 +93,6 @@ func eachBackend(t *testing.T, test func(*site)) {
 	}
 }
 
-func skipIfShort(t *testing.T) {
-	rig.NotCore(t)
-}
-
 // table takes names and values in turn: strings, ints, bools or wire values.
 func table(fields ...any) (t wire.Table) {
 	for field := range slices.Chunk(fields, 2) {

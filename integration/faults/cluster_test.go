@@ -4,6 +4,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/soak"
 )
 

@@ -34,10 +34,6 @@ func effort(usual, long int) int {
 	return usual
 }
 
-func skipIfShort(t *testing.T) {
-	rig.NotCore(t)
-}
-
 // TestOneNode shares a private node among the tests that disturb one.
 func TestOneNode(t *testing.T) {
 	t.Parallel()
