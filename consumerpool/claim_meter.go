@@ -9,6 +9,8 @@ import (
 const (
 	// meterWindow is the shortest time over which a rate is measured.
 	meterWindow = 5 * time.Second
+	// A shard that goes unobserved for longer than meterGap was with another member meanwhile.
+	meterGap = 3 * time.Second
 	// meterMemory is the time constant of the smoothing.
 	meterMemory = 30 * time.Second
 	// meterLinger is how long a shard's figure outlasts its last observation.
@@ -30,13 +32,14 @@ type LoadMeter struct {
 type meteredShard struct {
 	since    time.Time // when the open window began
 	settled  uint64    // the count at that time
+	observed time.Time
 	measured time.Duration
 	rate     float64
 	figure   uint32
 }
 
-// Observe records the running total of messages settled on a shard. Call it every few seconds for each Active
-// shard, idle or not. A total that has fallen, as that of a new reader does, starts a new window.
+// Observe records the running total of messages settled on a shard. Call it every second for each Active
+// shard, idle or not. A gap, or a total that has fallen, starts a new window.
 func (m *LoadMeter) Observe(shard int, settled uint64, now time.Time) {
 	if now.Sub(m.swept) >= meterWindow {
 		m.swept = now
@@ -46,11 +49,13 @@ func (m *LoadMeter) Observe(shard int, settled uint64, now time.Time) {
 		m.shards = map[int]*meteredShard{}
 	}
 	s := m.shards[shard]
-	switch {
-	case s == nil:
+	if s == nil {
 		s = &meteredShard{}
 		m.shards[shard] = s
-	case settled < s.settled:
+	}
+	gap := now.Sub(s.observed)
+	switch s.observed = now; {
+	case gap > meterGap, settled < s.settled:
 	case now.Sub(s.since) < meterWindow:
 		return
 	default:

@@ -87,3 +87,18 @@ func TestLoadMeterIgnoresNoiseAndFollowsChange(t *testing.T) {
 		t.Errorf("a shard long gone is still there: %v", meter.Loads())
 	}
 }
+
+func TestTimeWithAnotherMemberDoesNotLowerALoad(t *testing.T) {
+	var meter LoadMeter
+	now, settled := time.Unix(0, 0), uint64(0)
+	for range 5 {
+		for range 8 {
+			now, settled = now.Add(time.Second), settled+1000
+			meter.Observe(0, settled, now)
+		}
+		now = now.Add(20 * time.Second)
+	}
+	if load := meter.Loads()[0]; load < 900 {
+		t.Errorf("a rate of 1000 reads as %d", load)
+	}
+}

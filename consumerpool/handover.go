@@ -157,8 +157,9 @@ func (s *Shard) followSeat(sub *Subscription, now time.Time) {
 		s.group().host.ClaimChanged()
 	}
 	leaveIn := func(delay time.Duration) {
-		if sub.leaveAt.IsZero() {
-			sub.leaveAt = now.Add(delay)
+		// A shorter delay wins, except over the wait that follows a failed hand-over.
+		if at := now.Add(delay); sub.leaveAt.IsZero() || at.Before(sub.leaveAt) && s.failedHandovers == 0 {
+			sub.leaveAt = at
 		}
 	}
 	switch {

@@ -16,9 +16,10 @@ import (
 const (
 	// fencePoll is how often a standby counts the queue's consumers.
 	fencePoll = 200 * time.Millisecond
-	// fenceRetry is how often it tries the fence although there are some, which
-	// may be apps. The broker logs each refusal.
-	fenceRetry = 5 * time.Second
+	// Those consumers may be apps, so it also tries the fence whenever one leaves,
+	// and then ever more rarely: the broker logs each refusal as an error.
+	firstFenceRetry = 2 * time.Second
+	lastFenceRetry  = 5 * time.Minute
 	// fenceYield lets a standby elsewhere take a fence that was given up here.
 	fenceYield = 3 * fencePoll
 )
@@ -62,9 +63,10 @@ func (r *reader) readFenced() error {
 
 // takeFence waits for the fence, and says whether the queue had consumers then.
 func (r *reader) takeFence() (contested bool, err error) {
-	for due := time.Now(); ; due = time.Now().Add(fenceRetry) {
+	var watch fenceWatch
+	for {
 		err = r.onSideChannel(func(channel *amqpconn.Channel) error {
-			if contested, err = r.awaitChance(channel, due); err != nil {
+			if contested, err = r.awaitChance(channel, &watch); err != nil {
 				return err
 			}
 			return channel.Call(&wire.QueueDeclare{
@@ -86,10 +88,29 @@ func fenceIsTaken(err error, queue string) bool {
 	return mentions(err, fenceName(queue)) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound))
 }
 
-func (r *reader) awaitChance(channel *amqpconn.Channel, due time.Time) (contested bool, err error) {
+// fenceWatch decides when a standby tries the fence.
+type fenceWatch struct {
+	consumers int
+	pause     time.Duration
+	due       time.Time
+}
+
+func (w *fenceWatch) worthTrying(consumers int, now time.Time) bool {
+	left := consumers == 0 || consumers < w.consumers
+	if w.consumers = consumers; left {
+		w.pause = 0
+	} else if now.Before(w.due) {
+		return false
+	}
+	w.pause = min(max(2*w.pause, firstFenceRetry), lastFenceRetry)
+	w.due = now.Add(w.pause)
+	return true
+}
+
+func (r *reader) awaitChance(channel *amqpconn.Channel, watch *fenceWatch) (contested bool, err error) {
 	for {
 		shown, err := count(channel, r.queue)
-		if err != nil || shown.Consumers == 0 || !time.Now().Before(due) {
+		if err != nil || watch.worthTrying(shown.Consumers, time.Now()) {
 			return shown.Consumers > 0, err
 		}
 		if !wait.Sleep(r.ctx, fencePoll) {
