@@ -40,7 +40,7 @@ func tour(t *testing.T, connection *amqp.Connection) (seen []string) {
 	note(err)
 	noteDelivery(rig.Receive(t, deliveries))
 	noteDelivery(rig.Receive(t, deliveries))
-	note(channel.Recover(true))
+	note(channel.Recover(true)) //nolint:staticcheck // Apps still call it, and the broker answers.
 	noteDelivery(rig.Receive(t, deliveries))
 	noteDelivery(rig.Receive(t, deliveries))
 	note(channel.Ack(0, true))

@@ -14,8 +14,10 @@ import (
 const (
 	probeKeys = 128
 	probeRate = 2000
-	// trialsPerRound is above one because a worst case needs several samples.
-	trialsPerRound = 2
+	// A round freezes one sidecar and kills two, since a worst case needs several samples.
+	trialsPerRound = 3
+	// heartbeatMillis is the sidecar's default.
+	heartbeatMillis = 2000
 )
 
 // probe keeps steady traffic on every shard, and notes the longest waits for a
@@ -105,14 +107,14 @@ func (p *probe) finish(t rig.T) {
 }
 
 func (b *bench) failover(t rig.T) {
-	table := newTable("backend", "hand-over median ms", "worst", "SIGKILL median ms", "worst")
+	table := newTable("backend", "hand-over median ms", "worst", "SIGKILL median ms", "worst", "SIGSTOP median ms", "worst")
 	for _, backend := range backends {
-		var handovers, kills series
+		var handovers, kills, freezes series
 		rig.Step(t, func(t rig.T) {
 			vhost := b.node.NewVHost(t)
 			stayer := queueSidecar(t, vhost, backend, usualShards)
 			p := startProbe(t, stayer)
-			for range b.rounds * trialsPerRound {
+			for trial := range b.rounds * trialsPerRound {
 				visitor := queueSidecar(t, vhost, backend, usualShards)
 				joined := p.during(t, func() {
 					p.consume(t, visitor)
@@ -120,14 +122,19 @@ func (b *bench) failover(t rig.T) {
 				})
 				// The first sidecar needs a moment to line up again as a standby.
 				time.Sleep(b.duration(time.Second))
-				killed := p.during(t, visitor.Kill)
 				handovers = append(handovers, in(time.Millisecond, joined.delivery))
-				kills = append(kills, in(time.Millisecond, killed.delivery))
+				if trial%trialsPerRound == 0 {
+					freezes = append(freezes, in(time.Millisecond, p.during(t, visitor.Freeze).delivery))
+					visitor.Kill()
+				} else {
+					kills = append(kills, in(time.Millisecond, p.during(t, visitor.Kill).delivery))
+				}
 			}
 			p.finish(t)
 		})
-		table.row(backend, handovers, handovers.quantile(1), kills, kills.quantile(1))
+		table.row(backend, handovers, handovers.quantile(1), kills, kills.quantile(1), freezes, freezes.quantile(1))
 		b.atMost(1000, " ms", "failover gap after SIGKILL: "+backend, kills)
+		b.atMost(3*heartbeatMillis, " ms", "failover gap after SIGSTOP: "+backend, freezes)
 	}
 	table.print()
 }

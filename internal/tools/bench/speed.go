@@ -98,6 +98,11 @@ func (b *bench) compare(t rig.T, all []path, bytes int, duration time.Duration) 
 
 func (b *bench) latency(t rig.T) {
 	all := paths(t)
+	// Eight queues cost the broker more than one does. One shard shows the hop alone.
+	oneShard := func(backend string) string { return "sidecar, 1 " + backend + " shard" }
+	for _, backend := range backends {
+		all = append(all, path{oneShard(backend), sidecarShards(backend, 1), 0})
+	}
 	var apps []*app
 	for _, p := range all {
 		a := connect(t, p.open(t, b.node.NewVHost(t)), load{100, usualKeys, 1, 0})
@@ -106,13 +111,19 @@ func (b *bench) latency(t rig.T) {
 	}
 	medians, tails := map[string]series{}, map[string]series{}
 	for range b.rounds {
-		for i, p := range all {
-			var times series
-			for n := range b.count(1000) {
-				times = append(times, in(time.Microsecond, apps[i].publishOne(t, n)))
+		// The differences are tens of microseconds, so the paths take short turns.
+		const turn = 20
+		times := make([]series, len(all))
+		for range b.count(100) {
+			for i, a := range apps {
+				for range turn {
+					times[i] = append(times[i], in(time.Microsecond, a.publishOne(t, len(times[i]))))
+				}
 			}
-			medians[p.name] = append(medians[p.name], times.median())
-			tails[p.name] = append(tails[p.name], times.quantile(0.99))
+		}
+		for i, p := range all {
+			medians[p.name] = append(medians[p.name], times[i].median())
+			tails[p.name] = append(tails[p.name], times[i].quantile(0.99))
 		}
 	}
 	table := newTable("100-byte messages", "median µs", "99th percentile µs")
@@ -125,7 +136,8 @@ func (b *bench) latency(t rig.T) {
 	base := added(viaHAProxy, "classic")
 	b.atMost(1.5, "x", "added latency against HAProxy's: relay", added(viaRelay, "classic").over(base))
 	for _, backend := range backends {
-		b.atMost(1.5, "x", "added latency against HAProxy's: "+backend+" shards", added(sharded(backend), backend).over(base))
+		b.atMost(1.5, "x", "added latency against HAProxy's: 1 "+backend+" shard", added(oneShard(backend), backend).over(base))
+		b.atMost(1.5, "x", "added latency against HAProxy's: 8 "+backend+" shards", added(sharded(backend), backend).over(base))
 	}
 }
 
