@@ -105,7 +105,7 @@ func (p *pool) connected(ctx context.Context, name, url string, run app) (err er
 	closed := connection.NotifyClose(make(chan *amqp.Error, 1))
 	tell := func(id int) { p.journal.note("%s is number %d", name, id) }
 	if err = run(ctx, connection, tell); err != nil && connection.IsClosed() {
-		return fmt.Errorf("%w: %v", err, <-closed)
+		return fmt.Errorf("%w: %s", err, fmt.Sprint(<-closed))
 	}
 	return err
 }
