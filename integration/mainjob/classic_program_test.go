@@ -121,9 +121,7 @@ func TestKeylessMessagesAreSpreadAndCounted(t *testing.T) {
 }
 
 func TestInstalledBinaryWorksFromFlagsOrVariablesAlone(t *testing.T) {
-	if testing.Short() {
-		t.Skip("it does not depend on the broker's version")
-	}
+	rig.NotCore(t)
 	folder := rig.TempDir(t)
 	install := exec.Command("make", "-C", "../..", "install")
 	install.Env = append(os.Environ(), "GOBIN="+folder)
