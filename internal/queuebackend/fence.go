@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"strconv"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/amqpconn"
@@ -16,10 +17,6 @@ import (
 const (
 	// fencePoll is how often a standby counts the queue's consumers.
 	fencePoll = 200 * time.Millisecond
-	// Those consumers may be apps, so it also tries the fence whenever one leaves,
-	// and then ever more rarely: the broker logs each refusal as an error.
-	firstFenceRetry = 2 * time.Second
-	lastFenceRetry  = 5 * time.Minute
 	// fenceYield lets a standby elsewhere take a fence that was given up here.
 	fenceYield = 3 * fencePoll
 )
@@ -32,9 +29,13 @@ type turn struct {
 }
 
 // fenceName must be the same in every release.
-func fenceName(queue string) string {
+func fenceName(queue string, slot int) string {
 	sum := sha256.Sum256([]byte(queue))
-	return routing.Prefix + "fence." + hex.EncodeToString(sum[:16])
+	name := routing.Prefix + "fence." + hex.EncodeToString(sum[:16])
+	if slot > 0 {
+		name += "." + strconv.Itoa(slot)
+	}
+	return name
 }
 
 func (r *reader) readFenced() error {
@@ -46,11 +47,11 @@ func (r *reader) readFenced() error {
 	if !wait.Sleep(r.ctx, fenceYield-time.Since(r.turn.released)) {
 		return context.Cause(r.ctx)
 	}
-	contested, err := r.takeFence()
+	fence, contested, err := r.takeFence()
 	if err != nil {
 		return err
 	}
-	defer r.dropFence()
+	defer r.dropFence(fence)
 	if contested {
 		// A holder's fence can vanish just before its messages are back in the queue.
 		if !wait.Sleep(r.ctx, fencePoll) {
@@ -61,69 +62,73 @@ func (r *reader) readFenced() error {
 	return r.read()
 }
 
-// takeFence waits for the fence, and says whether the queue had consumers then.
-func (r *reader) takeFence() (contested bool, err error) {
-	var watch fenceWatch
+// takeFence waits for a fence, and says whether the queue had consumers then.
+func (r *reader) takeFence() (fence string, contested bool, err error) {
+	watch := fenceWatch{leakAfter: r.source.leakAfter}
 	for {
-		err = r.onSideChannel(func(channel *amqpconn.Channel) error {
-			if contested, err = r.awaitChance(channel, &watch); err != nil {
+		if contested, err = r.awaitChance(&watch); err != nil {
+			return "", false, err
+		}
+		for slot := 0; slot <= watch.leaked; slot++ {
+			fence = fenceName(r.queue, slot)
+			taken, err := r.claim(fence, slot, contested)
+			if taken && slot > 0 {
+				r.source.Logger.Warn("the broker kept an exclusive queue whose connection has gone, so another stands in for it",
+					"queue", r.queue, "leaked", fenceName(r.queue, slot-1), "remedy", "a restart of its node removes it")
+			}
+			if taken || err != nil {
+				return fence, contested, err
+			}
+		}
+		if !wait.Sleep(r.ctx, fencePoll) {
+			return "", false, context.Cause(r.ctx)
+		}
+	}
+}
+
+// claim takes one fence. A consumer of the queue may hold a later one, in place
+// of this one that had leaked and has been removed since.
+func (r *reader) claim(fence string, slot int, contested bool) (taken bool, err error) {
+	err = r.declareFence(&wire.QueueDeclare{
+		Queue: fence, Exclusive: true, Arguments: wire.Table{}.Append("x-queue-type", wire.String("classic")),
+	})
+	// The 404 is for a fence that is being deleted.
+	if mentions(err, fence) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound)) {
+		return false, nil
+	}
+	for later := slot + 1; err == nil && contested && later < fenceSlots; later++ {
+		if !wire.HasCode(r.declareFence(&wire.QueueDeclare{Queue: fenceName(r.queue, later), Passive: true}), wire.NotFound) {
+			r.dropFence(fence)
+			return false, nil
+		}
+	}
+	return err == nil, err
+}
+
+func (r *reader) declareFence(declare *wire.QueueDeclare) error {
+	return r.onSideChannel(func(channel *amqpconn.Channel) error { return channel.Call(declare, wire.QueueDeclareOKID) })
+}
+
+func (r *reader) awaitChance(watch *fenceWatch) (contested bool, err error) {
+	err = r.onSideChannel(func(channel *amqpconn.Channel) error {
+		for {
+			shown, err := count(channel, r.queue)
+			if contested = shown.Consumers > 0; err != nil || watch.worthTrying(shown, time.Now()) {
 				return err
 			}
-			return channel.Call(&wire.QueueDeclare{
-				Queue: fenceName(r.queue), Exclusive: true,
-				Arguments: wire.Table{}.Append("x-queue-type", wire.String("classic")),
-			}, wire.QueueDeclareOKID)
-		})
-		if !fenceIsTaken(err, r.queue) {
-			return contested, err
+			if !wait.Sleep(r.ctx, fencePoll) {
+				return context.Cause(r.ctx)
+			}
 		}
-		if !wait.Sleep(r.ctx, fencePoll) {
-			return false, context.Cause(r.ctx)
-		}
-	}
-}
-
-// fenceIsTaken also accepts the 404 for a fence that is being deleted.
-func fenceIsTaken(err error, queue string) bool {
-	return mentions(err, fenceName(queue)) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound))
-}
-
-// fenceWatch decides when a standby tries the fence.
-type fenceWatch struct {
-	consumers int
-	pause     time.Duration
-	due       time.Time
-}
-
-func (w *fenceWatch) worthTrying(consumers int, now time.Time) bool {
-	left := consumers == 0 || consumers < w.consumers
-	if w.consumers = consumers; left {
-		w.pause = 0
-	} else if now.Before(w.due) {
-		return false
-	}
-	w.pause = min(max(2*w.pause, firstFenceRetry), lastFenceRetry)
-	w.due = now.Add(w.pause)
-	return true
-}
-
-func (r *reader) awaitChance(channel *amqpconn.Channel, watch *fenceWatch) (contested bool, err error) {
-	for {
-		shown, err := count(channel, r.queue)
-		if err != nil || watch.worthTrying(shown.Consumers, time.Now()) {
-			return shown.Consumers > 0, err
-		}
-		if !wait.Sleep(r.ctx, fencePoll) {
-			return false, context.Cause(r.ctx)
-		}
-	}
+	})
+	return contested, err
 }
 
 // dropFence ends the connection if it must: a fence with no reader would
 // strand the queue.
-func (r *reader) dropFence() {
+func (r *reader) dropFence(fence string) {
 	err := r.onSideChannel(func(channel *amqpconn.Channel) error {
-		return channel.Call(&wire.QueueDelete{Queue: fenceName(r.queue)}, wire.QueueDeleteOKID)
+		return channel.Call(&wire.QueueDelete{Queue: fence}, wire.QueueDeleteOKID)
 	})
 	if err != nil {
 		r.link.cancel(err)

@@ -225,7 +225,8 @@ func TestFenceIsTakenBesideAnAppConsumer(t *testing.T) {
 }
 
 func TestFenceNameIsStable(t *testing.T) {
-	if got := fenceName("orders"); got != "shardproxy.fence.1c168adb00d208e42f93314529f1fa9c" {
+	const first = "shardproxy.fence.1c168adb00d208e42f93314529f1fa9c"
+	if got := fenceName("orders", 0) + " " + fenceName("orders", 1); got != first+" "+first+".1" {
 		t.Error(got)
 	}
 }

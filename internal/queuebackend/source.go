@@ -35,6 +35,7 @@ type source struct {
 	cancel     context.CancelCauseFunc
 	running    sync.WaitGroup
 	stallLimit time.Duration
+	leakAfter  time.Duration
 
 	mu    sync.Mutex
 	link  *link
@@ -45,6 +46,7 @@ type source struct {
 func NewSource(options SourceOptions) backend.Source {
 	options.Logger = cmp.Or(options.Logger, slog.Default())
 	s := &source{SourceOptions: options, stallLimit: stallLimit, turns: map[int]*turn{}}
+	s.leakAfter = leakHeartbeats * options.Dialer.Heartbeat
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	return s
 }
