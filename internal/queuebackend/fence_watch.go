@@ -29,12 +29,13 @@ type fenceWatch struct {
 }
 
 func (w *fenceWatch) worthTrying(shown Count, now time.Time) bool {
+	switch {
 	// A quorum queue with no leader shows no consumers, but no messages either.
-	if shown.Consumers > 0 || shown.Messages == 0 {
+	case shown.Consumers > 0 || shown.Messages == 0:
 		w.strandedSince, w.leaked = time.Time{}, 0
-	} else if w.strandedSince.IsZero() {
+	case w.strandedSince.IsZero():
 		w.strandedSince = now
-	} else if now.Sub(w.strandedSince) >= w.leakAfter {
+	case now.Sub(w.strandedSince) >= w.leakAfter:
 		w.strandedSince, w.leaked = now, min(w.leaked+1, fenceSlots-1)
 	}
 	left := shown.Consumers == 0 || shown.Consumers < w.consumers
