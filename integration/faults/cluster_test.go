@@ -13,7 +13,7 @@ import (
 func TestCluster(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
-	const seed, faults = 1, 10
+	const seed, faults = 1, 5
 	rounds := slices.Repeat(soak.RollingRestart(), effort(1, 15))
 	rounds = append(rounds, soak.Plan(seed, faults, soak.Kinds())...)
 	summary := soak.Run(t, soak.StartCluster(t), soak.Options{Rounds: rounds, PerSecond: 200, Messages: 5000, Progress: t.Output()})

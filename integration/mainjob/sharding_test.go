@@ -28,6 +28,7 @@ func start(t *testing.T, policies string, args ...any) (*rig.VHost, *rig.Sidecar
 const ordersPolicy = `- {queue: ^orders$, key: "header:key", shards: 4, backend: %s}`
 
 func TestQueuePolicyKeepsOrderAcrossConsumers(t *testing.T) {
+	t.Parallel()
 	eachBackend(t, func(t *testing.T, backend string) {
 		_, sidecar := start(t, ordersPolicy, backend)
 		app := sidecar.Dial(t)
@@ -66,6 +67,7 @@ func TestQueuePolicyKeepsOrderAcrossConsumers(t *testing.T) {
 }
 
 func TestExchangePolicyKeepsNames(t *testing.T) {
+	t.Parallel()
 	eachBackend(t, func(t *testing.T, backend string) {
 		_, sidecar := start(t, `- {exchange: ^events$, shards: 3, backend: %s}`, backend)
 		app := sidecar.Dial(t)
@@ -116,6 +118,7 @@ func TestRequeueAndReject(t *testing.T) {
 }
 
 func TestLayoutAndPositionOutliveTheSidecar(t *testing.T) {
+	t.Parallel()
 	eachBackend(t, func(t *testing.T, backend string) {
 		vhost, first := start(t, ordersPolicy, backend)
 		app := first.Dial(t)
@@ -140,6 +143,7 @@ func TestLayoutAndPositionOutliveTheSidecar(t *testing.T) {
 }
 
 func TestBacklogOfAnExistingQueueComesFirst(t *testing.T) {
+	t.Parallel()
 	eachBackend(t, func(t *testing.T, backend string) {
 		vhost, sidecar := start(t, ordersPolicy, backend)
 		rig.DeclareQueue(t, vhost.Dial(t), "orders", nil)
