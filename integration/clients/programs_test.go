@@ -99,6 +99,8 @@ type program struct {
 func launch(t *testing.T, output transcript, command []string, args ...string) *program {
 	t.Helper()
 	cmd := exec.Command(command[0], slices.Concat(command[1:], args)...)
+	// Unbuffered, Python writes a line and its end apart, and two programs' lines can join.
+	cmd.Env = append(os.Environ(), "PYTHONUNBUFFERED=")
 	p := &program{errors: newTranscript(t)}
 	cmd.Stdout, cmd.Stderr = output.File, p.errors.File
 	var err error
