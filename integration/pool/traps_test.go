@@ -121,9 +121,10 @@ func TestShardLeavesAReaderWhoseNodeFails(t *testing.T) {
 		t.Skip("the cluster takes a minute to give up a frozen node; set TEST_LONG=1")
 	}
 	t.Parallel()
-	nodes := rig.StartCluster(t, 3, rig.Options{}).Nodes
 	for _, fault := range []string{"kill", "freeze"} {
 		t.Run(fault, func(t *testing.T) {
+			// A node that was killed can refuse to read streams for a minute after its boot.
+			nodes := rig.StartCluster(t, 3, rig.Options{}).Nodes
 			p := newPoolOn(t, nodes[0].Broker, "quorum", 2)
 			p.common["gossip"] = "off"
 			heir := p.start()
