@@ -62,7 +62,8 @@ func (h hooks) NotifyJoin(node *memberlist.Node) {
 }
 
 func (h hooks) NotifyLeave(node *memberlist.Node) {
-	if node.Name == h.id {
+	// A probe that our own shutdown cut short makes memberlist declare the peer dead seconds later.
+	if node.Name == h.id || h.ctx.Err() != nil {
 		return
 	}
 	h.config.Logger.Info("member gone", "member", nameOf(node.Name), "address", node.Address())

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hashicorp/memberlist"
 	"github.com/miekg/dns"
 )
 
@@ -82,6 +83,17 @@ func TestLeavingNeedsNoFailureDetection(t *testing.T) {
 	awaitPool(t, a, b)
 	b.Leave()
 	awaitPool(t, a)
+}
+
+func TestVerdictsAfterLeavingAreIgnored(t *testing.T) {
+	t.Parallel()
+	var out bytes.Buffer
+	a := start(t, "a", func(c *Config) { c.Logger = slog.New(slog.NewTextHandler(&out, nil)) })
+	a.Leave()
+	hooks{a.Pool}.NotifyLeave(&memberlist.Node{Name: newID("b")})
+	if strings.Contains(out.String(), "member gone") {
+		t.Errorf("logged %q", &out)
+	}
 }
 
 func TestSplitPoolsReunite(t *testing.T) {

@@ -1,9 +1,13 @@
 package shardproxytest_test
 
 import (
+	"bytes"
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
+	"net"
 	"net/http"
 	"runtime"
 	"strconv"
@@ -79,6 +83,31 @@ func TestFlagsBeatTheDefaults(t *testing.T) {
 		t.Errorf("%s is not on %s", sidecar.AmqpURL(), address)
 	}
 	rig.Dial(t, sidecar.AmqpURL())
+}
+
+type logging struct {
+	testing.TB
+	log *bytes.Buffer
+}
+
+func (l logging) Output() io.Writer { return l.log }
+
+// A line that is written after its test has ended makes the testing package panic.
+func TestStopLeavesNothingToLogLater(t *testing.T) {
+	recorder := logging{t, new(bytes.Buffer)}
+	address := rig.FreeAddress(t)
+	sidecar := shardproxytest.Start(recorder, rig.Shared(t).NewVHost(t).URL(), "--listen", address, "--max-connections", "1")
+	rig.Dial(t, sidecar.AmqpURL())
+	for range 8 {
+		socket, err := net.Dial("tcp", address)
+		rig.Check(t, "connect", err)
+		_, err = io.Copy(io.Discard, socket)
+		rig.Check(t, "be refused", errors.Join(err, socket.Close()))
+	}
+	sidecar.Stop()
+	if log := recorder.log.String(); !strings.Contains(log, "held_back=3") {
+		t.Errorf("the refusals that were held back are still to come:\n%s", log)
+	}
 }
 
 type failing struct {

@@ -1,4 +1,5 @@
-// Package quietlog keeps a fault that repeats from flooding the log.
+// Package quietlog keeps a fault that repeats from flooding the log, and a
+// sidecar that has stopped from writing to it.
 package quietlog
 
 import (
@@ -35,12 +36,24 @@ func (t *topic) note(attr slog.Attr) bool {
 // tally counts a topic's records in one window. The last one that was held
 // back is kept, with the handler that it was meant for.
 type tally struct {
-	seen int
-	last slog.Record
-	next slog.Handler
+	seen   int
+	last   slog.Record
+	next   slog.Handler
+	window *time.Timer
+}
+
+func (c *tally) report() {
+	if c.seen > burst {
+		c.last.AddAttrs(slog.Int("held_back", c.seen-burst))
+		_ = c.next.Handle(context.Background(), c.last) // As slog.Logger does: there is nowhere to report it.
+	}
 }
 
 type table struct {
+	// writing is shared by those who pass a record on, so that close waits for them.
+	writing sync.RWMutex
+	closed  bool
+
 	mu      sync.Mutex
 	tallies map[topic]*tally
 }
@@ -54,9 +67,8 @@ func (t *table) admit(about topic, record slog.Record, next slog.Handler) bool {
 	}
 	count := t.tallies[about]
 	if count == nil {
-		count = &tally{}
+		count = &tally{window: time.AfterFunc(window, func() { t.closeWindow(about) })}
 		t.tallies[about] = count
-		time.AfterFunc(window, func() { t.closeWindow(about) })
 	}
 	if count.seen++; count.seen <= burst {
 		return true
@@ -66,14 +78,27 @@ func (t *table) admit(about topic, record slog.Record, next slog.Handler) bool {
 }
 
 func (t *table) closeWindow(about topic) {
+	t.writing.RLock()
+	defer t.writing.RUnlock()
+	if t.closed {
+		return
+	}
 	t.mu.Lock()
 	count := t.tallies[about]
 	delete(t.tallies, about)
 	t.mu.Unlock()
-	if count.seen > burst {
-		count.last.AddAttrs(slog.Int("held_back", count.seen-burst))
-		_ = count.next.Handle(context.Background(), count.last) // As slog.Logger does: there is nowhere to report it.
+	count.report()
+}
+
+func (t *table) close() {
+	t.writing.Lock()
+	defer t.writing.Unlock()
+	t.closed = true
+	for _, count := range t.tallies {
+		count.window.Stop()
+		count.report()
 	}
+	clear(t.tallies)
 }
 
 type handler struct {
@@ -83,12 +108,18 @@ type handler struct {
 	bound topic
 }
 
-// Handler passes on the first five records in a minute that share a level, a
-// message and their "vhost" and "queue" attributes. When the minute ends it
-// passes on the last of the rest, with their number as "held_back". Debug
-// records always pass, since whoever asks for them wants them all.
-func Handler(next slog.Handler) slog.Handler {
-	return &handler{next: next, table: &table{tallies: map[topic]*tally{}}}
+// New returns a logger that passes on the first five records in a minute that
+// share a level, a message and their "vhost" and "queue" attributes. When the
+// minute ends it passes on the last of the rest, with their number as
+// "held_back". Debug records always pass, since whoever asks for them wants
+// them all.
+//
+// silence ends every minute now, and once it returns nothing more reaches next.
+// Libraries' timers outlive their shutdown, and a test's log panics when it is
+// written to after the test.
+func New(next *slog.Logger) (logger *slog.Logger, silence func()) {
+	t := &table{tallies: map[topic]*tally{}}
+	return slog.New(&handler{next: next.Handler(), table: t}), t.close
 }
 
 func (h *handler) Enabled(ctx context.Context, level slog.Level) bool {
@@ -99,7 +130,9 @@ func (h *handler) Handle(ctx context.Context, record slog.Record) error {
 	about := h.bound
 	about.level, about.message = record.Level, record.Message
 	record.Attrs(about.note)
-	if record.Level >= slog.LevelInfo && !h.table.admit(about, record, h.next) {
+	h.table.writing.RLock()
+	defer h.table.writing.RUnlock()
+	if h.table.closed || record.Level >= slog.LevelInfo && !h.table.admit(about, record, h.next) {
 		return nil
 	}
 	return h.next.Handle(ctx, record)

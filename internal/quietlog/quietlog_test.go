@@ -31,14 +31,15 @@ func (o *output) expect(t *testing.T, text string, want int) {
 	}
 }
 
-func newLogger() (*slog.Logger, *output) {
-	out := &output{}
-	return slog.New(Handler(slog.NewTextHandler(out, &slog.HandlerOptions{Level: slog.LevelDebug}))), out
+func newLogger() (log *slog.Logger, out *output, silence func()) {
+	out = &output{}
+	log, silence = New(slog.New(slog.NewTextHandler(out, &slog.HandlerOptions{Level: slog.LevelDebug})))
+	return log, out, silence
 }
 
 func TestFloodIsCountedByTopic(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		log, out := newLogger()
+		log, out, _ := newLogger()
 		for i := range 100 {
 			log.With("queue", "a").Warn("lost", "try", i)
 			log.Warn("lost", "queue", "b")
@@ -60,12 +61,30 @@ func TestFloodIsCountedByTopic(t *testing.T) {
 
 func TestTopicsPastTheLimitShareOneAllowance(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		log, out := newLogger()
+		log, out, _ := newLogger()
 		for i := range maxTopics + burst + 7 {
 			log.Warn("lost", "queue", i)
 		}
 		out.expect(t, "lost", maxTopics+burst)
 		time.Sleep(window)
 		out.expect(t, "held_back=7", 1)
+	})
+}
+
+func TestSilenceReportsWhatWasHeldBackAndEndsTheLog(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		log, out, silence := newLogger()
+		derived := log.With("queue", "a")
+		for range burst + 3 {
+			derived.Warn("lost")
+		}
+		silence()
+		out.expect(t, "held_back=3", 1)
+
+		derived.Error("straggler")
+		log.Debug("straggler")
+		silence()
+		time.Sleep(2 * window)
+		out.expect(t, "\n", burst+1)
 	})
 }

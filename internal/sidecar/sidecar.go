@@ -30,6 +30,7 @@ const (
 type Sidecar struct {
 	config    *config.Config
 	logger    *slog.Logger
+	silence   func()
 	engine    *engine.Engine
 	server    *proxy.Server
 	telemetry *telemetry.Telemetry
@@ -53,9 +54,9 @@ func Run(ctx context.Context, cfg *config.Config, logger *slog.Logger) error {
 
 // Start listens and returns. The broker need not be up.
 func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidecar, error) {
-	logger = slog.New(quietlog.Handler(logger.Handler()))
+	logger, silence := quietlog.New(logger)
 	e := engine.New(engine.Options{Config: cfg, Logger: logger})
-	s := &Sidecar{config: cfg, logger: logger, engine: e}
+	s := &Sidecar{config: cfg, logger: logger, silence: silence, engine: e}
 	var err error
 	s.telemetry, err = telemetry.Start(ctx, telemetry.Options{
 		Admin: cfg.Admin, Version: buildinfo.Version(), Member: e.Member(), Logger: logger, Pool: e.PoolReports,
@@ -66,11 +67,13 @@ func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidec
 		},
 	})
 	if err != nil {
+		silence()
 		return nil, fmt.Errorf("admin: %w", err)
 	}
 	e.Hooks = s.telemetry.Hooks()
 	if s.server, err = proxy.Listen(cfg, e, logger); err != nil {
 		s.stopTelemetry()
+		silence()
 		return nil, fmt.Errorf("listen: %w", err)
 	}
 	e.Start()
@@ -91,7 +94,7 @@ func (s *Sidecar) AdminAddress() string { return s.telemetry.Address() }
 func (s *Sidecar) Health() error { return s.engine.Health() }
 
 // Stop gives up the shards in order, and serves the apps' acks and publishes
-// until they have gone or grace ends.
+// until they have gone or grace ends. Once it returns, nothing more is logged.
 func (s *Sidecar) Stop(grace context.Context) {
 	s.logger.Info("stopping: no more deliveries; serving the apps until they have gone")
 	s.engine.Withdraw()
@@ -104,6 +107,7 @@ func (s *Sidecar) Stop(grace context.Context) {
 	s.gossiping.Wait()
 	s.stopTelemetry()
 	s.logger.Info("stopped")
+	s.silence()
 }
 
 func (s *Sidecar) awaitApps(grace context.Context) {
