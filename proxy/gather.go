@@ -1,6 +1,10 @@
 package proxy
 
-import "time"
+import (
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/sockopt"
+)
 
 const (
 	// gatherPause is how long a streaming app's frames are left in the socket.
@@ -49,7 +53,7 @@ func (g *gatherer) shouldPause(read int) bool {
 
 // gather lets frames pile up. The kernel would still wake the process for each.
 func (p *peer) gather() {
-	setWakeThreshold(p.socket, ampleRead)
+	sockopt.SetWakeThreshold(p.socket, ampleRead)
 	time.Sleep(gatherPause)
-	setWakeThreshold(p.socket, 1)
+	sockopt.SetWakeThreshold(p.socket, 1)
 }

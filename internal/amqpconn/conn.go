@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/sockopt"
 	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
@@ -61,7 +62,7 @@ func start(socket net.Conn, frames *wire.Reader, tuned wire.ConnectionTuneOK, op
 	}
 	c.ctx, c.cancel = context.WithCancelCause(context.Background())
 	if options.Leased {
-		limitUnacknowledged(socket, heartbeat)
+		sockopt.LimitUnacknowledged(socket, heartbeat)
 	}
 	frames.FrameMax = int(tuned.FrameMax)
 	c.running.Go(func() { (&receiver{conn: c, frames: frames, pause: options.Pause}).run() })

@@ -130,14 +130,17 @@ func (v *VHost) bindInlets(ctx context.Context, name string, spec *layout.Spec) 
 		} else if _, err := v.inspect(ctx, inlet); errors.Is(err, backend.ErrGone) {
 			continue
 		}
-		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
-			return channel.QueueBind(inlet, catchAll(spec.ExchangeType), name, false, nil)
-		})
-		if err != nil {
+		if err := v.bindInlet(ctx, inlet, name, spec.ExchangeType); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (v *VHost) bindInlet(ctx context.Context, inlet, exchange, exchangeType string) error {
+	return v.topology.Do(ctx, func(channel *amqp.Channel) error {
+		return channel.QueueBind(inlet, catchAll(exchangeType), exchange, false, nil)
+	})
 }
 
 // DeclareInlet makes an internal inlet that is missing, a quorum queue if the shards are.

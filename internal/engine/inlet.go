@@ -45,10 +45,7 @@ func (q *Queue) rebindInlets(ctx context.Context) error {
 		if routing.IsPluginShard(inlet) {
 			continue
 		}
-		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
-			return channel.QueueBind(inlet, catchAll(l.ExchangeType), q.name, false, nil)
-		})
-		if err != nil && !wire.HasCode(err, wire.NotFound) {
+		if err := v.bindInlet(ctx, inlet, q.name, l.ExchangeType); err != nil && !wire.HasCode(err, wire.NotFound) {
 			return err
 		}
 	}

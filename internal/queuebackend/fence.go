@@ -70,14 +70,13 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 			return "", false, err
 		}
 		for slot := 0; slot <= watch.leaked; slot++ {
-			fence = fenceName(r.queue, slot)
-			taken, err := r.claim(fence, slot, contested)
+			taken, err := r.claim(slot, contested)
 			if taken && slot > 0 {
 				r.source.Logger.Warn("the broker kept an exclusive queue whose connection has gone, so another stands in for it",
 					"queue", r.queue, "leaked", fenceName(r.queue, slot-1), "remedy", "a restart of its node removes it")
 			}
 			if taken || err != nil {
-				return fence, contested, err
+				return fenceName(r.queue, slot), contested, err
 			}
 		}
 		if !wait.Sleep(r.ctx, fencePoll) {
@@ -88,7 +87,8 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 
 // claim takes one fence. A consumer of the queue may hold a later one, in place
 // of this one that had leaked and has been removed since.
-func (r *reader) claim(fence string, slot int, contested bool) (taken bool, err error) {
+func (r *reader) claim(slot int, contested bool) (taken bool, err error) {
+	fence := fenceName(r.queue, slot)
 	err = r.declareFence(&wire.QueueDeclare{
 		Queue: fence, Exclusive: true, Arguments: wire.Table{}.Append("x-queue-type", wire.String("classic")),
 	})

@@ -1,0 +1,2 @@
+// Package sockopt sets the socket options that package net does not offer.
+package sockopt

@@ -1,8 +1,0 @@
-//go:build !linux
-
-package proxy
-
-import "net"
-
-// setWakeThreshold is safe only where lowering it is known to wake the reader.
-func setWakeThreshold(net.Conn, int) {}
