@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/sockopt"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
