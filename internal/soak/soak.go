@@ -25,6 +25,8 @@ type Options struct {
 	Messages int
 	// Progress gets a line for each round.
 	Progress io.Writer
+	// KeepLogs saves the logs of a run that passes too.
+	KeepLogs bool
 }
 
 // Summary is what a run did.
@@ -53,7 +55,7 @@ func StartCluster(t rig.T) *rig.Cluster {
 func Run(t rig.T, cluster *rig.Cluster, options Options) Summary {
 	p := startPool(t, cluster, options)
 	t.Cleanup(func() {
-		if t.Failed() {
+		if t.Failed() || options.KeepLogs {
 			p.keepEvidence()
 		}
 	})

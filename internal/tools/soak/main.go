@@ -23,6 +23,7 @@ func main() {
 	seed := flag.Uint64("seed", uint64(rand.Uint32()), "picks the faults and their timing")
 	faults := flag.Int("faults", 200, "the least number of faults")
 	messages := flag.Int("messages", 1_000_000, "the least number of confirmed messages")
+	keep := flag.Bool("keep", false, "save the logs even if the run passes")
 	kinds := soak.Kinds()
 	flag.Func("kinds", fmt.Sprintf("only these faults, with commas between: some of %v", kinds), func(list string) error {
 		kinds = nil
@@ -43,7 +44,7 @@ func main() {
 		cluster := soak.StartCluster(t)
 		fmt.Printf("RabbitMQ %s\n", cluster.Nodes[0].Version())
 		printSummary(soak.Run(t, cluster, soak.Options{
-			Rounds: soak.Plan(*seed, *faults, kinds), Messages: *messages, Progress: os.Stdout,
+			Rounds: soak.Plan(*seed, *faults, kinds), Messages: *messages, Progress: os.Stdout, KeepLogs: *keep,
 			PerSecond: *messages/(*faults*int(faultTime.Seconds())) + 1,
 		}))
 	})
