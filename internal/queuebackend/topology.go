@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,6 +12,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -23,6 +25,9 @@ const (
 	// abortGrace lets a cancelled call finish before the connection, which
 	// other calls share, is dropped to end it.
 	abortGrace = 250 * time.Millisecond
+	// A call whose connection ends under it gets a few tries, the pause growing from repeatDelay.
+	maxTries    = 5
+	repeatDelay = 100 * time.Millisecond
 )
 
 // Topology makes, counts and removes queues and exchanges in one vhost. It
@@ -60,17 +65,35 @@ func (t *Topology) Close() {
 	}
 }
 
-// Do runs work on a channel of its own.
+// Do runs work on a channel of its own, and again if the connection ends
+// meanwhile, so work must be safe to repeat. The broker ends it, with every call
+// that shares it, when two members delete one quorum queue at once.
 func (t *Topology) Do(ctx context.Context, work func(*amqp.Channel) error) error {
 	if err := t.calls.acquire(ctx); err != nil {
 		return err
 	}
 	defer t.calls.release()
-	connection, err := t.connect(ctx)
-	if err != nil {
-		return err
+	for try := 1; ; try++ {
+		connection, err := t.connect(ctx)
+		if err != nil {
+			return err
+		}
+		err = onChannel(ctx, connection, work)
+		if err == nil || try == maxTries || !wasCutShort(connection, err) || !wait.Sleep(ctx, repeatDelay<<(try-1)) {
+			return err
+		}
 	}
-	return onChannel(ctx, connection, work)
+}
+
+// wasCutShort reports whether a call failed because its connection ended, and
+// not because the broker refused it.
+func wasCutShort(connection *broker.Connection, err error) bool {
+	if reason, refused := errors.AsType[*wire.Error](err); refused {
+		return reason.Code == wire.InternalError || reason.Code == wire.ConnectionForced
+	}
+	// The library notes a failed write only after it has returned the error.
+	_, failedWrite := errors.AsType[*net.OpError](err)
+	return failedWrite || connection.IsClosed()
 }
 
 func (t *Topology) connect(ctx context.Context) (*broker.Connection, error) {
@@ -118,15 +141,18 @@ func (t *Topology) each(ctx context.Context, n int, step func(channel *amqp.Chan
 		failure atomic.Pointer[error]
 		workers sync.WaitGroup
 	)
-	work := func(channel *amqp.Channel) error {
-		for i := int(next.Add(1)) - 1; i < n && failure.Load() == nil; i = int(next.Add(1)) - 1 {
-			if err := errors.Join(step(channel, i), ctx.Err()); err != nil {
-				return err
-			}
-		}
-		return nil
-	}
+	take := func() int { return int(next.Add(1)) - 1 }
 	for range min(n, parallelChannels) {
+		// A repeat of work goes on with the step that failed.
+		i := take()
+		work := func(channel *amqp.Channel) error {
+			for ; i < n && failure.Load() == nil; i = take() {
+				if err := errors.Join(step(channel, i), ctx.Err()); err != nil {
+					return err
+				}
+			}
+			return nil
+		}
 		workers.Go(func() {
 			if err := t.Do(ctx, work); err != nil {
 				failure.CompareAndSwap(nil, &err)

@@ -5,8 +5,12 @@ import (
 	"errors"
 	"math"
 	"slices"
+	"sync"
 	"testing"
 	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/rig"
@@ -53,6 +57,38 @@ func TestShardsFromDeclareToDelete(t *testing.T) {
 	})
 }
 
+// Any member may take a step of a layout change, so several often take the same at once.
+func TestRivalsMakeAndRemoveTheSameShards(t *testing.T) {
+	bothTypes(t, func(t *testing.T, kind routing.Backend) {
+		b := emptyBed(t, rig.Shared(t), generation(kind, 4, 1))
+		together := func(what string, step func(*Topology) error) {
+			var rivals errgroup.Group
+			for range 3 {
+				rivals.Go(func() error {
+					topology := NewTopology(b.vhost.Dialer(), b.vhost.Name)
+					defer topology.Close()
+					return step(topology)
+				})
+			}
+			rig.Check(t, what, rivals.Wait())
+		}
+		for range 3 {
+			b.g.Base += "x"
+			together("declare", func(topology *Topology) error { return topology.DeclareShards(t.Context(), b.g, nil) })
+			b.fill(3, 0, 1, nil)
+			together("delete", func(topology *Topology) error {
+				_, err := topology.DeleteQueues(t.Context(), b.g.ShardNames())
+				return err
+			})
+			for _, name := range b.g.ShardNames() {
+				if _, err := b.topology.Count(t.Context(), []string{name}); !errors.Is(err, backend.ErrGone) {
+					t.Errorf("%s after the delete: %v", name, err)
+				}
+			}
+		}
+	})
+}
+
 func TestHasExchangeType(t *testing.T) {
 	t.Parallel()
 	b := emptyBed(t, rig.Shared(t), routing.Generation{})
@@ -79,6 +115,27 @@ func TestTopologyGivesUpWithItsContextAndRecovers(t *testing.T) {
 		cancel()
 		relay.Heal()
 		rig.Check(t, "declare", topology.DeclareShards(t.Context(), b.g, nil))
+	}
+}
+
+func TestStepsGoOnAfterALostConnection(t *testing.T) {
+	t.Parallel()
+	b := emptyBed(t, rig.Shared(t), routing.Generation{})
+	dialer, relay := b.relayedDialer()
+	topology := NewTopology(dialer, b.vhost.Name)
+	defer topology.Close()
+	done := make([]bool, 3*parallelChannels)
+	cut := sync.OnceFunc(relay.Cut)
+	rig.Check(t, "take the steps", topology.each(t.Context(), len(done), func(channel *amqp.Channel, i int) error {
+		if i == len(done)/2 {
+			cut()
+		}
+		err := channel.Qos(1, 0, false)
+		done[i] = err == nil
+		return err
+	}))
+	if slices.Contains(done, false) {
+		t.Errorf("steps were left out: %v", done)
 	}
 }
 
