@@ -84,32 +84,24 @@ func TestManySmallQueuesSpread(t *testing.T) {
 	awaitShares(members)
 }
 
-// subscriptions returns, for each shard, the prefetch of each consumer that the broker lists.
-func (m *member) subscriptions() [][]int {
-	p := m.pool
-	p.Helper()
-	consumers, err := p.vhost.Management.ListConsumersIn(p.vhost.Name)
-	rig.Check(p, "list the consumers", err)
-	byQueue := map[string][]int{}
-	for _, consumer := range consumers {
-		byQueue[consumer.Queue.Name] = append(byQueue[consumer.Queue.Name], consumer.PrefetchCount)
-	}
-	var list [][]int
-	for _, shard := range m.Shards(p, queue) {
-		list = append(list, byQueue[shard.Name])
-	}
-	return list
-}
-
 func TestStandbysAreCapped(t *testing.T) {
 	extra(t)
 	eachBackend(t, func(t *testing.T, backend string) {
 		p := newPool(t, backend, 5)
 		members, _ := p.startConsuming(5, traffic.ConsumerOptions{})
 		awaitShares(members)
-		members[0].awaitStatus("the broker counts a reader and its standbys on each shard", func(status.Pool) bool {
-			return !slices.ContainsFunc(members[0].subscriptions(), func(each []int) bool { return len(each) != 1+consumerpool.MaxStandbys })
+		members[0].awaitStatus("each shard has its standbys", func(s status.Pool) bool {
+			return !slices.ContainsFunc(s.Queues[0].Generations[0].Shards, func(shard status.Shard) bool {
+				return len(shard.Standbys) != consumerpool.MaxStandbys
+			})
 		})
+		// The broker's list of consumers can keep one that left while it gathered statistics. Its count cannot.
+		for _, shard := range members[0].Shards(t, queue) {
+			members[0].awaitStatus("the broker counts a reader and its standbys on "+shard.Name, func(status.Pool) bool {
+				shown, err := p.vhost.Management.GetQueue(p.vhost.Name, shard.Name)
+				return err == nil && shown.Consumers == 1+consumerpool.MaxStandbys
+			})
+		}
 		members[0].awaitCovered()
 	})
 }

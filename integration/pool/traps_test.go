@@ -1,7 +1,6 @@
 package pool_test
 
 import (
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -29,8 +28,17 @@ func TestReadersIgnoreLocalPrefetchAndPriority(t *testing.T) {
 	p.policy = strings.Replace(p.policy, "prefetch: 50", "prefetch: 5", 1)
 	second := p.start()
 	rival := second.consume(traffic.ConsumerOptions{Prefetch: 500, Arguments: amqp.Table{"x-priority": 10}})
+	shard := first.Shards(t, queue)[0].Name
 	first.awaitStatus("both readers have the logged prefetch", func(status.Pool) bool {
-		return slices.Equal(first.subscriptions()[0], []int{50, 50})
+		consumers, err := p.vhost.Management.ListConsumersIn(p.vhost.Name)
+		rig.Check(t, "list the consumers", err)
+		prefetches := map[int]int{}
+		for _, consumer := range consumers {
+			if consumer.Queue.Name == shard {
+				prefetches[consumer.PrefetchCount]++
+			}
+		}
+		return len(prefetches) == 1 && prefetches[50] >= 2
 	})
 	first.publisher().Publish(t, 200)
 	p.finishWithoutRepeats()
