@@ -12,6 +12,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/queuebackend"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -145,16 +146,18 @@ func (v *VHost) bindInlet(ctx context.Context, inlet, exchange, exchangeType str
 
 // DeclareInlet makes an internal inlet that is missing, a quorum queue if the shards are.
 func (v *VHost) DeclareInlet(ctx context.Context, inlet string, shards routing.Backend) error {
-	if _, err := v.inspect(ctx, inlet); !errors.Is(err, backend.ErrGone) {
-		return err
-	}
 	arguments := amqp.Table{"x-queue-type": string(routing.Classic)}
 	if shards == routing.Quorum {
 		arguments = unlimitedQuorum()
 	}
-	return v.topology.Do(ctx, func(channel *amqp.Channel) error {
-		_, err := channel.QueueDeclare(inlet, true, false, false, false, arguments)
-		return err
+	return queuebackend.BesideRivals(ctx, func() error {
+		if _, err := v.inspect(ctx, inlet); !errors.Is(err, backend.ErrGone) {
+			return err
+		}
+		return v.topology.Do(ctx, func(channel *amqp.Channel) error {
+			_, err := channel.QueueDeclare(inlet, true, false, false, false, arguments)
+			return err
+		})
 	})
 }
 

@@ -92,8 +92,7 @@ func (r *reader) claim(slot int, contested bool) (taken bool, err error) {
 	err = r.declareFence(&wire.QueueDeclare{
 		Queue: fence, Exclusive: true, Arguments: wire.Table{}.Append("x-queue-type", wire.String("classic")),
 	})
-	// The 404 is for a fence that is being deleted.
-	if mentions(err, fence) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound)) {
+	if isTaken(err, fence) {
 		return false, nil
 	}
 	for later := slot + 1; err == nil && contested && later < fenceSlots; later++ {
@@ -103,6 +102,11 @@ func (r *reader) claim(slot int, contested bool) (taken bool, err error) {
 		}
 	}
 	return err == nil, err
+}
+
+// isTaken reports whether a declare met another's fence. The 404 is for one that is being deleted.
+func isTaken(err error, fence string) bool {
+	return mentions(err, fence) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound))
 }
 
 func (r *reader) declareFence(declare *wire.QueueDeclare) error {

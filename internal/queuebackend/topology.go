@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,7 +11,6 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/broker"
-	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -25,9 +23,6 @@ const (
 	// abortGrace lets a cancelled call finish before the connection, which
 	// other calls share, is dropped to end it.
 	abortGrace = 250 * time.Millisecond
-	// A call whose connection ends under it gets a few tries, the pause growing from repeatDelay.
-	maxTries    = 5
-	repeatDelay = 100 * time.Millisecond
 )
 
 // Topology makes, counts and removes queues and exchanges in one vhost. It
@@ -40,6 +35,8 @@ type Topology struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 
+	turnPatience time.Duration
+
 	connecting semaphore
 	connection *broker.Connection
 }
@@ -49,7 +46,7 @@ type Count struct{ Messages, Consumers int }
 
 // NewTopology does not connect yet.
 func NewTopology(dialer *broker.Dialer, vhost string) *Topology {
-	t := &Topology{dialer: dialer, vhost: vhost, calls: make(semaphore, maxTopologyCalls), connecting: make(semaphore, 1)}
+	t := &Topology{dialer: dialer, vhost: vhost, calls: make(semaphore, maxTopologyCalls), connecting: make(semaphore, 1), turnPatience: turnPatience}
 	t.ctx, t.cancel = context.WithCancelCause(context.Background())
 	return t
 }
@@ -66,34 +63,21 @@ func (t *Topology) Close() {
 }
 
 // Do runs work on a channel of its own, and again if the connection ends
-// meanwhile, so work must be safe to repeat. The broker ends it, with every call
-// that shares it, when two members delete one quorum queue at once.
+// meanwhile, so work must be safe to repeat. An internal error in the broker
+// ends it for every call that shares it.
 func (t *Topology) Do(ctx context.Context, work func(*amqp.Channel) error) error {
 	if err := t.calls.acquire(ctx); err != nil {
 		return err
 	}
 	defer t.calls.release()
-	for try := 1; ; try++ {
+	return repeat(ctx, func() (again bool, err error) {
 		connection, err := t.connect(ctx)
 		if err != nil {
-			return err
+			return false, err
 		}
 		err = onChannel(ctx, connection, work)
-		if err == nil || try == maxTries || !wasCutShort(connection, err) || !wait.Sleep(ctx, repeatDelay<<(try-1)) {
-			return err
-		}
-	}
-}
-
-// wasCutShort reports whether a call failed because its connection ended, and
-// not because the broker refused it.
-func wasCutShort(connection *broker.Connection, err error) bool {
-	if reason, refused := errors.AsType[*wire.Error](err); refused {
-		return reason.Code == wire.InternalError || reason.Code == wire.ConnectionForced
-	}
-	// The library notes a failed write only after it has returned the error.
-	_, failedWrite := errors.AsType[*net.OpError](err)
-	return failedWrite || connection.IsClosed()
+		return wasCutShort(connection, err), err
+	})
 }
 
 func (t *Topology) connect(ctx context.Context) (*broker.Connection, error) {
@@ -181,8 +165,10 @@ func (t *Topology) RestoreShards(ctx context.Context, g routing.Generation, argu
 
 func (t *Topology) declareShards(ctx context.Context, g routing.Generation, arguments wire.Table, inUse bool) error {
 	declare := func(omitted string) error {
-		return t.each(ctx, g.Shards, func(channel *amqp.Channel, shard int) error {
-			return declareShard(channel, g.ShardName(shard), shardArguments(arguments, g, shard).Without(omitted), inUse)
+		return BesideRivals(ctx, func() error {
+			return t.each(ctx, g.Shards, func(channel *amqp.Channel, shard int) error {
+				return declareShard(channel, g.ShardName(shard), shardArguments(arguments, g, shard).Without(omitted), inUse)
+			})
 		})
 	}
 	err := declare("")
@@ -219,13 +205,6 @@ func declareFeeder(channel *amqp.Channel, exchange, queue string, arguments amqp
 func (t *Topology) DeleteExchanges(ctx context.Context, g routing.Generation) error {
 	return t.each(ctx, g.Shards, func(channel *amqp.Channel, shard int) error {
 		return channel.ExchangeDelete(g.ShardName(shard), false, false)
-	})
-}
-
-// DeleteQueues removes the queues that exist, and says how many messages they held.
-func (t *Topology) DeleteQueues(ctx context.Context, names []string) (messages int, err error) {
-	return t.sum(ctx, names, func(channel *amqp.Channel, name string) (int, error) {
-		return channel.QueueDelete(name, false, false, false)
 	})
 }
 

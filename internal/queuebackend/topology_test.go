@@ -89,6 +89,24 @@ func TestRivalsMakeAndRemoveTheSameShards(t *testing.T) {
 	})
 }
 
+func TestDeletesWaitForARivalButNotForALeak(t *testing.T) {
+	t.Parallel()
+	b := newBed(t, generation(routing.Classic, 1, 1), nil)
+	names := b.g.ShardNames()
+	b.fill(0, 0, 2, nil)
+	_, err := rig.Channel(t, b.vhost.Dial(t)).QueueDeclare(deleteFenceName(names[0]), false, false, true, false, nil)
+	rig.Check(t, "take the fence", err)
+	brief, cancel := context.WithTimeout(t.Context(), 3*fencePoll)
+	defer cancel()
+	if _, err := b.topology.DeleteQueues(brief, names); err == nil {
+		t.Fatal("deleted out of turn")
+	}
+	b.topology.turnPatience = fencePoll
+	if n, err := b.topology.DeleteQueues(t.Context(), names); n != 2 || err != nil {
+		t.Errorf("deleted %d, %v", n, err)
+	}
+}
+
 func TestHasExchangeType(t *testing.T) {
 	t.Parallel()
 	b := emptyBed(t, rig.Shared(t), routing.Generation{})
