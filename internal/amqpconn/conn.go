@@ -57,11 +57,12 @@ func start(socket net.Conn, frames *wire.Reader, tuned wire.ConnectionTuneOK, op
 	beat := heartbeat / beatsPerHeartbeat
 	c := &Conn{
 		socket: socket, tuned: tuned, started: time.Now(),
-		life: liveness{patience: patienceInBeats * beat, leased: options.Leased},
+		life: liveness{patience: unleasedPatienceInBeats * beat, leased: options.Leased},
 		wake: make(chan struct{}, 1), channels: map[uint16]*Channel{},
 	}
 	c.ctx, c.cancel = context.WithCancelCause(context.Background())
 	if options.Leased {
+		c.life.patience = patienceInBeats * beat
 		sockopt.LimitUnacknowledged(socket, heartbeat)
 	}
 	frames.FrameMax = int(tuned.FrameMax)

@@ -11,6 +11,8 @@ import (
 const (
 	beatsPerHeartbeat = 4
 	patienceInBeats   = 6
+	// Nobody inherits from a connection that is not leased, so it can wait for a busy broker.
+	unleasedPatienceInBeats = 12
 )
 
 // liveness judges a connection by its traffic. Times count from its start.

@@ -156,7 +156,7 @@ func alarmBlocksMarksButNotReaders(t *testing.T, node *rig.Node) {
 	reader.FindEnd()
 	reader.ackUpTo(30)
 	rig.Eventually(t, "the reason", func() bool { return reader.blocked() == blockedByAlarm })
-	for end := time.Now().Add(2 * b.vhost.Dialer().Heartbeat); time.Now().Before(end); time.Sleep(markPoll) {
+	for end := time.Now().Add(3*b.vhost.Dialer().Heartbeat + time.Second); time.Now().Before(end); time.Sleep(markPoll) {
 		if !b.publisher.Blocked() {
 			t.Fatal("the publisher gave up its connection")
 		}
