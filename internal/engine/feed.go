@@ -134,6 +134,7 @@ func (s *sink) Closed(err error) {
 	f, q := s.feed, s.feed.reading.queue
 	q.change(func() {
 		s.subscription.Closed(err != nil, time.Now())
+		hadDelivered := f.next[s.shard] > 0
 		f.next[s.shard] = 0
 		delete(f.blocked, s.shard)
 		if err == nil || f.leaving || q.ctx.Err() != nil {
@@ -141,6 +142,10 @@ func (s *sink) Closed(err error) {
 		}
 		if errors.Is(err, backend.ErrGone) {
 			q.Repair()
+		}
+		if hadDelivered {
+			q.vhost.engine.logger.Info("a shard's reader was lost, so what apps had not acked comes again",
+				"vhost", q.vhost.name, "queue", q.name, "shard", s.name, "cause", err)
 		}
 		if f.failures++; f.failures > failuresBeforeProblem {
 			q.vhost.raise(problemReader, q.name, fmt.Sprintf("cannot read %q: %v", s.name, err), "it is tried again until it works")
