@@ -16,14 +16,14 @@ const usualShards = 8
 
 // The names of the paths that targets refer to.
 const (
-	viaPlugin  = "sharding plugin, 8 shards"
-	viaHAProxy = "classic queue through HAProxy"
-	viaRelay   = "classic queue through the sidecar"
-	viaSink    = "confirm and discard"
+	viaPlugin = "sharding plugin, 8 shards"
+	viaRelay  = "classic queue through the sidecar"
+	viaSink   = "confirm and discard"
 )
 
-func direct(backend string) string  { return "one " + backend + " queue" }
-func sharded(backend string) string { return "sidecar, 8 " + backend + " shards" }
+func direct(backend string) string     { return "one " + backend + " queue" }
+func viaHAProxy(backend string) string { return backend + " queue through HAProxy" }
+func sharded(backend string) string    { return "sidecar, 8 " + backend + " shards" }
 
 // path is one way for the app's messages to go.
 type path struct {
@@ -54,11 +54,18 @@ func paths(t rig.T) []path {
 		{sharded("stream"), sidecarShards("stream", usualShards), 1},
 		{viaSink, sink, 0},
 	}
+	return append(all, haproxyPaths(t, "classic")...)
+}
+
+func haproxyPaths(t rig.T, kinds ...string) (all []path) {
 	if _, err := exec.LookPath("haproxy"); err != nil {
 		t.Logf("install haproxy to measure the targets that compare with it")
-		return all
+		return nil
 	}
-	return append(all, path{viaHAProxy, haproxy, 1})
+	for _, kind := range kinds {
+		all = append(all, path{viaHAProxy(kind), haproxy(kind), 1})
+	}
+	return all
 }
 
 func declareExchange(t rig.T, connection *amqp.Connection, kind string) *amqp.Channel {
@@ -107,7 +114,7 @@ func sidecarShards(backend string, shards int) func(rig.T, *rig.VHost) endpoint 
 // queueSidecar starts a sidecar that shards the queue by the traffic package's key.
 func queueSidecar(t rig.T, vhost *rig.VHost, backend string, shards int) *rig.Sidecar {
 	policy := fmt.Sprintf("- {queue: ^%s$, key: 'header:key', shards: %d, backend: %s}", name, shards, backend)
-	sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: policy})
+	sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: policy, Settings: map[string]any{"heartbeat": nil}})
 	rig.Step(t, func(t rig.T) { rig.DeclareQueue(t, sidecar.Dial(t), name, nil) })
 	return sidecar
 }
@@ -129,11 +136,13 @@ listen amqp
   server broker %s
 `
 
-func haproxy(t rig.T, vhost *rig.VHost) endpoint {
-	plainQueue("classic")(t, vhost)
-	address, file := rig.FreeAddress(t), filepath.Join(rig.TempDir(t), "haproxy.cfg")
-	rig.Check(t, "configure HAProxy", os.WriteFile(file, fmt.Appendf(nil, haproxyConfig, address, vhost.Broker.Address), 0o600))
-	return serve(t, vhost, address, exec.Command("haproxy", "-db", "-f", file))
+func haproxy(kind string) func(rig.T, *rig.VHost) endpoint {
+	return func(t rig.T, vhost *rig.VHost) endpoint {
+		plainQueue(kind)(t, vhost)
+		address, file := rig.FreeAddress(t), filepath.Join(rig.TempDir(t), "haproxy.cfg")
+		rig.Check(t, "configure HAProxy", os.WriteFile(file, fmt.Appendf(nil, haproxyConfig, address, vhost.Broker.Address), 0o600))
+		return serve(t, vhost, address, exec.Command("haproxy", "-db", "-f", file))
+	}
 }
 
 func sink(t rig.T, vhost *rig.VHost) endpoint {

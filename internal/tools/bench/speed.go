@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/rig"
@@ -73,7 +74,7 @@ func (b *bench) throughput(t rig.T) {
 	b.atLeast(2.5, "x", "stream shards against one classic queue: consume rate", stream.consume.rate.over(classic.consume.rate))
 	b.atMost(1.0/6, "x", "stream shards against one classic queue: broker CPU", stream.brokerCPU().over(classic.brokerCPU()))
 	b.atLeast(0.85, "x", "stream shards against confirm and discard: publish rate", stream.publish.rate.over(small.of(viaSink).publish.rate))
-	b.atMost(1.25, "x", "relay against HAProxy: CPU a message", small.of(viaRelay).proxyCPU().over(small.of(viaHAProxy).proxyCPU()))
+	b.atMost(1.25, "x", "relay against HAProxy: CPU a message", small.of(viaRelay).proxyCPU().over(small.of(viaHAProxy("classic")).proxyCPU()))
 	ours, plugin := small.of(sharded("classic")), small.of(viaPlugin)
 	b.atLeast(0.9, "x", "classic shards against the plugin: publish rate", ours.publish.rate.over(plugin.publish.rate))
 	b.atLeast(0.9, "x", "classic shards against the plugin: consume rate", ours.consume.rate.over(plugin.consume.rate))
@@ -97,7 +98,7 @@ func (b *bench) compare(t rig.T, all []path, bytes int, duration time.Duration) 
 }
 
 func (b *bench) latency(t rig.T) {
-	all := paths(t)
+	all := append(paths(t), haproxyPaths(t, "quorum", "stream")...)
 	// Eight queues cost the broker more than one does. One shard shows the hop alone.
 	oneShard := func(backend string) string { return "sidecar, 1 " + backend + " shard" }
 	for _, backend := range backends {
@@ -112,12 +113,13 @@ func (b *bench) latency(t rig.T) {
 	medians, tails := map[string]series{}, map[string]series{}
 	for range b.rounds {
 		// The differences are tens of microseconds, so the paths take short turns.
+		// The broker is still busy with one turn in the next, so their order varies.
 		const turn = 20
 		times := make([]series, len(all))
 		for range b.count(100) {
-			for i, a := range apps {
+			for _, i := range rand.Perm(len(apps)) {
 				for range turn {
-					times[i] = append(times[i], in(time.Microsecond, a.publishOne(t, len(times[i]))))
+					times[i] = append(times[i], in(time.Microsecond, apps[i].publishOne(t, len(times[i]))))
 				}
 			}
 		}
@@ -133,11 +135,11 @@ func (b *bench) latency(t rig.T) {
 	table.print()
 
 	added := func(path, backend string) series { return medians[path].minus(medians[direct(backend)]) }
-	base := added(viaHAProxy, "classic")
-	b.atMost(1.5, "x", "added latency against HAProxy's: relay", added(viaRelay, "classic").over(base))
+	base := func(backend string) series { return added(viaHAProxy(backend), backend) }
+	b.atMost(1.5, "x", "added latency against HAProxy's: relay", added(viaRelay, "classic").over(base("classic")))
 	for _, backend := range backends {
-		b.atMost(1.5, "x", "added latency against HAProxy's: 1 "+backend+" shard", added(oneShard(backend), backend).over(base))
-		b.atMost(1.5, "x", "added latency against HAProxy's: 8 "+backend+" shards", added(sharded(backend), backend).over(base))
+		b.atMost(1.5, "x", "added latency against HAProxy's: 1 "+backend+" shard", added(oneShard(backend), backend).over(base(backend)))
+		b.atMost(1.5, "x", "added latency against HAProxy's: 8 "+backend+" shards", added(sharded(backend), backend).over(base(backend)))
 	}
 }
 
