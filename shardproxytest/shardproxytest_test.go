@@ -56,7 +56,7 @@ func TestPoolShardsAndLeavesNothingRunning(t *testing.T) {
 			})
 			vhost := broker.NewNamedVHost(t, "/a b/"+rand.Text())
 			flags := []string{"--queue", "orders", "--key", "header:key", "--shards", "4", "--backend", backend,
-				"--stream-port", strconv.Itoa(vhost.StreamPort()), "--management", broker.ManagementURL}
+				"--stream-port", strconv.Itoa(vhost.StreamPort()), "--management", broker.ManagementURL, "--heartbeat", rig.PatientHeartbeat}
 			staying, leaving := shardproxytest.Start(t, vhost.URL(), flags...), shardproxytest.Start(t, vhost.URL(), flags...)
 
 			app := rig.Dial(t, staying.AmqpURL())

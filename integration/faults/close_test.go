@@ -71,7 +71,7 @@ func TestSilentLinkClosesTheApps(t *testing.T) {
 	var scenes []*closeScene
 	for _, backend := range backends {
 		vhost := broker.NewVHost(t)
-		settings := map[string]any{"broker": vhost.URLAt(link.Addr()), "stream_addresses": streams.Addr()}
+		settings := map[string]any{"broker": vhost.URLAt(link.Addr()), "stream_addresses": streams.Addr(), "heartbeat": nil}
 		scenes = append(scenes, newCloseScene(scoped{t, backend}, vhost, settings, 3*time.Second))
 	}
 	link.Silence()

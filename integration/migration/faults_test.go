@@ -19,7 +19,8 @@ import (
 func TestGrowingPastAPausedSidecar(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
-	s := queueScene(t, 2, "classic", nil)
+	s := queueScene(t, 1, "classic", nil)
+	s.addSidecar("2s")
 	s.load(s.app(0), traffic.Confirms, 1000)
 	paused := s.publisher(s.app(1), traffic.Confirms)
 	paused.Publish(t, 500)

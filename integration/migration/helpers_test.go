@@ -26,6 +26,7 @@ type scene struct {
 	traffic.History
 	t        *testing.T
 	vhost    *rig.VHost
+	policy   string
 	sidecars []*rig.Sidecar
 	// target says how publishers reach the queue.
 	target traffic.PublisherOptions
@@ -33,16 +34,20 @@ type scene struct {
 }
 
 func newScene(t *testing.T, vhost *rig.VHost, sidecars int, policy string) *scene {
-	s := &scene{t: t, vhost: vhost, target: traffic.PublisherOptions{Queue: name}}
+	s := &scene{t: t, vhost: vhost, policy: policy, target: traffic.PublisherOptions{Queue: name}}
 	if strings.HasPrefix(policy, "exchange") {
 		s.target = traffic.PublisherOptions{Exchange: name}
 	}
 	for range sidecars {
-		s.sidecars = append(s.sidecars, rig.StartSidecar(t, vhost, rig.SidecarOptions{
-			Policies: "- {" + policy + "}", Settings: map[string]any{"management": vhost.Broker.ManagementURL},
-		}))
+		s.addSidecar(rig.PatientHeartbeat)
 	}
 	return s
+}
+
+func (s *scene) addSidecar(heartbeat string) {
+	s.sidecars = append(s.sidecars, rig.StartSidecar(s.t, s.vhost, rig.SidecarOptions{
+		Policies: "- {" + s.policy + "}", Settings: map[string]any{"management": s.vhost.Broker.ManagementURL, "heartbeat": heartbeat},
+	}))
 }
 
 // queueScene has a queue with three shards, declared as an app would.

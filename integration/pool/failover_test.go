@@ -74,7 +74,7 @@ func TestThawedSidecarDispatchesNothingStale(t *testing.T) {
 	eachBackend(t, func(t *testing.T, backend string) {
 		const window, backlog = 5, 200
 		p := newPool(t, backend, 4)
-		frozen := p.start()
+		frozen := p.start(settings{"heartbeat": nil})
 		var seen journal
 		sleeper := frozen.consume(traffic.ConsumerOptions{Prefetch: window, Paused: true, Decide: seen.ack})
 		frozen.publisher().Publish(t, backlog)

@@ -136,7 +136,7 @@ func TestShardLeavesAReaderWhoseNodeFails(t *testing.T) {
 			p := newPoolOn(t, nodes[0].Broker, "quorum", 2)
 			p.common["gossip"] = "off"
 			heir := p.start()
-			doomed := p.start(settings{"broker": []string{p.vhost.On(nodes[2]).URL()}})
+			doomed := p.start(settings{"heartbeat": nil, "broker": []string{p.vhost.On(nodes[2]).URL()}})
 			holder := doomed.consume(traffic.ConsumerOptions{Paused: true})
 			heir.publisher().Publish(t, 200)
 			rig.Eventually(t, "a full window", func() bool { return holder.Held() == 50 })
@@ -155,6 +155,30 @@ func TestShardLeavesAReaderWhoseNodeFails(t *testing.T) {
 			})
 			holder.Resume()
 			throughout(t, 2*time.Second, "the old reader dispatches nothing", func() bool { return holder.Received() == 50 })
+			p.finish()
+		})
+	}
+}
+
+// The broker goes on taking the readers on a lost node for active, for a time that can be set.
+func TestPartitionsFlowAgainAfterTheirLeaderIsKilled(t *testing.T) {
+	if !sized(false, true) {
+		t.Skip("the cluster takes a minute to give up a killed node's readers; set TEST_LONG=1")
+	}
+	t.Parallel()
+	for name, advanced := range map[string]string{"default": "", "shortened": "{rabbit, [{stream_sac_disconnected_timeout, 10000}]}"} {
+		t.Run(name, func(t *testing.T) {
+			nodes := rig.StartCluster(t, 3, rig.Options{Advanced: advanced}).Nodes
+			p := newPoolOn(t, nodes[0].Broker, "stream", 6)
+			m := p.start(settings{"heartbeat": nil})
+			m.consume(traffic.ConsumerOptions{})
+			m.awaitCovered()
+			nodes[2].Kill(t)
+			defer nodes[2].Start(t)
+			timed(t, "confirmed", func() { m.publisher().Publish(t, 200) })
+			timed(t, "delivered", func() {
+				rig.Within(t, 3*rig.Patience, "every partition is read", func() bool { return p.MissingBefore(time.Now()) == 0 })
+			})
 			p.finish()
 		})
 	}

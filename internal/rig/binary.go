@@ -67,11 +67,13 @@ type Command struct {
 	logFile
 }
 
+var commandEnv = []string{"SHARDPROXY_HEARTBEAT=" + PatientHeartbeat}
+
 // StartCommand starts shardproxy with these arguments.
 func StartCommand(t T, args ...string) *Command {
 	t.Helper()
 	c := &Command{logFile: logFile(filepath.Join(TempDir(t), "log"))}
-	c.Process = c.start(t, shardproxy(t, nil, args...))
+	c.Process = c.start(t, shardproxy(t, commandEnv, args...))
 	t.Cleanup(func() {
 		c.Kill()
 		checkNoCrash(t, "shardproxy", c.Log())
@@ -89,7 +91,7 @@ type Result struct {
 func TryCLI(t T, args ...string) Result {
 	t.Helper()
 	var stdout, stderr strings.Builder
-	cmd := shardproxy(t, nil, args...)
+	cmd := shardproxy(t, commandEnv, args...)
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	process := startProcess(t, cmd)
 	ended := process.endsWithin(Patience)

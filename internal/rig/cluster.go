@@ -10,6 +10,8 @@ import (
 
 // Options shape a private broker.
 type Options struct {
+	// Advanced is the inside of advanced.config's list.
+	Advanced string
 	// Plugins are enabled beside rabbitmq_management and rabbitmq_stream.
 	Plugins []string
 	// Config is added to rabbitmq.conf. A key here replaces the rig's.
@@ -47,6 +49,7 @@ func StartCluster(t T, size int, options Options) *Cluster {
 	}
 	host := findHost(t, dir, ports)
 	host.env = append(host.env, erlangEnvironment(t, dir)...)
+	writeFile(t, filepath.Join(dir, advancedConfig), "["+options.Advanced+"].\n")
 	StartProcess(t, host.command(nil, "epmd"))
 	Eventually(t, "epmd answers", func() bool { return host.command(nil, "epmd", "-names").Run() == nil })
 
@@ -75,6 +78,8 @@ func (c *Cluster) URLs(vhost *VHost) []string {
 	return urls
 }
 
+const advancedConfig = "advanced.config"
+
 // erlangEnvironment is what the nodes of one cluster and their tools share.
 func erlangEnvironment(t T, dir string) []string {
 	t.Helper()
@@ -92,7 +97,7 @@ func erlangEnvironment(t T, dir string) []string {
 		"RABBITMQ_CTL_DIST_PORT_MIN=0",
 		"RABBITMQ_CTL_DIST_PORT_MAX=0",
 		"RABBITMQ_CONF_ENV_FILE=" + filepath.Join(dir, "none.conf"),
-		"RABBITMQ_ADVANCED_CONFIG_FILE=" + filepath.Join(dir, "none.config"),
+		"RABBITMQ_ADVANCED_CONFIG_FILE=" + filepath.Join(dir, advancedConfig),
 		// The start script then becomes the broker, in place of forking it.
 		"RUNNING_UNDER_SYSTEMD=true",
 	}

@@ -17,6 +17,11 @@ import (
 	"github.com/shardproxy/shardproxy/internal/status"
 )
 
+// PatientHeartbeat outlasts the stalls of a crowded machine, which a sidecar
+// would rightly take for faults, and answer with repeats. A test that freezes
+// or silences something sets "heartbeat" to nil, for the product's own.
+const PatientHeartbeat = "20s"
+
 // SidecarOptions shape a sidecar.
 type SidecarOptions struct {
 	// Name defaults to a random one.
@@ -25,7 +30,7 @@ type SidecarOptions struct {
 	Policies string
 	// Settings are top-level YAML keys. They replace the rig's, and a nil value
 	// removes one. The rig sets name, listen, admin, broker, stream_port,
-	// heartbeat (2s) and gossip (a free loopback port).
+	// heartbeat (PatientHeartbeat) and gossip (a free loopback port).
 	Settings map[string]any
 	// Args follow "run --config FILE".
 	Args []string
@@ -87,7 +92,7 @@ func sidecarSettings(t T, vhost *VHost, options SidecarOptions) map[string]any {
 		"admin":       FreeAddress(t),
 		"broker":      []string{vhost.URL()},
 		"stream_port": vhost.StreamPort(),
-		"heartbeat":   "2s",
+		"heartbeat":   PatientHeartbeat,
 		"gossip":      "127.0.0.1:0",
 	}
 	if options.Policies != "" {

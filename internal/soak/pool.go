@@ -91,7 +91,7 @@ func (p *pool) startMember(index int, policies string) *member {
 	m.Sidecar = rig.StartSidecar(quiet{p.t}, p.vhost, rig.SidecarOptions{
 		Name: "sidecar" + strconv.Itoa(index+1), Policies: policies, NoWait: true,
 		Settings: map[string]any{
-			"broker": brokers, "stream_addresses": streams, "grace": "1s",
+			"broker": brokers, "stream_addresses": streams, "grace": "1s", "heartbeat": nil,
 			"gossip": m.gossip.inside.String(), "gossip_advertise": m.gossip.outside,
 		},
 	})
