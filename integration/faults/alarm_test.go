@@ -84,7 +84,7 @@ type watchedPublisher struct {
 func newAlarmScene(t scoped, vhost *rig.VHost) *alarmScene {
 	// With so small a window, the backlog drains only if acks reach the broker.
 	options := rig.SidecarOptions{
-		Policies: policy(t.backend, 3, "prefetch: 10"), Settings: map[string]any{"memory": alarmBudget, "grace": "1s"},
+		Policies: policy(t.backend, 3, "prefetch: 10"), Settings: map[string]any{"memory": alarmBudget, "grace": "1s", "heartbeat": nil},
 	}
 	s := &alarmScene{t: t, staying: rig.StartSidecar(t, vhost, options), leaving: rig.StartSidecar(t, vhost, options)}
 	app := s.leaving.Dial(t)

@@ -2,6 +2,7 @@ package rig
 
 import (
 	"strings"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -21,7 +22,13 @@ func DeclareQueue(t T, connection *amqp.Connection, name string, arguments amqp.
 // nil while it knows of none.
 func (s *Sidecar) Shards(t T, queue string) []status.Shard {
 	t.Helper()
-	for _, q := range s.Status(t).Queues {
+	// A sidecar repeats its last answer for a moment, and that may be older than the layout.
+	asked, pool := time.Now(), status.Pool{}
+	Eventually(t, s.Name+" gives a new status", func() bool {
+		pool = s.Status(t)
+		return pool.Time.After(asked)
+	})
+	for _, q := range pool.Queues {
 		if q.Name == queue && len(q.Generations) > 0 {
 			return q.Generations[len(q.Generations)-1].Shards
 		}

@@ -18,8 +18,8 @@ import (
 )
 
 // PatientHeartbeat outlasts the stalls of a crowded machine, which a sidecar
-// would rightly take for faults, and answer with repeats. A test that freezes
-// or silences something sets "heartbeat" to nil, for the product's own.
+// would rightly take for faults, and answer with repeats. A test of a freeze, a
+// silent link or a disk alarm sets "heartbeat" to nil, for the product's own.
 const PatientHeartbeat = "20s"
 
 // SidecarOptions shape a sidecar.
