@@ -1,6 +1,7 @@
 package pool_test
 
 import (
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -32,13 +33,13 @@ func TestReadersIgnoreLocalPrefetchAndPriority(t *testing.T) {
 	first.awaitStatus("both readers have the logged prefetch", func(status.Pool) bool {
 		consumers, err := p.vhost.Management.ListConsumersIn(p.vhost.Name)
 		rig.Check(t, "list the consumers", err)
-		prefetches := map[int]int{}
+		var prefetches []int
 		for _, consumer := range consumers {
 			if consumer.Queue.Name == shard {
-				prefetches[consumer.PrefetchCount]++
+				prefetches = append(prefetches, consumer.PrefetchCount)
 			}
 		}
-		return len(prefetches) == 1 && prefetches[50] >= 2
+		return slices.Equal(prefetches, []int{50, 50})
 	})
 	first.publisher().Publish(t, 200)
 	p.finishWithoutRepeats()
