@@ -42,7 +42,8 @@ type endpoint struct {
 	consumeArgs amqp.Table
 }
 
-func paths(t rig.T) []path {
+// paths includes HAProxy in front of each of the given kinds of queue.
+func paths(t rig.T, proxiedKinds ...string) []path {
 	all := []path{
 		{direct("classic"), plainQueue("classic"), 1},
 		{direct("quorum"), plainQueue("quorum"), 1},
@@ -54,15 +55,11 @@ func paths(t rig.T) []path {
 		{sharded("stream"), sidecarShards("stream", usualShards), 1},
 		{viaSink, sink, 0},
 	}
-	return append(all, haproxyPaths(t, "classic")...)
-}
-
-func haproxyPaths(t rig.T, kinds ...string) (all []path) {
 	if _, err := exec.LookPath("haproxy"); err != nil {
 		t.Logf("install haproxy to measure the targets that compare with it")
-		return nil
+		return all
 	}
-	for _, kind := range kinds {
+	for _, kind := range proxiedKinds {
 		all = append(all, path{viaHAProxy(kind), haproxy(kind), 1})
 	}
 	return all

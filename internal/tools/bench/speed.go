@@ -65,7 +65,7 @@ func (b *bench) fillAndDrain(t rig.T, open func(rig.T, *rig.VHost) endpoint, l l
 }
 
 func (b *bench) throughput(t rig.T) {
-	all := paths(t)
+	all := paths(t, "classic")
 	small := b.compare(t, all, 100, 1500*time.Millisecond)
 	b.compare(t, all, 1024, 700*time.Millisecond)
 
@@ -98,7 +98,7 @@ func (b *bench) compare(t rig.T, all []path, bytes int, duration time.Duration) 
 }
 
 func (b *bench) latency(t rig.T) {
-	all := append(paths(t), haproxyPaths(t, "quorum", "stream")...)
+	all := paths(t, backends...)
 	// Eight queues cost the broker more than one does. One shard shows the hop alone.
 	oneShard := func(backend string) string { return "sidecar, 1 " + backend + " shard" }
 	for _, backend := range backends {
