@@ -78,7 +78,7 @@ func TestPoolShardsAndLeavesNothingRunning(t *testing.T) {
 
 func TestFlagsBeatTheDefaults(t *testing.T) {
 	address := rig.FreeAddress(t)
-	sidecar := shardproxytest.Start(t, rig.Shared(t).NewVHost(t).URL(), "--listen", address)
+	sidecar := shardproxytest.Start(t, rig.Shared(t).NewVHost(t).URL(), "--management", "off", "--listen", address)
 	if !strings.Contains(sidecar.AmqpURL(), "@"+address+"/") {
 		t.Errorf("%s is not on %s", sidecar.AmqpURL(), address)
 	}
@@ -96,7 +96,7 @@ func (l logging) Output() io.Writer { return l.log }
 func TestStopLeavesNothingToLogLater(t *testing.T) {
 	recorder := logging{t, new(bytes.Buffer)}
 	address := rig.FreeAddress(t)
-	sidecar := shardproxytest.Start(recorder, rig.Shared(t).NewVHost(t).URL(), "--listen", address, "--max-connections", "1")
+	sidecar := shardproxytest.Start(recorder, rig.Shared(t).NewVHost(t).URL(), "--management", "off", "--listen", address, "--max-connections", "1")
 	rig.Dial(t, sidecar.AmqpURL())
 	for range 8 {
 		socket, err := net.Dial("tcp", address)

@@ -10,7 +10,7 @@ import (
 )
 
 func TestDoctorExitsWithOneOnAFault(t *testing.T) {
-	line := "doctor --broker=amqp://me:hunter2@" + rig.FreeAddress(t) + "/%1b"
+	line := "doctor --management=off --broker=amqp://me:hunter2@" + rig.FreeAddress(t) + "/%1b"
 	text, code := runLine(t, newRootCommand(), line)
 	if code != exitFailure || !strings.Contains(text, "FAULT broker-unreachable") || !strings.Contains(text, "fix: ") ||
 		strings.Contains(text, "hunter2") || strings.Contains(text, "\x1b") {

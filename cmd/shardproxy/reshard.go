@@ -114,7 +114,7 @@ func (f *changeFlags) run(cmd *cobra.Command, name string) error {
 	}
 	return withQueue(cmd, name, func(s *session) error {
 		out := cmd.OutOrStdout()
-		m := &migration.Migrator{VHost: s.vhost, Queue: s.queue, Management: management.New(s.config), Out: out}
+		m := &migration.Migrator{VHost: s.vhost, Queue: s.queue, Management: management.New(s.config).IfReachable(cmd.Context()), Out: out}
 		if admin, _ := cmd.Flags().GetString("admin"); admin != "" {
 			m.Pool = func(ctx context.Context) (*status.Pool, error) { return fetchStatus(ctx, admin) }
 		}

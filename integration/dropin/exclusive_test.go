@@ -17,7 +17,7 @@ func TestInterruptedExclusiveConsumeLeavesNoLock(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, "classic")
 	s.declareSharded(s.app(), "orders", nil)
-	cfg, err := config.FromArgs("--broker", s.vhost.URL())
+	cfg, err := config.FromArgs("--broker", s.vhost.URL(), "--management", s.vhost.Broker.ManagementURL)
 	rig.Check(t, "settings", err)
 	member := engine.New(engine.Options{Config: cfg, Logger: slog.New(slog.DiscardHandler), Command: true})
 	member.Start()

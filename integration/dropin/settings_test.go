@@ -23,6 +23,8 @@ func TestBrokerPolicyReachesTheShardsThroughManagement(t *testing.T) {
 		rig.Check(s, "set a policy", rig.Done(s.vhost.Management.PutPolicy(s.vhost.Name, "dlx", rabbithole.Policy{
 			Pattern: "^orders", ApplyTo: "queues", Definition: rabbithole.PolicyDefinition{"dead-letter-routing-key": "failed"},
 		})))
+		s.sidecar.Kill()
+		s.sidecar = s.startSidecar(map[string]any{"management": "off"})
 		s.declareSharded(s.app(), "orders-unknown", nil)
 		s.awaitProblem("settings-unknown", "orders-unknown", "NOT reach")
 		s.sidecar.Kill()

@@ -85,7 +85,7 @@ func TestOneHotBuyerFromDetectionToADrainedBacklog(t *testing.T) {
 		}
 
 		filled := strings.NewReplacer("URL", vhost.URL(), "SPEC", "header:key").Replace(q.Advice.Command)
-		reshard := rig.StartCommand(t, append(strings.Fields(filled)[1:], "--stream-port", fmt.Sprint(vhost.StreamPort()))...)
+		reshard := rig.StartCommand(t, append(strings.Fields(filled)[1:], "--stream-port", fmt.Sprint(vhost.StreamPort()), "--management", vhost.Broker.ManagementURL)...)
 		rig.Eventually(t, "all consumers work on the backlog", func() bool {
 			_, busy := held(consumers)
 			return busy == 16 || reshard.Exited()

@@ -18,7 +18,7 @@ func TestRelayedMessagesCostNoAllocation(t *testing.T) {
 	const batch, batches = 500, 20
 	vhost := rig.Shared(t).NewVHost(t)
 	cfg, err := config.FromArgs("--broker", vhost.URL(), "--listen", "127.0.0.1:0", "--admin", "off", "--gossip", "off",
-		"--queue", "orders", "--key", "routing-key")
+		"--management", vhost.Broker.ManagementURL, "--queue", "orders", "--key", "routing-key")
 	rig.Check(t, "configure", err)
 	running, err := sidecar.Start(t.Context(), cfg, slog.New(slog.DiscardHandler))
 	rig.Check(t, "start", err)

@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net"
 	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/broker"
@@ -82,6 +84,12 @@ func (d *draft) endpoint(v value) (broker.Endpoint, error) {
 }
 
 func (d *draft) setManagement(v value) error {
+	switch word := folded(v.node.Value); {
+	case slices.Contains(offWords, word):
+		return nil
+	case slices.Contains(onWords, word):
+		return errors.New("takes a URL or off; leave it out to use the broker's host")
+	}
 	parsed, err := parseURL(v, "http", "http://host:15672")
 	if err != nil {
 		return err
@@ -90,10 +98,36 @@ func (d *draft) setManagement(v value) error {
 	if len(d.Brokers) > 0 {
 		inherited = account{d.Brokers[0].User, d.Brokers[0].Password}
 	}
-	own, err := d.account("management", parsed.User, inherited)
-	d.ManagementUser, d.ManagementPassword = own.user, own.password
 	path := strings.TrimSuffix(strings.TrimRight(parsed.EscapedPath(), "/"), "/api")
-	d.Management = parsed.Scheme + "://" + parsed.Host + path
+	return d.addManagement(parsed.Scheme+"://"+parsed.Host+path, parsed.User, inherited)
+}
+
+// guessManagement keeps to TLS where the broker's URL does, since the request
+// carries the same password.
+func (d *draft) guessManagement() error {
+	if d.given["management"].given() {
+		return nil
+	}
+	for _, endpoint := range d.Brokers {
+		host, _, _ := net.SplitHostPort(endpoint.Address)
+		guess := url.URL{Scheme: "http", Host: net.JoinHostPort(host, managementPort)}
+		if endpoint.TLS {
+			guess = url.URL{Scheme: "https", Host: net.JoinHostPort(host, managementTLSPort)}
+		}
+		if slices.ContainsFunc(d.Management, func(api ManagementAPI) bool { return api.URL == guess.String() }) {
+			continue
+		}
+		d.ManagementGuessed = true
+		if err := d.addManagement(guess.String(), nil, account{endpoint.User, endpoint.Password}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *draft) addManagement(address string, inURL *url.Userinfo, inherited account) error {
+	own, err := d.account("management", inURL, inherited)
+	d.Management = append(d.Management, ManagementAPI{URL: address, User: own.user, Password: own.password})
 	return err
 }
 

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -21,6 +22,9 @@ const (
 	gossipPort    = "7946"
 	streamPort    = 5552
 	streamTLSPort = 5551
+
+	managementPort    = "15672"
+	managementTLSPort = "15671"
 )
 
 // hostName is also met by no name at all, but not by a number.
@@ -55,13 +59,18 @@ func remoteAddress(defaultPort string) parser[string] {
 	})
 }
 
-// orOff also takes the words into which YAML tools turn off.
+// These include the words into which YAML tools turn off and on.
+var (
+	offWords = []string{"off", "false", "no", "none"}
+	onWords  = []string{"on", "true", "yes"}
+)
+
 func orOff(off string, parse parser[string]) parser[string] {
 	return func(v value) (string, error) {
-		switch folded(v.node.Value) {
-		case "off", "false", "no", "none":
+		switch word := folded(v.node.Value); {
+		case slices.Contains(offWords, word):
 			return off, nil
-		case "on", "true", "yes":
+		case slices.Contains(onWords, word):
 			return "", errors.New("takes HOST:PORT or off; leave it out for the default address")
 		}
 		return parse(v)

@@ -28,11 +28,11 @@ type Config struct {
 	StreamPort int
 	// StreamAddresses, when set, replace the hosts that the cluster advertises.
 	StreamAddresses []string
-	// Management is the management API's URL without credentials, or "".
-	Management string
-	// ManagementUser and ManagementPassword default to the broker account.
-	ManagementUser     string
-	ManagementPassword func() string
+	// Management is empty when it is off, and has one entry when a URL was given.
+	Management []ManagementAPI
+	// ManagementGuessed says that Management has the standard port of each broker
+	// host, where nothing may answer.
+	ManagementGuessed bool
 
 	// Name is this member's name; a random suffix makes it unique.
 	Name string
@@ -61,6 +61,14 @@ type Config struct {
 	LogFormat string
 
 	Policies routing.Policies
+}
+
+// ManagementAPI is one address of the management API with the account there.
+type ManagementAPI struct {
+	// URL has no credentials.
+	URL      string
+	User     string
+	Password func() string
 }
 
 // Dialer returns a dialer for the sidecar's own account.

@@ -23,7 +23,7 @@ func TestPasswordFileIsReadOnEachUse(t *testing.T) {
 	rig.Check(t, "load", err)
 	for _, step := range [][2]string{{"one\n", "one"}, {"\ufeff two \r\n", " two "}, {"", " two "}, {"three", "three"}} {
 		rig.Check(t, "write", os.WriteFile(path, []byte(step[0]), 0o600))
-		if got := cfg.Brokers[0].Password(); got != step[1] || cfg.ManagementPassword() != got {
+		if got := cfg.Brokers[0].Password(); got != step[1] || cfg.Management[0].Password() != got {
 			t.Errorf("after writing %q the password is %q", step[0], got)
 		}
 	}

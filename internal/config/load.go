@@ -41,6 +41,9 @@ func Load(sources Sources) (*Config, error) {
 	if len(d.Brokers) == 0 && !d.offline {
 		return nil, &Error{where: "broker", reason: "not set; give --broker amqp://user:password@host:5672/, SHARDPROXY_BROKER or --config FILE"}
 	}
+	if err := d.guessManagement(); err != nil {
+		return nil, err
+	}
 	if err := d.setListenTLS(); err != nil {
 		return nil, err
 	}

@@ -63,7 +63,10 @@ func withoutFunctions(cfg *Config) Config {
 	for i := range cfg.Brokers {
 		cfg.Brokers[i].Password = nil
 	}
-	cfg.BrokerTLS, cfg.ManagementPassword = nil, nil
+	for i := range cfg.Management {
+		cfg.Management[i].Password = nil
+	}
+	cfg.BrokerTLS = nil
 	return *cfg
 }
 
@@ -80,7 +83,7 @@ func TestDefaults(t *testing.T) {
 
 func TestSample(t *testing.T) {
 	cfg := loaded(t, sample(t))
-	equal(t, []any{len(cfg.Brokers), cfg.Join, cfg.Memory, cfg.ManagementUser, cfg.ManagementPassword()},
+	equal(t, []any{len(cfg.Brokers), cfg.Join, cfg.Memory, cfg.Management[0].User, cfg.Management[0].Password()},
 		[]any{2, []string{"shardproxy-gossip:7946"}, int64(64e6), "shardproxy", "secret"})
 	key := cfg.Policies[1].Key
 	equal(t, key.String(), "json:order.no,header:order-id")
@@ -119,16 +122,18 @@ func TestKubernetesServiceVariablesAreIgnored(t *testing.T) {
 	equal(t, cfg.StreamPort, 5552)
 }
 
-func TestBareNameIsExactOutsideYAML(t *testing.T) {
+func TestBareNameIsExactInEverySource(t *testing.T) {
 	for _, c := range []struct {
 		file, word, want string
 	}{
 		{"order: none", "--queue=orders.eu", `^orders\.eu$`},
 		{"", "SHARDPROXY_EXCHANGE=orders", `^orders$`},
 		{"", "--exchange=^orders", `^orders`},
-		{"exchange: orders", "", `orders`},
-		{"policies: {exchange: orders}", "", `orders`},
-		{"", "SHARDPROXY_POLICIES=[{exchange: orders}]", `orders`},
+		{"exchange: orders", "", `^orders$`},
+		{"policies: {exchange: orders}", "", `^orders$`},
+		{"", "SHARDPROXY_POLICIES=[{exchange: orders}]", `^orders$`},
+		{"exchange: " + AsPattern("orders"), "", `.*orders`},
+		{"exchange: " + AsPattern("^orders"), "", `^orders`},
 		{sample(t), "--exchange=first", `^first$`},
 	} {
 		equal(t, loaded(t, c.file, c.word).Policies[0].Pattern.String(), c.want)
@@ -147,6 +152,29 @@ func TestBrokerURLs(t *testing.T) {
 		got := ""
 		for _, e := range loaded(t, "", "--broker", url).Brokers {
 			got += fmt.Sprintf("%s %s %s %s;", e.Address, e.VHost, e.User, e.Password())
+		}
+		equal(t, got, want)
+	}
+}
+
+func TestWhereTheManagementAPIIsLookedFor(t *testing.T) {
+	for file, want := range map[string]string{
+		"broker: amqp://u:p@h:1/v":                                         "guessed http://h:15672 u p;",
+		"broker: amqps://u:p@[::1]":                                        "guessed https://[::1]:15671 u p;",
+		"broker: [amqp://u:p@a, amqp://u:p@a:1, amqp://v:w@b]":             "guessed http://a:15672 u p;http://b:15672 v w;",
+		"broker: amqp://u:p@h\nmanagement:":                                "guessed http://h:15672 u p;",
+		"broker: amqp://u:p@h\nmanagement_user: m\nmanagement_password: n": "guessed http://h:15672 m n;",
+		"broker: amqp://u:p@h\nmanagement: https://m/rabbit/api/":          "https://m/rabbit u p;",
+		"broker: amqp://h\nmanagement: off":                                "",
+		"broker: amqp://h\nmanagement: ' OFF '":                            "",
+		"broker: amqp://h\nmanagement: False":                              "",
+	} {
+		cfg, got := loaded(t, file), ""
+		if cfg.ManagementGuessed {
+			got = "guessed "
+		}
+		for _, api := range cfg.Management {
+			got += fmt.Sprintf("%s %s %s;", api.URL, api.User, api.Password())
 		}
 		equal(t, got, want)
 	}
@@ -190,6 +218,7 @@ func TestMistakesAreNamedAndShowNoPassword(t *testing.T) {
 		"broker: amqp://u:hunter2":                        "is not valid",
 		"broker: u:hunter2@h":                             "must start with amqp://",
 		"broker: amqp://h?password=hunter2":               "no ?parameters",
+		"management: on":                                  "takes a URL or off",
 		"management: http://u:#hunter2@h":                 "percent-encode",
 		"listen: amqp://u:hunter2 x@h":                    "amqp://***@h",
 		"--shards=4":                                      "--shards: a policy needs a queue",

@@ -75,6 +75,17 @@ var (
 
 func keySources(v value) (routing.Key, error) { return listOf(fromText(routing.ParseKeySource))(v) }
 
+// A bare name means itself, so that orders leaves orders.dlq alone.
+func isBareName(text string) bool { return !strings.ContainsAny(text, `\+*?()|[]{}^$`) }
+
+// AsPattern writes a regular expression so that it is not read as a bare name.
+func AsPattern(expression string) string {
+	if isBareName(expression) {
+		return ".*" + expression
+	}
+	return expression
+}
+
 func pattern(kind routing.Kind) func(*policy, value) error {
 	return func(p *policy, v value) error {
 		if p.Kind != "" {
@@ -84,8 +95,7 @@ func pattern(kind routing.Kind) func(*policy, value) error {
 		if err != nil {
 			return err
 		}
-		// Outside YAML a bare name means itself, so orders leaves orders.dlq alone.
-		if v.node.Line == 0 && !strings.ContainsAny(text, `\+*?()|[]{}^$`) {
+		if isBareName(text) {
 			text = "^" + regexp.QuoteMeta(text) + "$"
 		}
 		p.Kind = kind

@@ -89,7 +89,7 @@ var brokerSettings = []setting[draft]{
 		apply: into(func(d *draft) *int { return &d.StreamPort }, integer(1, math.MaxUint16))},
 	{key: "stream_addresses", help: "`HOST:PORT` to dial in place of advertised stream hosts, behind a load balancer or a port mapping", list: true,
 		apply: (*draft).setStreamAddresses},
-	{key: "management", help: "`URL` of the management API, which reveals broker policies, bindings and plugin shards",
+	{key: "management", help: "`URL` of the management API, which reveals a queue's settings, or off (default: the broker's host on port 15672, or 15671 with amqps://)",
 		apply: (*draft).setManagement},
 	{key: "management_user", help: "`NAME` of the account there (default: the broker account)"},
 	{key: "management_password", help: "its `PASSWORD`"},

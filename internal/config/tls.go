@@ -87,7 +87,7 @@ func (d *draft) setBrokerTLS() error {
 
 // refuseIdleTLS keeps anyone from taking a plain connection for a secured one.
 func (d *draft) refuseIdleTLS() error {
-	if len(d.Brokers) == 0 || d.Brokers[0].TLS || strings.HasPrefix(d.Management, "https:") {
+	if len(d.Brokers) == 0 || d.Brokers[0].TLS || len(d.Management) > 0 && strings.HasPrefix(d.Management[0].URL, "https:") {
 		return nil
 	}
 	for _, s := range brokerSettings {

@@ -133,7 +133,7 @@ func (v *visit) readLog(ctx context.Context) {
 }
 
 func (v *visit) readDefinitions(ctx context.Context) {
-	api := management.New(v.cfg)
+	api := management.New(v.cfg).IfReachable(ctx)
 	if api == nil {
 		v.find(Warning, "no-management", "", "without `management`, sidecars cannot see broker policies or plugin shards on other nodes, and most checks are skipped",
 			"rabbitmq-plugins enable rabbitmq_management, and set `management` to its URL")

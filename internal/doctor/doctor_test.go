@@ -143,7 +143,7 @@ func TestWaysIn(t *testing.T) {
 		t.Errorf("the password shows: %v", refused)
 	}
 	expect(t, p.examine("--broker", p.URL()+"-missing"), "fault vhost-refused: %2F")
-	expect(t, p.examine("--management", ""), "warning no-management")
+	expect(t, p.examine("--management", "off"), "warning no-management")
 	expect(t, p.examine("--management", "http://"+closed), "fault management-unusable: enable rabbitmq_management")
 	expect(t, p.examine("--stream-port", strconv.Itoa(rig.FreePort(t))), "fault stream-unreachable: enable rabbitmq_stream")
 	expect(t, p.examine("--stream-addresses", fmt.Sprintf("%s,127.0.0.1:%d", closed, p.StreamPort())), "warning stream-unreachable: "+closed)
@@ -151,7 +151,7 @@ func TestWaysIn(t *testing.T) {
 
 func TestALeaderThatNoAddressLeadsToIsAFault(t *testing.T) {
 	closed := rig.FreeAddress(t)
-	cfg, err := config.FromArgs("--broker", "amqp://"+closed)
+	cfg, err := config.FromArgs("--broker", "amqp://"+closed, "--management", "off")
 	rig.Check(t, "settings", err)
 	v := &visit{cfg: cfg, report: &Report{}}
 	v.checkAdvertised(t.Context(), []string{closed}, nil)
@@ -216,8 +216,8 @@ func TestLayoutsThatAreOutOfDate(t *testing.T) {
 
 func TestALayoutMadeWithoutManagement(t *testing.T) {
 	p := newPatient(t, orders, "classic")
-	rig.DeclareQueue(t, rig.StartSidecar(t, p.VHost, rig.SidecarOptions{Policies: p.policies}).Dial(t), "orders", nil)
-	expect(t, p.examine("--management", ""), "warning no-management", "warning settings-unknown: shardproxy reshard orders")
+	rig.DeclareQueue(t, rig.StartSidecar(t, p.VHost, rig.SidecarOptions{Policies: p.policies, Settings: map[string]any{"management": "off"}}).Dial(t), "orders", nil)
+	expect(t, p.examine("--management", "off"), "warning no-management", "warning settings-unknown: shardproxy reshard orders")
 }
 
 func TestHarmfulPolicies(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/management"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -77,7 +78,7 @@ func (v *visit) translate(policy management.Policy) []equivalent {
 			faithful = false
 		}
 	}
-	ours := equivalent{policy.Pattern, v.vhost, policy.Priority, min(routing.MaxShards, policy.ShardsPerNode()*v.pluginNodes())}
+	ours := equivalent{config.AsPattern(policy.Pattern), v.vhost, policy.Priority, min(routing.MaxShards, policy.ShardsPerNode()*v.pluginNodes())}
 	if !faithful {
 		if ours.Exchange = strings.Join(sharded, "|"); ours.Exchange == "" {
 			return nil

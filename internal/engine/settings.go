@@ -27,7 +27,8 @@ const (
 // from them. The broker's word counts first, then the app's, then the policy's.
 func (v *VHost) ReadSettings(ctx context.Context, use FirstUse, spec *layout.Spec) error {
 	var fromBroker, fromApp, fromPolicy wire.Table
-	if client := v.engine.management; client != nil {
+	client := v.engine.management.IfReachable(ctx)
+	if client != nil {
 		queue, err := client.QueueSettings(ctx, v.name, use.Name)
 		if err != nil {
 			return fmt.Errorf("reading the queue's settings: %w", err)
@@ -42,7 +43,7 @@ func (v *VHost) ReadSettings(ctx context.Context, use FirstUse, spec *layout.Spe
 	if use.Policy != nil {
 		fromPolicy = use.Policy.Arguments
 	}
-	if spec.Unknown = v.engine.management == nil && fromPolicy == nil; spec.Unknown {
+	if spec.Unknown = client == nil && fromPolicy == nil; spec.Unknown {
 		// Whoever made the layout may have known more than we do.
 		fromPolicy = spec.Arguments
 	} else if fromPolicy == nil {
@@ -153,7 +154,7 @@ func (v *VHost) checkExchange(ctx context.Context, name string, spec *layout.Spe
 	if wire.HasCode(err, wire.NotFound) {
 		return backend.ErrGone
 	}
-	if client := v.engine.management; err == nil && client != nil {
+	if client := v.engine.management.IfReachable(ctx); err == nil && client != nil {
 		exchange, err := client.Exchange(ctx, v.name, name)
 		spec.ExchangeType = exchange.Type
 		return err
@@ -188,7 +189,7 @@ func (v *VHost) exchangeType(ctx context.Context, name string) (string, error) {
 // pluginShards lists the sharding plugin's queues of an exchange. AMQP alone
 // shows only the node of first, the queue that the plugin answered with.
 func (v *VHost) pluginShards(ctx context.Context, name, first string) ([]string, error) {
-	if client := v.engine.management; client != nil {
+	if client := v.engine.management.IfReachable(ctx); client != nil {
 		return client.PluginShards(ctx, v.name, name)
 	}
 	v.raise(problemPluginNodes, name, "only the plugin's shards on one node were found: any on other nodes are NOT read",

@@ -262,7 +262,7 @@ func (q *Queue) addPluginShards(ctx context.Context) error {
 	if spec.Generation.Backend == routing.Plugin {
 		known = &spec.Generation.Queues
 	}
-	if v.engine.management == nil || !slices.ContainsFunc(*known, routing.IsPluginShard) {
+	if !slices.ContainsFunc(*known, routing.IsPluginShard) || v.engine.management.IfReachable(ctx) == nil {
 		return nil
 	}
 	found, err := v.engine.management.PluginShards(ctx, v.name, q.name)

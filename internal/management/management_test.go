@@ -122,9 +122,6 @@ func TestErrorsAreNotTakenForAbsenceAndHideThePassword(t *testing.T) {
 	if _, err := c.Policies(cancelled, vhost.Name); !errors.Is(err, context.Canceled) {
 		t.Errorf("cancelled: %v", err)
 	}
-	if client(t, "--broker", vhost.URL()) != nil {
-		t.Error("a client was made with no URL")
-	}
 }
 
 func TestPluginPolicyOverTLS(t *testing.T) {

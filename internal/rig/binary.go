@@ -67,13 +67,25 @@ type Command struct {
 	logFile
 }
 
-var commandEnv = []string{"SHARDPROXY_HEARTBEAT=" + PatientHeartbeat}
+// commandEnv keeps a command from looking for the management API on a port that
+// the test does not own. A variable would beat a file's URL, but not a flag's.
+func commandEnv(args []string) []string {
+	env := []string{"SHARDPROXY_HEARTBEAT=" + PatientHeartbeat}
+	if i := slices.Index(args, "--config"); i >= 0 && i+1 < len(args) {
+		if file, _ := os.ReadFile(args[i+1]); managementKey.Match(file) {
+			return env
+		}
+	}
+	return append(env, "SHARDPROXY_MANAGEMENT=off")
+}
+
+var managementKey = regexp.MustCompile(`(?m)^management:`)
 
 // StartCommand starts shardproxy with these arguments.
 func StartCommand(t T, args ...string) *Command {
 	t.Helper()
 	c := &Command{logFile: logFile(filepath.Join(TempDir(t), "log"))}
-	c.Process = c.start(t, shardproxy(t, commandEnv, args...))
+	c.Process = c.start(t, shardproxy(t, commandEnv(args), args...))
 	t.Cleanup(func() {
 		c.Kill()
 		checkNoCrash(t, "shardproxy", c.Log())
@@ -91,7 +103,7 @@ type Result struct {
 func TryCLI(t T, args ...string) Result {
 	t.Helper()
 	var stdout, stderr strings.Builder
-	cmd := shardproxy(t, commandEnv, args...)
+	cmd := shardproxy(t, commandEnv(args), args...)
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	process := startProcess(t, cmd)
 	ended := process.endsWithin(Patience)

@@ -1,9 +1,13 @@
 package rig
 
 import (
+	"fmt"
+	"math/rand/v2"
 	"net"
+	"strconv"
 	"sync"
 	"sync/atomic"
+	"testing"
 )
 
 const relayBufferBytes = 32 << 10
@@ -28,6 +32,22 @@ func NewRelay(t T, target string) *Relay {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	Check(t, "listen", err)
+	return relayFrom(t, listener, target)
+}
+
+// NewRelayOnPort is NewRelay on a fixed port of a loopback host that is the
+// test's own. It skips the test on a system that has no such host to give.
+func NewRelayOnPort(t testing.TB, port int, target string) *Relay {
+	t.Helper()
+	host := fmt.Sprintf("127.%d.%d.%d", 1+rand.IntN(254), rand.IntN(256), 1+rand.IntN(254)) //nolint:gosec // It only avoids other tests.
+	listener, err := net.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(port)))
+	if err != nil {
+		t.Skipf("port %d of a further loopback address is needed: %v", port, err)
+	}
+	return relayFrom(t, listener, target)
+}
+
+func relayFrom(t T, listener net.Listener, target string) *Relay {
 	r := &Relay{listener: listener, target: target, sockets: map[net.Conn]struct{}{}, slice: relayBufferBytes}
 	r.changed = sync.NewCond(&r.mu)
 	r.running.Go(r.accept)
@@ -41,6 +61,9 @@ func NewRelay(t T, target string) *Relay {
 
 // Addr is the host:port to dial in place of the target.
 func (r *Relay) Addr() string { return r.listener.Addr().String() }
+
+// Host is Addr without the port.
+func (r *Relay) Host() string { return r.listener.Addr().(*net.TCPAddr).IP.String() }
 
 // Accepted counts the connections so far, refused ones too.
 func (r *Relay) Accepted() int { return int(r.accepted.Load()) }

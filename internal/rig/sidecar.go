@@ -30,7 +30,9 @@ type SidecarOptions struct {
 	Policies string
 	// Settings are top-level YAML keys. They replace the rig's, and a nil value
 	// removes one. The rig sets name, listen, admin, broker, stream_port,
-	// heartbeat (PatientHeartbeat) and gossip (a free loopback port).
+	// heartbeat (PatientHeartbeat), gossip (a free loopback port) and management.
+	// A nil management is off, so that no test aims at a port that it does not
+	// own. An empty one looks for the API, and goes with NewRelayOnPort.
 	Settings map[string]any
 	// Args follow "run --config FILE".
 	Args []string
@@ -92,6 +94,7 @@ func sidecarSettings(t T, vhost *VHost, options SidecarOptions) map[string]any {
 		"admin":       FreeAddress(t),
 		"broker":      []string{vhost.URL()},
 		"stream_port": vhost.StreamPort(),
+		"management":  vhost.Broker.ManagementURL,
 		"heartbeat":   PatientHeartbeat,
 		"gossip":      "127.0.0.1:0",
 	}
@@ -101,6 +104,9 @@ func sidecarSettings(t T, vhost *VHost, options SidecarOptions) map[string]any {
 		settings["policies"] = policies.Content[0]
 	}
 	maps.Copy(settings, options.Settings)
+	if settings["management"] == nil {
+		settings["management"] = "off"
+	}
 	maps.DeleteFunc(settings, func(_ string, value any) bool { return value == nil })
 	return settings
 }

@@ -153,7 +153,7 @@ func (b *bench) cutover(t rig.T) {
 				shards := []int{12, usualShards}[round%2]
 				longest := p.during(t, func() {
 					rig.CLI(t, "reshard", name, "--broker", vhost.URL(), "--stream-port", strconv.Itoa(vhost.StreamPort()),
-						"--shards", strconv.Itoa(shards))
+						"--management", vhost.Broker.ManagementURL, "--shards", strconv.Itoa(shards))
 				})
 				publishers = append(publishers, in(time.Millisecond, longest.confirm))
 				consumers = append(consumers, in(time.Millisecond, longest.delivery))
