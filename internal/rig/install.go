@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -13,12 +14,14 @@ import (
 
 const (
 	versionVariable = "RABBITMQ_TEST_VERSION"
+	sbinVariable    = "RABBITMQ_TEST_SBIN"
 	defaultVersion  = "4.2.5"
 
 	installAdvice = `no RabbitMQ to run against. Do one of these:
   - install micromamba or conda, and RabbitMQ is fetched from conda-forge
   - start Docker, and the official image is used
   - install rabbitmq-server 3.13 or later
+  - set RABBITMQ_TEST_SBIN to the sbin folder of an unpacked RabbitMQ
   - set RABBITMQ_TEST_URL, RABBITMQ_TEST_MANAGEMENT and RABBITMQ_TEST_STREAM_PORT to a broker with
     the stream and management plugins (tests that stop or alarm a broker still need one of the above)`
 )
@@ -43,6 +46,9 @@ func (h host) command(env []string, args ...string) *exec.Cmd {
 // findHost finds or installs RabbitMQ. Its programs can use dir and ports.
 func findHost(t T, dir string, ports []int) host {
 	t.Helper()
+	if sbin := os.Getenv(sbinVariable); sbin != "" {
+		return unpackedHost(t, sbin)
+	}
 	version := cmp.Or(os.Getenv(versionVariable), defaultVersion)
 	prefix, condaErr := condaPrefix(t, version)
 	if condaErr == nil {
@@ -63,6 +69,20 @@ func findHost(t T, dir string, ports []int) host {
 
 func localHost(folders ...string) host {
 	return host{bind: "127.0.0.1", env: []string{"PATH=" + strings.Join(append(folders, os.Getenv("PATH")), ":")}}
+}
+
+// unpackedHost fails on a wrong list, so that no other broker stands in unnoticed.
+// RabbitMQ's folder comes first, and Erlang's may follow.
+func unpackedHost(t T, list string) host {
+	t.Helper()
+	folders := filepath.SplitList(list)
+	// Each package's tests run in a folder of their own.
+	if slices.ContainsFunc(folders, func(folder string) bool { return !filepath.IsAbs(folder) }) {
+		t.Fatalf("%s needs absolute paths, and is %q", sbinVariable, list)
+	}
+	_, err := exec.LookPath(filepath.Join(folders[0], "rabbitmq-server"))
+	Check(t, "find the broker in "+sbinVariable, err)
+	return localHost(folders...)
 }
 
 // condaPrefix returns the cached conda-forge build, installing it if need be.
