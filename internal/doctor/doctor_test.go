@@ -145,6 +145,9 @@ func TestWaysIn(t *testing.T) {
 	expect(t, p.examine("--broker", p.URL()+"-missing"), "fault vhost-refused: %2F")
 	expect(t, p.examine("--management", "off"), "warning no-management")
 	expect(t, p.examine("--management", "http://"+closed), "fault management-unusable: enable rabbitmq_management")
+	untagged := p.NewUser(t, ".*", ".*", ".*")
+	rig.Check(t, "remove the tags", rig.Done(p.Management.PutUser(untagged.Name, rabbithole.UserSettings{Password: untagged.Password})))
+	expect(t, p.examine("--broker", p.URLAs(untagged)), "fault management-unusable: Not management user")
 	expect(t, p.examine("--stream-port", strconv.Itoa(rig.FreePort(t))), "fault stream-unreachable: enable rabbitmq_stream")
 	expect(t, p.examine("--stream-addresses", fmt.Sprintf("%s,127.0.0.1:%d", closed, p.StreamPort())), "warning stream-unreachable: "+closed)
 }
@@ -280,6 +283,17 @@ func TestAppsThatBypassTheSidecar(t *testing.T) {
 			t.Errorf("a sidecar or its app is blamed too: %s", finding.Problem)
 		}
 	}
+}
+
+func TestWithoutStatisticsTheRestIsChecked(t *testing.T) {
+	t.Parallel()
+	rig.NotCore(t)
+	node := rig.StartNode(t, rig.Options{Config: "management_agent.disable_metrics_collector = true"})
+	p := &patient{node.NewVHost(t), t, fmt.Sprintf(orders, "classic")}
+	p.shardOrders(nil)
+	expect(t, p.examine(), "note no-statistics: bypass")
+	p.setPolicy("harm", `-\d$`, "queues", map[string]any{"expires": 600_000})
+	expect(t, p.examine(), "fault harmful-policy: expires", "note no-statistics")
 }
 
 func TestOnABrokerWithThePluginAndAWrongAdvertisedPort(t *testing.T) {

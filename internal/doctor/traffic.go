@@ -48,6 +48,15 @@ func (v *visit) checkBypass(ctx context.Context) error {
 	if v.api == nil || !slices.ContainsFunc(v.subjects, func(s *subject) bool { return s.logged }) {
 		return nil
 	}
+	available, err := v.api.HasStatistics(ctx)
+	if err != nil {
+		return err
+	}
+	if !available {
+		v.find(Note, "no-statistics", "", "the broker keeps no statistics, so apps that bypass the sidecars were not looked for",
+			"to have that checked, set management.disable_stats and management_agent.disable_metrics_collector to false on the broker")
+		return nil
+	}
 	connections, err := v.api.Connections(ctx, v.vhost)
 	if err != nil {
 		return err

@@ -32,6 +32,15 @@ func (g Grant) MayWrite(exchange string) (bool, error) {
 	return match(g.Write, cmp.Or(exchange, DefaultExchange))
 }
 
+// HasStatistics reports whether the broker serves the statistics that Connections
+// and PublishRate read. It does not with its metrics collector off.
+func (c *Client) HasStatistics(ctx context.Context) (bool, error) {
+	overview, err := get[struct {
+		Disabled bool `json:"disable_stats"`
+	}](ctx, c, "the overview", "overview?columns=disable_stats")
+	return err == nil && !overview.Disabled, err
+}
+
 // Connection is a connection as the statistics have it, some seconds late.
 type Connection struct {
 	Name, User string

@@ -71,6 +71,11 @@ func (t transport) RoundTrip(request *http.Request) (*http.Response, error) {
 		return nil, unanswered{err}
 	}
 	response.Body = http.MaxBytesReader(nil, response.Body, maxResponse)
+	if response.StatusCode >= http.StatusBadRequest {
+		// rabbit-hole would drop the reason of a 401.
+		defer response.Body.Close()
+		return nil, refusal(response)
+	}
 	return response, nil
 }
 
@@ -121,10 +126,19 @@ func getJSON[T any](ctx context.Context, c *Client, api *rabbithole.Client, path
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		return answer, rabbithole.ErrorResponse{StatusCode: response.StatusCode, Message: http.StatusText(response.StatusCode)}
+		return answer, refusal(response)
 	}
 	err = json.NewDecoder(response.Body).Decode(&answer)
 	return answer, err
+}
+
+// refusal keeps the broker's reason, where the answer has one.
+func refusal(response *http.Response) error {
+	var body struct{ Reason string }
+	if json.NewDecoder(response.Body).Decode(&body) != nil || body.Reason == "" {
+		body.Reason = "no reason was given"
+	}
+	return rabbithole.ErrorResponse{StatusCode: response.StatusCode, Message: http.StatusText(response.StatusCode), Reason: body.Reason}
 }
 
 func hasStatus(err error, code int) bool {
