@@ -29,7 +29,8 @@ type Sidecar struct {
 // Start runs a sidecar on free loopback ports until the test ends, and returns
 // once it is ready. The flags are those of `shardproxy run`; SHARDPROXY_
 // variables are not read. Its log goes to the test's. Sidecars with the same
-// broker and vhost form a pool.
+// broker and vhost form a pool. Give --management where the broker's management
+// API is not on its standard port.
 func Start(t testing.TB, brokerURL string, flags ...string) *Sidecar {
 	t.Helper()
 	defaults := []string{"--broker", brokerURL, "--listen", freePort, "--admin", freePort, "--gossip", freePort, "--grace", "1s"}

@@ -10,11 +10,13 @@ import (
 	"net"
 	"net/http"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
 
+	amqp "github.com/rabbitmq/amqp091-go"
 	"go.uber.org/goleak"
 
 	"github.com/shardproxy/shardproxy/internal/rig"
@@ -25,15 +27,19 @@ import (
 
 func TestMain(m *testing.M) { rig.Main(m) }
 
-func holders(t *testing.T, sidecar *shardproxytest.Sidecar) int {
+func poolOf(t *testing.T, sidecar *shardproxytest.Sidecar) status.Pool {
 	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 	response, err := client.Get(sidecar.AdminURL() + "/status.json")
 	rig.Check(t, "ask for the status", err)
 	defer response.Body.Close()
 	var pool status.Pool
 	rig.Check(t, "read the status", json.NewDecoder(response.Body).Decode(&pool))
+	return pool
+}
+
+func holders(t *testing.T, sidecar *shardproxytest.Sidecar) int {
 	names := map[string]bool{}
-	for _, queue := range pool.Queues {
+	for _, queue := range poolOf(t, sidecar).Queues {
 		for _, shard := range queue.Generations[len(queue.Generations)-1].Shards {
 			names[shard.Holder] = true
 		}
@@ -74,6 +80,20 @@ func TestPoolShardsAndLeavesNothingRunning(t *testing.T) {
 			history.CheckNoRepeats(t)
 		})
 	}
+}
+
+// This is the manual's example, on a host of the test's own.
+func TestTheBrokersURLIsEnoughToReadAQueuesSettings(t *testing.T) {
+	vhost := rig.Shared(t).NewVHost(t)
+	rig.DeclareQueue(t, vhost.Dial(t), "orders", amqp.Table{"x-queue-type": "quorum"})
+	host := rig.NewRelayOnPort(t, 15672, strings.TrimPrefix(vhost.Broker.ManagementURL, "http://"))
+	sidecar := shardproxytest.Start(t, vhost.URLAt(host.Beside(t, vhost.Broker.Address).Addr()),
+		"--queue", "orders", "--key", "header:order-id", "--shards", "1", "--heartbeat", rig.PatientHeartbeat)
+	_, err := rig.Channel(t, rig.Dial(t, sidecar.AmqpURL())).Consume("orders", "", false, false, false, false, nil)
+	rig.Check(t, "consume", err)
+	rig.Eventually(t, "the shards are quorum queues", func() bool {
+		return slices.ContainsFunc(poolOf(t, sidecar).Queues, func(q status.Queue) bool { return q.Generations[len(q.Generations)-1].Backend == "quorum" })
+	})
 }
 
 func TestFlagsBeatTheDefaults(t *testing.T) {

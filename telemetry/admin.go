@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"golang.org/x/net/netutil"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/status"
@@ -29,6 +30,9 @@ const (
 	statusLifetime = 500 * time.Millisecond
 	// gatherTimeout is how long the other members have to answer.
 	gatherTimeout = 2 * time.Second
+	// maxReportRequests is for each path that asks the engine. One more waits for slotTimeout.
+	maxReportRequests = maxAdminConnections / 4
+	slotTimeout       = 3 * time.Second
 
 	contentPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
 		"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
@@ -60,24 +64,52 @@ func (t *Telemetry) serve(ctx context.Context, options Options, scrape http.Hand
 }
 
 func routes(options Options, scrape http.Handler) http.Handler {
+	gate := access{options.Password, options.DistrustLoopback}
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, "ok") })
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+		if options.Stuck != nil {
+			if err := options.Stuck(); err != nil {
+				reply(w, http.StatusServiceUnavailable, "stuck: "+display.Text(err.Error()))
+				return
+			}
+		}
+		reply(w, http.StatusOK, "ok")
+	})
+	mux.Handle("GET /readyz", limited(func(w http.ResponseWriter, r *http.Request) {
 		if report := options.Readiness(); report.Ready {
 			reply(w, http.StatusOK, "ready")
 		} else {
-			reply(w, http.StatusServiceUnavailable, whyNotReady(report))
+			reply(w, http.StatusServiceUnavailable, whyNotReady(report, gate.whyHidden(r)))
 		}
-	})
+	}))
 	mux.Handle("GET /metrics", scrape)
 	mux.HandleFunc("GET /", servePage)
-	mux.Handle("GET /status.json", &poolStatus{options: options})
+	mux.Handle("GET /status.json", limited((&poolStatus{options: options, access: gate}).serve))
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Security-Policy", contentPolicy)
 		w.Header().Set("X-Content-Type-Options", "nosniff")
 		w.Header().Set("Cache-Control", "no-store")
-		mux.ServeHTTP(w, r)
+		if !gate.challenge(w, r) {
+			mux.ServeHTTP(w, r)
+		}
 	})
+}
+
+// limited keeps handlers that hang on a stuck engine from taking every
+// connection, which would leave none for /healthz.
+func limited(handle http.HandlerFunc) http.HandlerFunc {
+	slots := semaphore.NewWeighted(maxReportRequests)
+	return func(w http.ResponseWriter, r *http.Request) {
+		ctx, cancel := context.WithTimeout(r.Context(), slotTimeout)
+		defer cancel()
+		if slots.Acquire(ctx, 1) != nil {
+			w.Header().Set("Connection", "close")
+			reply(w, http.StatusServiceUnavailable, "earlier requests still wait for an answer; see /healthz")
+			return
+		}
+		defer slots.Release(1)
+		handle(w, r)
+	}
 }
 
 func reply(w http.ResponseWriter, code int, body string) {
@@ -86,13 +118,20 @@ func reply(w http.ResponseWriter, code int, body string) {
 	_, _ = fmt.Fprintln(w, body)
 }
 
-func whyNotReady(report status.Report) string {
+func whyNotReady(report status.Report, whyHidden string) string {
 	lines := []string{"not ready: waiting for the broker and the layouts"}
 	if report.Stopping {
 		lines[0] = "not ready: stopping"
 	}
-	for _, problem := range report.Problems {
+	problems := report.Problems
+	if whyHidden != "" {
+		problems = status.ProblemsWithoutKeys(problems)
+	}
+	for _, problem := range problems {
 		lines = append(lines, display.Text(strings.TrimSuffix(problem.Code+": "+problem.Cause+"; "+problem.Remedy, "; ")))
+	}
+	if !slices.Equal(problems, report.Problems) {
+		lines = append(lines, whyHidden)
 	}
 	return strings.Join(lines, "\n")
 }
@@ -101,14 +140,17 @@ func whyNotReady(report status.Report) string {
 // round of questions to the pool.
 type poolStatus struct {
 	options Options
+	access  access
 
 	mu       sync.Mutex
-	document []byte
-	expires  time.Time
+	reports  []status.Report
+	gathered time.Time
+	// documents has the reports' JSON for each answer of whyHidden.
+	documents map[string][]byte
 }
 
-func (s *poolStatus) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	document, err := s.current(r.Context())
+func (s *poolStatus) serve(w http.ResponseWriter, r *http.Request) {
+	document, err := s.current(r.Context(), s.access.whyHidden(r))
 	if err != nil {
 		reply(w, http.StatusInternalServerError, err.Error())
 		return
@@ -117,12 +159,32 @@ func (s *poolStatus) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	_, _ = w.Write(document)
 }
 
-func (s *poolStatus) current(ctx context.Context) ([]byte, error) {
+func (s *poolStatus) current(ctx context.Context, whyHidden string) ([]byte, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if time.Now().Before(s.expires) {
-		return s.document, nil
+	if time.Since(s.gathered) >= statusLifetime {
+		s.reports = s.gather(ctx)
+		s.gathered, s.documents = time.Now(), map[string][]byte{}
 	}
+	if document, known := s.documents[whyHidden]; known {
+		return document, nil
+	}
+	var pool status.Pool
+	if whyHidden == "" {
+		pool = status.Merge(s.reports)
+	} else {
+		pool = status.MergeWithoutKeys(s.reports, whyHidden)
+	}
+	pool.Time = s.gathered.UTC()
+	document, err := json.Marshal(pool)
+	if err != nil {
+		return nil, fmt.Errorf("encoding the status: %w", err)
+	}
+	s.documents[whyHidden] = document
+	return document, nil
+}
+
+func (s *poolStatus) gather(ctx context.Context) []status.Report {
 	// Others will get this answer, so one client's leaving must not cut it short.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), gatherTimeout)
 	defer cancel()
@@ -134,12 +196,5 @@ func (s *poolStatus) current(ctx context.Context) ([]byte, error) {
 	if !slices.ContainsFunc(reports, func(r status.Report) bool { return r.Member == s.options.Member }) {
 		reports = append(reports, s.options.Local())
 	}
-	pool := status.Merge(reports)
-	pool.Time = time.Now().UTC()
-	document, err := json.Marshal(pool)
-	if err != nil {
-		return nil, fmt.Errorf("encoding the status: %w", err)
-	}
-	s.document, s.expires = document, time.Now().Add(statusLifetime)
-	return s.document, nil
+	return reports
 }

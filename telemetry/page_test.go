@@ -85,3 +85,22 @@ func TestPageIsLiveAndShowsMarkupAsText(t *testing.T) {
 	rig.Check(t, "stopping", served.Shutdown(t.Context()))
 	rig.Eventually(t, "the page to say that it is stale", func() bool { return holds(`document.body.innerText.includes("Out of date")`) })
 }
+
+func TestPageHidesKeysUntilALogin(t *testing.T) {
+	served := start(t, Options{Local: reportWithKeys, Password: adminPassword, DistrustLoopback: true})
+	// The browser answers a challenge with the address's account, as a person would at the prompt.
+	page := openBrowser(t).MustPage("http://anyone:" + adminPassword() + "@" + served.Address()).MustWaitLoad()
+	text := func() string {
+		shown, err := page.Eval("() => document.body.innerText")
+		if err != nil {
+			return ""
+		}
+		return shown.Value.Str()
+	}
+	rig.Eventually(t, "the status", func() bool { return strings.Contains(text(), "4,321") })
+	if shown := text(); strings.Contains(shown, secretKey) || !strings.Contains(shown, "are hidden") {
+		t.Errorf("before the login:\n%s", shown)
+	}
+	page.MustElementR("a", "Log in").MustClick()
+	rig.Eventually(t, "the keys", func() bool { return strings.Contains(text(), secretKey) && !strings.Contains(text(), "hidden") })
+}

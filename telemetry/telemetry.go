@@ -46,8 +46,15 @@ type Options struct {
 	// Readiness is a cheaper Local for probes, which need no backlogs. It is optional.
 	Readiness func() status.Report
 	// Pool returns the reports of the members that answer before ctx ends.
-	Pool   func(context.Context) []status.Report
-	Logger *slog.Logger
+	Pool func(context.Context) []status.Report
+	// Stuck says why the data path has stopped, which fails /healthz. It is optional.
+	// It must not block, and anyone may read its text.
+	Stuck func() error
+	// Password returns the current password that shows keys. Nil means no login.
+	Password func() string
+	// DistrustLoopback makes local clients log in too.
+	DistrustLoopback bool
+	Logger           *slog.Logger
 }
 
 // Telemetry is a running set of exporters and the admin listener.

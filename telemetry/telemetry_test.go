@@ -2,7 +2,9 @@ package telemetry
 
 import (
 	"context"
+	"errors"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -76,6 +78,41 @@ func TestEndpoints(t *testing.T) {
 		t.Errorf("a taken port gave %v", err)
 	}
 	rig.Check(t, "stopping", served.Shutdown(t.Context()))
+}
+
+func TestHealthFailsWhileTheDataPathIsStuck(t *testing.T) {
+	var stuck atomic.Bool
+	var hanging atomic.Int32
+	freed := make(chan struct{})
+	defer close(freed)
+	served := start(t, Options{
+		Local: func() status.Report {
+			hanging.Add(1)
+			<-freed
+			return status.Report{}
+		},
+		Stuck: func() error {
+			if stuck.Load() {
+				return errors.New("a lock is held")
+			}
+			return nil
+		},
+	})
+	expect(t, served, "GET", "/healthz", 200, "ok")
+	stuck.Store(true)
+	// Probes and watchers give up on a stuck sidecar, and come again.
+	for _, path := range []string{"/readyz", "/status.json"} {
+		for range maxAdminConnections {
+			socket, err := net.Dial("tcp", served.Address())
+			rig.Check(t, "connect", err)
+			_, err = io.WriteString(socket, "GET "+path+" HTTP/1.1\r\nHost: localhost\r\n\r\n")
+			rig.Check(t, "ask and leave", errors.Join(err, socket.Close()))
+		}
+	}
+	rig.Eventually(t, "requests hang", func() bool { return hanging.Load() > 0 })
+	expect(t, served, "GET", "/healthz", 503, "stuck: a lock is held")
+	stuck.Store(false)
+	expect(t, served, "GET", "/healthz", 200, "ok")
 }
 
 func TestStatusPrefersThePoolsReportOfThisMember(t *testing.T) {

@@ -3,11 +3,13 @@ package main
 import (
 	"context"
 	"slices"
+	"sync"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/management"
 	"github.com/shardproxy/shardproxy/internal/migration"
 	"github.com/shardproxy/shardproxy/internal/status"
@@ -68,7 +70,7 @@ func (f *changeFlags) add(cmd *cobra.Command) {
 	cmd.Flags().BoolVar(&f.asJSON, "json", false, "print the plan as JSON; progress then goes to standard error")
 	cmd.Flags().BoolVar(&f.request.Force, "force", false, "deliver from the new shards without waiting for the old backlog, which gives up order")
 	cmd.Flags().String("admin", "", "`HOST:PORT` of a sidecar's admin server, to show what the sidecars and their apps hold")
-	addConfigFlags(cmd)
+	addConfigFlags(cmd, "admin-password", "admin-password-file")
 }
 
 // readShape parses the flags as a policy, so that they mean what they mean to `run`.
@@ -116,7 +118,7 @@ func (f *changeFlags) run(cmd *cobra.Command, name string) error {
 		out := cmd.OutOrStdout()
 		m := &migration.Migrator{VHost: s.vhost, Queue: s.queue, Management: management.New(s.config).IfReachable(cmd.Context()), Out: out}
 		if admin, _ := cmd.Flags().GetString("admin"); admin != "" {
-			m.Pool = func(ctx context.Context) (*status.Pool, error) { return fetchStatus(ctx, admin) }
+			m.Pool = poolAt(cmd, admin, s.config.AdminPassword)
 		}
 		plan, err := m.Plan(cmd.Context(), f.request)
 		if err != nil {
@@ -133,4 +135,16 @@ func (f *changeFlags) run(cmd *cobra.Command, name string) error {
 		m.Terminal = isTerminal(m.Out)
 		return m.Run(cmd.Context(), plan)
 	})
+}
+
+// poolAt asks a sidecar for the status, and says once if a part of it is hidden.
+func poolAt(cmd *cobra.Command, admin string, password func() string) func(context.Context) (*status.Pool, error) {
+	var told sync.Once
+	return func(ctx context.Context) (*status.Pool, error) {
+		pool, err := fetchStatus(ctx, admin, password)
+		if err == nil && pool.Hidden != "" {
+			told.Do(func() { cmd.PrintErrln(display.Text(pool.Hidden)) })
+		}
+		return pool, err
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -32,6 +33,7 @@ func newStatusCommand() *cobra.Command {
 		Long:  "Ask one running sidecar about its whole pool: members, shards, lag, hot keys, layout changes and problems.",
 		Example: `  shardproxy status
   shardproxy status --admin 127.0.0.1:15681 --watch
+  shardproxy status --admin orders-0:15680 --admin-password-file /run/secrets/admin
   shardproxy status --json | jq '.queues[] | {name, health, lag}'`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -43,9 +45,9 @@ func newStatusCommand() *cobra.Command {
 				return usageErrorf("the admin address is off; give a sidecar's with --admin")
 			}
 			if watch {
-				return watchStatus(cmd, settings.Admin, asJSON)
+				return watchStatus(cmd, settings, asJSON)
 			}
-			pool, err := fetchStatus(cmd.Context(), settings.Admin)
+			pool, err := fetchStatus(cmd.Context(), settings.Admin, settings.AdminPassword)
 			if err != nil {
 				return err
 			}
@@ -58,18 +60,20 @@ func newStatusCommand() *cobra.Command {
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print /status.json; with --watch, one document on each line")
 	cmd.Flags().BoolVar(&watch, "watch", false, "refresh every two seconds, with rates")
-	addSettings(cmd, func(flag config.Flag) bool { return flag.Name == "admin" || flag.Name == "config" })
+	addSettings(cmd, func(flag config.Flag) bool {
+		return slices.Contains([]string{"config", "admin", "admin-password", "admin-password-file"}, flag.Name)
+	})
 	return cmd
 }
 
 // watchStatus outlasts a sidecar's restart, which is when people watch.
-func watchStatus(cmd *cobra.Command, admin string, asJSON bool) error {
+func watchStatus(cmd *cobra.Command, settings *config.Config, asJSON bool) error {
 	out, previous, separator := cmd.OutOrStdout(), &status.Pool{}, "\n"
 	if isTerminal(out) {
 		separator = clearScreen
 	}
 	for tick := time.Tick(watchInterval); ; {
-		pool, err := fetchStatus(cmd.Context(), admin)
+		pool, err := fetchStatus(cmd.Context(), settings.Admin, settings.AdminPassword)
 		switch {
 		case cmd.Context().Err() != nil:
 			return nil
@@ -100,7 +104,7 @@ func isTerminal(out io.Writer) bool {
 	return err == nil && info.Mode()&os.ModeCharDevice != 0
 }
 
-func fetchStatus(ctx context.Context, admin string) (*status.Pool, error) {
+func fetchStatus(ctx context.Context, admin string, password func() string) (*status.Pool, error) {
 	// The setting is a listening address, so it may name every interface.
 	if host, port, err := net.SplitHostPort(admin); err == nil && (host == "" || net.ParseIP(host).IsUnspecified()) {
 		admin = net.JoinHostPort("localhost", port)
@@ -110,6 +114,9 @@ func fetchStatus(ctx context.Context, admin string) (*status.Pool, error) {
 		return nil, err
 	}
 	request.Close = true
+	if password != nil && password() != "" {
+		request.SetBasicAuth("shardproxy", password())
+	}
 	response, err := (&http.Client{Timeout: statusTimeout}).Do(request)
 	if err != nil {
 		return nil, fmt.Errorf("no sidecar answers at %s; give its admin address with --admin: %w", admin, err)
@@ -120,6 +127,8 @@ func fetchStatus(ctx context.Context, admin string) (*status.Pool, error) {
 	switch {
 	case pool.Format > status.Format:
 		return nil, fmt.Errorf("the sidecar at %s uses status format %d; use its version of shardproxy", admin, pool.Format)
+	case response.StatusCode == http.StatusServiceUnavailable:
+		return nil, fmt.Errorf("%s is too busy to answer, or is stuck; see its /healthz", admin)
 	case err != nil || pool.Format != status.Format:
 		return nil, fmt.Errorf("%s sent no sidecar's status (HTTP %s); check --admin", admin, response.Status)
 	}

@@ -59,6 +59,10 @@ func renderStatus(pool, previous *status.Pool) string {
 		t.row("No queue is sharded yet. One appears when an app declares or consumes a name that a policy matches.")
 	}
 	t.problems(pool.Problems)
+	if pool.Hidden != "" {
+		t.row()
+		t.row(pool.Hidden)
+	}
 	_ = t.table.Flush()
 	return out.String()
 }

@@ -72,6 +72,12 @@ func TestExampleAgreesWithItsSettings(t *testing.T) {
 			t.Errorf("the kubelet asks %s, the sidecar serves %s", got, want)
 		}
 	}
+	if live := sidecar.LivenessProbe; live.Failures < 3 || live.Grace == 0 || live.Period*live.Failures+live.Grace > 60 {
+		t.Errorf("%+v must outlast a hiccup, and replace a stuck sidecar within a minute", live)
+	}
+	if cfg.AdminPassword != nil {
+		t.Error("a password that everyone knows would show keys")
+	}
 	const appDrain, windDown = 30 * time.Second, 10 * time.Second
 	if period := time.Duration(p.Spec.GraceSeconds) * time.Second; period < appDrain+cfg.Grace+windDown {
 		t.Errorf("a grace period of %s does not cover the app and then the sidecar", period)
@@ -138,7 +144,9 @@ func TestComponentKeepsWhatADeploymentHas(t *testing.T) {
 	if billing.Spec.GraceSeconds != 600 || len(billing.Spec.Volumes) != 3 || billing.Metadata.Labels["app"] != "billing" {
 		t.Errorf("the app's own settings changed: %+v", billing)
 	}
-	load(t, m, billing)
+	if cfg := load(t, m, billing); len(cfg.Management) == 0 || cfg.Management[0].Password() != cfg.Brokers[0].Password() {
+		t.Error("the sidecar has no way to read a queue's settings")
+	}
 	if web := m.pod(t, "shop-web"); len(web.Spec.InitContainers) > 0 {
 		t.Error("a Deployment without the label got a sidecar")
 	}

@@ -35,6 +35,9 @@ type probe struct {
 		Path string
 		Port int
 	} `yaml:"httpGet"`
+	Period   int `yaml:"periodSeconds"`
+	Failures int `yaml:"failureThreshold"`
+	Grace    int `yaml:"terminationGracePeriodSeconds"`
 }
 
 type container struct {

@@ -42,6 +42,46 @@ func TestHotKeysAreMergedAcrossThePool(t *testing.T) {
 	}
 }
 
+func TestKeysAreShownOnlyAfterALogin(t *testing.T) {
+	t.Parallel()
+	const key, password = "ann@example.com", "hunter2"
+	vhost := rig.Shared(t).NewVHost(t)
+	o := &orders{t: t, vhost: vhost, sidecar: rig.StartSidecar(t, vhost, rig.SidecarOptions{
+		Policies: `- {queue: orders, key: "header:key", shards: 2}`,
+		Settings: map[string]any{"admin_password": password, "admin_login": "always", "log_level": "debug"},
+	})}
+	o.app = o.sidecar.Dial(t)
+	rig.DeclareQueue(t, o.app, "orders", nil)
+	consumer := o.Consume(t, o.app, traffic.ConsumerOptions{Queue: "orders", Paused: true})
+	o.publisher(traffic.PublisherOptions{KeyOf: func(int) string { return key }}).Publish(t, 1200)
+	o.awaitStatus("advice on a hidden key", func(q status.Queue) bool { return advises(status.FinerKey)(q) && q.HotKeys[0].Key == status.HiddenKey })
+
+	ask := []string{"status", "--admin", o.sidecar.AdminAddress}
+	anonymous, mistaken := rig.CLI(t, ask...), rig.CLI(t, append(ask, "--admin-password", password+"x")...)
+	if !strings.Contains(anonymous, "--admin-password-file") || !strings.Contains(mistaken, "is not the sidecar's") {
+		t.Errorf("the status does not say how to see keys:\n%s\n%s", anonymous, mistaken)
+	}
+	open := anonymous + mistaken
+	for _, path := range []string{"/status.json", "/metrics", "/readyz", "/healthz"} {
+		body, err := o.sidecar.Get(path)
+		rig.Check(t, path, err)
+		open += body
+	}
+	if strings.Contains(open, key) || strings.Contains(open+o.sidecar.Log(), password) {
+		t.Errorf("a key or the password shows in:\n%s", open)
+	}
+	if text := rig.CLI(t, o.command("status")...); !strings.Contains(text, key) || strings.Contains(text, "hidden") {
+		t.Errorf("with the password:\n%s", text)
+	}
+
+	reshard := rig.StartCommand(t, o.command("reshard", "orders", "--shards", "3", "--admin", o.sidecar.AdminAddress)...)
+	rig.Eventually(t, "reshard names what it waits for", func() bool { return strings.Contains(reshard.Log(), "an app has held") })
+	consumer.Resume()
+	if code := reshard.Wait(t); code != 0 || strings.Contains(reshard.Log(), "hidden") {
+		t.Errorf("reshard exited with %d:\n%s", code, reshard.Log())
+	}
+}
+
 func TestManyKeysCallForConsumersAndThenForShards(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()

@@ -109,7 +109,7 @@ func (d *draft) guessManagement() error {
 		return nil
 	}
 	for _, endpoint := range d.Brokers {
-		host, _, _ := net.SplitHostPort(endpoint.Address)
+		host, port, _ := net.SplitHostPort(endpoint.Address)
 		guess := url.URL{Scheme: "http", Host: net.JoinHostPort(host, managementPort)}
 		if endpoint.TLS {
 			guess = url.URL{Scheme: "https", Host: net.JoinHostPort(host, managementTLSPort)}
@@ -121,6 +121,9 @@ func (d *draft) guessManagement() error {
 		if err := d.addManagement(guess.String(), nil, account{endpoint.User, endpoint.Password}); err != nil {
 			return err
 		}
+		if port != amqpPort && port != amqpsPort {
+			d.Management[len(d.Management)-1].Suspect = &endpoint
+		}
 	}
 	return nil
 }
@@ -128,6 +131,12 @@ func (d *draft) guessManagement() error {
 func (d *draft) addManagement(address string, inURL *url.Userinfo, inherited account) error {
 	own, err := d.account("management", inURL, inherited)
 	d.Management = append(d.Management, ManagementAPI{URL: address, User: own.user, Password: own.password})
+	return err
+}
+
+func (d *draft) setAdminPassword() error {
+	own, err := d.account("admin", nil, account{})
+	d.AdminPassword = own.password
 	return err
 }
 

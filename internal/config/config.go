@@ -10,6 +10,15 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
+// Login says which clients of the admin address must log in to see keys.
+type Login string
+
+// The choices of Login.
+const (
+	LoginRemote Login = "remote"
+	LoginAlways Login = "always"
+)
+
 // Config is a sidecar's checked settings.
 type Config struct {
 	// Listen is the address for apps.
@@ -18,6 +27,10 @@ type Config struct {
 	ListenTLS *tls.Config
 	// Admin is the read-only HTTP address, or "" for none.
 	Admin string
+	// AdminPassword returns the password that shows keys there. It is nil when there is none.
+	AdminPassword func() string
+	// AdminLogin says which clients need it.
+	AdminLogin Login
 
 	// Brokers has at least one entry. The first one's vhost is the home vhost.
 	Brokers []broker.Endpoint
@@ -69,6 +82,9 @@ type ManagementAPI struct {
 	URL      string
 	User     string
 	Password func() string
+	// Suspect is the broker behind a guess, when that is not on its standard port.
+	// Its host may then run several, and the API may be another's.
+	Suspect *broker.Endpoint
 }
 
 // Dialer returns a dialer for the sidecar's own account.

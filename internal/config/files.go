@@ -54,7 +54,11 @@ func (r *renewed[T]) get() T {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	err := r.refresh()
-	if err != nil && !r.failing {
+	switch {
+	case err == nil || r.failing:
+	case r.contents == nil:
+		slog.Warn("a file cannot be used", "error", err)
+	default:
 		slog.Warn("a renewed file cannot be used, so its earlier content stays in force", "error", err)
 	}
 	r.failing = err != nil

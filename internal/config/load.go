@@ -44,6 +44,9 @@ func Load(sources Sources) (*Config, error) {
 	if err := d.guessManagement(); err != nil {
 		return nil, err
 	}
+	if err := d.setAdminPassword(); err != nil {
+		return nil, err
+	}
 	if err := d.setListenTLS(); err != nil {
 		return nil, err
 	}

@@ -72,7 +72,7 @@ func withoutFunctions(cfg *Config) Config {
 
 func TestDefaults(t *testing.T) {
 	equal(t, withoutFunctions(loaded(t, "name: a")), Config{
-		Name: "a", Listen: "127.0.0.1:5672", Admin: "127.0.0.1:15680", StreamPort: 5552, Gossip: ":7946", Heartbeat: 2 * time.Second,
+		Name: "a", Listen: "127.0.0.1:5672", Admin: "127.0.0.1:15680", AdminLogin: LoginRemote, StreamPort: 5552, Gossip: ":7946", Heartbeat: 2 * time.Second,
 		HandoverTimeout: 10 * time.Second, Grace: 25 * time.Second, Memory: 96 << 20, MaxConnections: 10000, LogFormat: "text"})
 	off := loaded(t, "admin: off\ngossip: false\nbroker: amqps://h\nstream_addresses: lb, [::1]:1")
 	equal(t, []any{off.Admin, off.Gossip, off.StreamPort, off.StreamAddresses}, []any{"", GossipOff, 5551, []string{"lb:5551", "[::1]:1"}})
@@ -180,6 +180,18 @@ func TestWhereTheManagementAPIIsLookedFor(t *testing.T) {
 	}
 }
 
+func TestAdminPassword(t *testing.T) {
+	equal(t, loaded(t, "admin_password: 007").AdminPassword(), "007")
+	path := writeFile(t, "first\r\n")
+	cfg := loaded(t, "admin_password: beaten", "--admin-password-file", path)
+	equal(t, cfg.AdminPassword(), "first")
+	must(t, os.WriteFile(path, []byte("second"), 0o600))
+	equal(t, cfg.AdminPassword(), "second")
+	if _, err := FromArgs("--broker=amqp://h", "--admin-password-file", writeFile(t, "\n")); err == nil {
+		t.Error("an empty password was taken")
+	}
+}
+
 func TestMistakesAreNamedAndShowNoPassword(t *testing.T) {
 	bomb := "a: &a [x,x,x,x,x,x,x,x,x,x]\n"
 	for name := 'b'; name < 'j'; name++ {
@@ -218,6 +230,8 @@ func TestMistakesAreNamedAndShowNoPassword(t *testing.T) {
 		"broker: amqp://u:hunter2":                        "is not valid",
 		"broker: u:hunter2@h":                             "must start with amqp://",
 		"broker: amqp://h?password=hunter2":               "no ?parameters",
+		"admin_password: hunter2\nadmin_password_file: f": "give this or admin_password, not both",
+		"admin_login: never":                              "not one of remote, always",
 		"management: on":                                  "takes a URL or off",
 		"management: http://u:#hunter2@h":                 "percent-encode",
 		"listen: amqp://u:hunter2 x@h":                    "amqp://***@h",

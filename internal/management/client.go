@@ -27,6 +27,8 @@ const (
 type Client struct {
 	cfg    *config.Config
 	probes singleflight.Group
+	// clusters maps a broker address to the cluster name that it last gave.
+	clusters sync.Map
 
 	mu    sync.Mutex
 	found finding

@@ -9,6 +9,9 @@ import (
 	"sync"
 	"time"
 
+	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
+
+	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/config"
 )
 
@@ -120,8 +123,31 @@ func (c *Client) greet(ctx context.Context, api config.ManagementAPI) error {
 		return errors.New("the login was refused; the account needs the tag management")
 	case err == nil && who.Name == "":
 		return errors.New("the answer is not RabbitMQ's")
+	case err == nil && api.Suspect != nil:
+		return c.checkCluster(ctx, client, *api.Suspect)
 	}
 	return err
+}
+
+// checkCluster refuses the API of another broker on the same host, whose
+// policies would pass for ours. Test machines often run several, all with guest.
+func (c *Client) checkCluster(ctx context.Context, api *rabbithole.Client, endpoint broker.Endpoint) error {
+	cluster, err := getJSON[struct{ Name string }](ctx, c, api, "cluster-name")
+	if known, _ := c.clusters.Load(endpoint.Address); err != nil || known == cluster.Name {
+		return err
+	}
+	dialer := c.cfg.Dialer()
+	dialer.Endpoints = []broker.Endpoint{endpoint}
+	connection, err := dialer.Connect(ctx, endpoint.VHost, "management check")
+	if err != nil {
+		return fmt.Errorf("cannot tell whose API it is: %w", err)
+	}
+	defer connection.Shutdown()
+	own, _ := connection.Properties["cluster_name"].(string)
+	if c.clusters.Store(endpoint.Address, own); own != cluster.Name {
+		return fmt.Errorf("it belongs to cluster %q, and the broker is in %q", cluster.Name, own)
+	}
+	return nil
 }
 
 // movedFrom looks again after a guessed API fell silent, and reports whether

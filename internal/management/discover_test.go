@@ -149,3 +149,25 @@ func TestABrokerWithTLSIsNotAskedWithout(t *testing.T) {
 	expectUnreachable(t, c, "https://"+relay.Addr()+` as user "u": tls: failed to verify certificate`)
 	equal(t, "requests, and URLs to try", []int{int(requests.Load()), len(c.cfg.Management)}, []int{0, 1})
 }
+
+func TestAnotherBrokersAPIOnTheSameHostIsRefused(t *testing.T) {
+	vhost := rig.Shared(t).NewVHost(t)
+	other := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, `{"name": "rabbit@other"}`)
+	}))
+	defer other.Close()
+	foreign, _ := standardPort(t, vhost, vhost.Broker.Admin, other.URL)
+	expectUnreachable(t, client(t, "--broker", vhost.URLAt(foreign.Beside(t, vhost.Broker.Address).Addr())), `belongs to cluster "rabbit@other"`)
+
+	// The least of accounts may make the check.
+	user := vhost.NewUser(t, "", "", "")
+	own, _ := standardPort(t, vhost, user, vhost.Broker.ManagementURL)
+	link := own.Beside(t, vhost.Broker.Address)
+	c := client(t, "--broker", rig.URL(link.Addr(), user, vhost.Name))
+	for range 2 {
+		if c.age(); c.IfReachable(t.Context()) == nil {
+			t.Error(c.WhyUnreachable())
+		}
+	}
+	equal(t, "connections to the broker", link.Accepted(), 1)
+}

@@ -47,6 +47,14 @@ func NewRelayOnPort(t testing.TB, port int, target string) *Relay {
 	return relayFrom(t, listener, target)
 }
 
+// Beside starts another relay on a free port of the same host.
+func (r *Relay) Beside(t T, target string) *Relay {
+	t.Helper()
+	listener, err := net.Listen("tcp", net.JoinHostPort(r.Host(), "0"))
+	Check(t, "listen", err)
+	return relayFrom(t, listener, target)
+}
+
 func relayFrom(t T, listener net.Listener, target string) *Relay {
 	r := &Relay{listener: listener, target: target, sockets: map[net.Conn]struct{}{}, slice: relayBufferBytes}
 	r.changed = sync.NewCond(&r.mu)

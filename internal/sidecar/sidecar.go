@@ -60,7 +60,8 @@ func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidec
 	var err error
 	s.telemetry, err = telemetry.Start(ctx, telemetry.Options{
 		Admin: cfg.Admin, Version: buildinfo.Version(), Member: e.Member(), Logger: logger, Pool: e.PoolReports,
-		Readiness: e.Report,
+		Password: cfg.AdminPassword, DistrustLoopback: cfg.AdminLogin == config.LoginAlways,
+		Readiness: e.Report, Stuck: nil,
 		Local: func() status.Report {
 			e.PollBacklogs(false)
 			return e.Report()

@@ -19,7 +19,9 @@ type queueID struct{ vhost, name, group string }
 
 // Merge makes one picture of the members' reports, whatever their order. Of
 // several reports from one member, the first counts.
-func Merge(reports []Report) Pool {
+func Merge(reports []Report) Pool { return merge(reports, false) }
+
+func merge(reports []Report, hideKeys bool) Pool {
 	reports = slices.Clone(reports)
 	slices.SortStableFunc(reports, func(a, b Report) int { return cmp.Compare(a.Member, b.Member) })
 	reports = slices.CompactFunc(reports, func(a, b Report) bool { return a.Member == b.Member })
@@ -35,7 +37,7 @@ func Merge(reports []Report) Pool {
 	for _, id := range slices.SortedFunc(maps.Keys(parts), func(a, b queueID) int {
 		return cmp.Or(cmp.Compare(a.vhost, b.vhost), cmp.Compare(a.name, b.name), cmp.Compare(a.group, b.group))
 	}) {
-		queue := mergeQueue(parts[id])
+		queue := mergeQueue(parts[id], hideKeys)
 		pool.Queues = append(pool.Queues, queue)
 		for _, problem := range queue.problems() {
 			pool.Problems = append(pool.Problems, PoolProblem{Problem: problem})
@@ -94,7 +96,7 @@ func mergeProblems(reports []Report) []PoolProblem {
 	return problems
 }
 
-func mergeQueue(parts []part) Queue {
+func mergeQueue(parts []part, hideKeys bool) Queue {
 	first := parts[0]
 	q := Queue{VHost: first.VHost, Name: first.Name, Group: first.Group, Kind: first.Kind, Order: first.Order, Health: HealthOK}
 	var blockers []string
@@ -113,7 +115,12 @@ func mergeQueue(parts []part) Queue {
 			}
 		}
 	}
-	q.HotKeys = mergeHotKeys(parts)
+	// Keys are hidden once they are counted, and before the advice quotes one.
+	if q.HotKeys = mergeHotKeys(parts); hideKeys {
+		for i := range q.HotKeys {
+			q.HotKeys[i].Key = HiddenKey
+		}
+	}
 	if len(q.Generations) > 0 {
 		slices.Sort(blockers)
 		q.Change = q.change(slices.Compact(blockers))

@@ -13,6 +13,8 @@ type Pool struct {
 	Members  []Member      `json:"members"`
 	Queues   []Queue       `json:"queues"`
 	Problems []PoolProblem `json:"problems"`
+	// Hidden is set when keys were left out, and says how to see them.
+	Hidden string `json:"hidden,omitempty"`
 }
 
 // Member is a sidecar that answered.

@@ -7,6 +7,11 @@ const REFRESH_MS = 1000;
 const TIMEOUT_MS = 8000;
 const MAX_SAMPLES = 180;
 
+// The address may hold a password, which fetch refuses.
+const statusURL = new URL("status.json", location.origin + location.pathname);
+// Some browsers send their login only when they are challenged for it.
+if (new URLSearchParams(location.search).has("login")) statusURL.search = "login";
+
 /** Each queue's latest counters and its samples. */
 let histories = new Map();
 
@@ -53,6 +58,7 @@ function render(pool) {
   const colours = new Map(pool.members.map((member, i) => [member.name, `oklch(${i % 2 ? 56 : 70}% 0.15 ${hue(i)})`]));
   update(document.getElementById("pool"), el("main",
     el("div.members", ...pool.members.map((member) => memberCard(member, colours.get(member.name)))),
+    pool.hidden && el("p.note.hidden", pool.hidden, Object.assign(el("a", "Log in"), { href: "?login" })),
     ...pool.problems.map(problemNote),
     ...pool.queues.map((queue) => queueCard(queue, histories.get(identity(queue)).samples, colours)),
     !pool.queues.length && el("p.card.soft", "No queue is sharded yet. One appears when an app declares or consumes a name that a policy matches.")));
@@ -66,7 +72,9 @@ function announce(text, stale) {
 
 async function refresh() {
   try {
-    const response = await fetch("status.json", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const response = await fetch(statusURL, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    // A refused login must not prompt again each second.
+    if (response.status === 401 || response.status === 403) statusURL.search = "";
     if (!response.ok) throw new Error(`HTTP ${response.status}`);
     const pool = await response.json();
     record(pool);

@@ -13,7 +13,7 @@ import (
 func ExampleRun() {
 	ctx := context.Background()
 	pool, err := shardproxy.Run(ctx, "shardproxy:dev",
-		shardproxy.WithPolicy("{queue: ^orders$, key: 'header:order-id', backend: stream}"))
+		shardproxy.WithPolicy("{queue: orders, key: 'header:order-id', backend: stream}"))
 	defer func() {
 		if err := testcontainers.TerminateContainer(pool); err != nil {
 			log.Print(err)

@@ -67,7 +67,7 @@ func WithBrokerOptions(opts ...testcontainers.ContainerCustomizer) Option {
 }
 
 // WithPolicy adds a policy in YAML, such as
-// "{queue: ^orders$, key: 'header:order-id', backend: stream}".
+// "{queue: orders, key: 'header:order-id', backend: stream}".
 func WithPolicy(policy string) testcontainers.CustomizeRequestOption {
 	item := "-\n  " + strings.ReplaceAll(policy, "\n", "\n  ") + "\n"
 	return func(req *testcontainers.GenericContainerRequest) error {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/url"
 	"strings"
 	"time"
 
@@ -19,6 +20,8 @@ const (
 	amqpPort  = "5672/tcp"
 	adminPort = "15680/tcp"
 	account   = "guest:guest"
+
+	adminPasswordVariable = "SHARDPROXY_ADMIN_PASSWORD" //nolint:gosec // It is only a name.
 
 	startupTimeout = 2 * time.Minute
 	// maxLogBytes is how much of a failed container's log goes into the error.
@@ -74,6 +77,8 @@ func (c *Container) runSidecar(ctx context.Context, img, name string, opts []tes
 			"SHARDPROXY_BROKER":     "amqp://" + account + "@" + brokerHost + "/",
 			"SHARDPROXY_MANAGEMENT": "http://" + brokerHost + ":15672",
 			"SHARDPROXY_NAME":       name,
+			// A published port is not loopback, so keys need a login.
+			adminPasswordVariable: "guest",
 			// Docker kills a container ten seconds after asking it to stop.
 			"SHARDPROXY_GRACE": "3s",
 		}),
@@ -123,9 +128,24 @@ func (s *Sidecar) AmqpURL(ctx context.Context) (string, error) {
 	return accountURL(ctx, s, "amqp", amqpPort)
 }
 
-// AdminURL is the base of /status.json, /metrics and the status page.
+// AdminURL is the base of /status.json, /metrics and the status page. It has
+// the login that shows keys.
 func (s *Sidecar) AdminURL(ctx context.Context) (string, error) {
-	return s.PortEndpoint(ctx, adminPort, "http")
+	address, err := s.PortEndpoint(ctx, adminPort, "")
+	if err != nil {
+		return "", err
+	}
+	details, err := s.Inspect(ctx)
+	if err != nil {
+		return "", err
+	}
+	admin := url.URL{Scheme: "http", Host: address}
+	for _, variable := range details.Config.Env {
+		if password, found := strings.CutPrefix(variable, adminPasswordVariable+"="); found && password != "" {
+			admin.User = url.UserPassword("guest", password)
+		}
+	}
+	return admin.String(), nil
 }
 
 func accountURL(ctx context.Context, container testcontainers.Container, scheme, port string) (string, error) {

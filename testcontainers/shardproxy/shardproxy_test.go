@@ -127,7 +127,25 @@ func TestPoolShardsTrafficAndOutlivesItsSidecars(t *testing.T) {
 	apps.check(t)
 
 	t.Run("the broker is reachable", func(t *testing.T) { checkBroker(t, pool.Broker) })
+	t.Run("keys need the login", func(t *testing.T) { checkKeys(t, pool.Sidecar) })
 	t.Run("the image", func(t *testing.T) { checkImage(t, pool.Sidecar) })
+}
+
+func checkKeys(t *testing.T, sidecar *shardproxy.Sidecar) {
+	withLogin := ask(t, sidecar.AdminURL)
+	without, err := url.Parse(withLogin)
+	require.NoError(t, err)
+	without.User = nil
+	for address, want := range map[string]string{withLogin: `^\d+$`, without.String(): `^\(hidden\)$`} {
+		var status struct {
+			Queues []struct {
+				HotKeys []struct{ Key string } `json:"hot_keys"`
+			}
+		}
+		getJSON(t, address+"/status.json", &status)
+		require.NotEmpty(t, status.Queues[0].HotKeys)
+		require.Regexp(t, want, status.Queues[0].HotKeys[0].Key)
+	}
 }
 
 func checkBroker(t *testing.T, broker *shardproxy.Broker) {
@@ -178,6 +196,7 @@ func checkImage(t *testing.T, sidecar *shardproxy.Sidecar) {
 	require.NoError(t, err)
 	require.Zero(t, code, string(text))
 	require.Contains(t, string(text), "quorum")
+	require.NotContains(t, string(text), "hidden")
 }
 
 func TestMistakeInTheConfigIsNamedAndLeavesNothing(t *testing.T) {

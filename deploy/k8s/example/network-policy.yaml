@@ -1,4 +1,5 @@
 # This shuts out all else that would reach the pod. Add the app's own ports.
+# If you limit egress too, allow the broker's ports 5672, 5552 and 15672, and gossip.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

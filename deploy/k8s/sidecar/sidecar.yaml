@@ -18,7 +18,7 @@ spec:
             - {name: SHARDPROXY_CONFIG, value: /etc/shardproxy/config/shardproxy.yaml}
             - {name: SHARDPROXY_BROKER_PASSWORD_FILE, value: /etc/shardproxy/secret/password}
             - {name: SHARDPROXY_LISTEN, value: "127.0.0.1:5672"}
-            # The kubelet probes the pod's address, not its loopback.
+            # The kubelet probes the pod's address. Keys are hidden there without a login.
             - {name: SHARDPROXY_ADMIN, value: ":15680"}
             # SIGTERM comes once the app has exited, so there is nobody left to serve.
             - {name: SHARDPROXY_GRACE, value: 2s}
@@ -38,6 +38,8 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 3
+            # A stuck sidecar cannot stop in order, so it is not given the pod's whole grace period.
+            terminationGracePeriodSeconds: 10
           # No CPU limit: a throttled sidecar misses heartbeats and loses its shards.
           resources:
             requests: {cpu: 100m, memory: 192Mi}
