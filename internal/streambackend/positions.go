@@ -218,8 +218,17 @@ func (h *headerList) take() (headers []streamwire.ChunkHeader) {
 // scan shows visit the headers of chunks that exist: one, and then as many
 // more as it asks for.
 func (l *link) scan(ctx context.Context, stream string, from streamwire.From, visit func([]streamwire.ChunkHeader) (more int)) error {
-	var list headerList
-	s, err := l.subscribe(ctx, streamwire.Request{Stream: stream, From: from, Subscriber: &list})
+	return l.scanWith(ctx, stream, from, new(headerList), visit)
+}
+
+// headerTaker is a subscriber that keeps the headers of what it was offered.
+type headerTaker interface {
+	streamwire.Subscriber
+	take() []streamwire.ChunkHeader
+}
+
+func (l *link) scanWith(ctx context.Context, stream string, from streamwire.From, list headerTaker, visit func([]streamwire.ChunkHeader) (more int)) error {
+	s, err := l.subscribe(ctx, streamwire.Request{Stream: stream, From: from, Subscriber: list})
 	if err != nil {
 		return err
 	}

@@ -26,7 +26,7 @@ type patience struct {
 var (
 	defaultPatience = patience{refused: 2 * time.Second, stalled: 30 * time.Second, alarmed: time.Hour}
 
-	errAlarm     = errors.New("the broker has a disk alarm")
+	errAlarm     = errors.New("the broker has an alarm")
 	errNoConfirm = errors.New("the broker sent no confirm")
 )
 
@@ -78,9 +78,9 @@ func (w *writer) publish(o *outbox) error {
 	w.mu.Lock()
 	o.publisher = publisher
 	o.setFault(nil)
-	o.send()
+	w.send(o)
 	w.mu.Unlock()
-	<-l.Done()
+	(&detours{writer: w, outbox: o, link: l}).serve()
 	return l.Err()
 }
 
@@ -125,7 +125,7 @@ func (w *writer) supervise() {
 		running = wait.Sleep(w.pool.ctx, superviseEvery)
 		overdue, alarmed := w.survey()
 		for _, o := range overdue {
-			w.settle(o, func() (int, error) { return w.expired(o) })
+			w.settle(o, func() (int, error) { return w.giveUp(o) })
 		}
 		if alarmed = alarmed && running; alarmed != blocked && w.onBlocked != nil {
 			w.onBlocked(alarmed)
@@ -145,6 +145,15 @@ func (w *writer) survey() (overdue []*outbox, alarmed bool) {
 		}
 	}
 	return overdue, alarmed
+}
+
+func (w *writer) giveUp(o *outbox) (count int, reason error) {
+	count, reason = w.expired(o)
+	if count > 0 && o.abandon != nil {
+		o.abandon(reason)
+		return 0, nil
+	}
+	return count, reason
 }
 
 func (w *writer) expired(o *outbox) (count int, reason error) {

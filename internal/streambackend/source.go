@@ -2,12 +2,14 @@ package streambackend
 
 import (
 	"context"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/budget"
+	"github.com/shardproxy/shardproxy/internal/streammsg"
 	"github.com/shardproxy/shardproxy/internal/streamwire"
 	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
@@ -75,7 +77,7 @@ func (s *source) properties() map[string]string {
 	for i, value := range s.Filter {
 		properties["filter."+strconv.Itoa(i)] = value
 	}
-	if s.wanted[""] {
+	if s.wanted[""] || slices.ContainsFunc(s.Filter, streammsg.MayLoseFilter) {
 		properties["match-unfiltered"] = "true"
 	}
 	return properties

@@ -12,6 +12,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/budget"
 	"github.com/shardproxy/shardproxy/internal/streammsg"
 	"github.com/shardproxy/shardproxy/internal/streamwire"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -27,7 +28,7 @@ const (
 	// that readers must hold.
 	maxInFlight = 1 << 20
 	// receiptSize is the memory that a message takes beside its record.
-	receiptSize = 24
+	receiptSize = 32
 	// maxPooledBatch keeps the memory of a huge message from being held on to.
 	maxPooledBatch = 128 << 10
 )
@@ -38,6 +39,8 @@ type batch struct {
 	confirmers []backend.Confirmer
 	tokens     []uint64
 	charged    int
+	// detour is set once the batch, of one record, has not fitted a frame.
+	detour *detour
 }
 
 var batches = sync.Pool{New: func() any { return new(batch) }}
@@ -57,6 +60,10 @@ type outbox struct {
 	// waiting is when the batches last moved; fault is why they may not.
 	waiting time.Time
 	fault   error
+	// detourDue signals that the oldest batch needs a detour. While one is under
+	// way, only its goroutine settles batches, and abandon makes it give up.
+	detourDue chan struct{}
+	abandon   context.CancelCauseFunc
 }
 
 type writer struct {
@@ -85,7 +92,7 @@ type writer struct {
 }
 
 // NewWriter returns a writer that connects on first use. It calls onBlocked,
-// which must not block, when a disk alarm starts or stops holding it up.
+// which must not block, when an alarm starts or stops holding it up.
 func (c *Client) NewWriter(g routing.Generation, account *budget.Account, onBlocked func(blocked bool)) backend.Writer {
 	return c.newWriter(g, account, onBlocked, defaultPatience)
 }
@@ -96,7 +103,7 @@ func (c *Client) newWriter(g routing.Generation, account *budget.Account, onBloc
 		account: account, onBlocked: onBlocked, patience: patience, outboxes: make([]outbox, g.Shards),
 	}
 	for shard := range w.outboxes {
-		w.outboxes[shard].stream = g.ShardName(shard)
+		w.outboxes[shard] = outbox{stream: g.ShardName(shard), detourDue: make(chan struct{}, 1)}
 	}
 	w.gather = time.AfterFunc(time.Hour, w.step)
 	w.gather.Stop()
@@ -131,11 +138,7 @@ func (w *writer) Write(ctx context.Context, shard int, m *wire.Message, properti
 	o := &w.outboxes[shard]
 	b := w.batchFor(o, m.Size(), filter)
 	b.Add(w.client.publishingID.Add(1), filter, func(dst []byte) []byte { return w.encoder.Append(dst, m, properties) })
-	b.confirmers, b.tokens = append(b.confirmers, to), append(b.tokens, token)
-	if size := b.Size() + receiptSize*cap(b.tokens); size != b.charged {
-		w.account.Add(size - b.charged)
-		b.charged = size
-	}
+	w.addReceipt(b, to, token)
 	w.unconfirmed++
 	w.written = true
 	if !o.dirty {
@@ -146,6 +149,15 @@ func (w *writer) Write(ctx context.Context, shard int, m *wire.Message, properti
 		w.running.Go(func() { w.tend(o) })
 	}
 	return nil
+}
+
+// addReceipt notes who waits for the batch's newest record, and charges for both.
+func (w *writer) addReceipt(b *batch, to backend.Confirmer, token uint64) {
+	b.confirmers, b.tokens = append(b.confirmers, to), append(b.tokens, token)
+	if size := b.Size() + receiptSize*cap(b.tokens); size != b.charged {
+		w.account.Add(size - b.charged)
+		b.charged = size
+	}
 }
 
 func (w *writer) awaitRoom(ctx context.Context) error {
@@ -202,13 +214,13 @@ func (w *writer) step() {
 func (w *writer) sendAll() {
 	for _, o := range w.dirty {
 		o.dirty = false
-		o.send()
+		w.send(o)
 	}
 	w.dirty, w.steps = w.dirty[:0], 0
 }
 
 // send passes on what the window allows, except a batch that is still gathering.
-func (o *outbox) send() {
+func (w *writer) send(o *outbox) {
 	for o.publisher != nil && o.sent < len(o.batches) && o.inFlight < maxInFlight {
 		if o.sent == len(o.batches)-1 {
 			if o.open && o.dirty {
@@ -217,9 +229,35 @@ func (o *outbox) send() {
 			o.open = false
 		}
 		b := o.batches[o.sent]
-		o.publisher.Publish(&b.Batch)
-		o.sent, o.inFlight = o.sent+1, o.inFlight+b.Size()
+		switch {
+		case b.detour == nil && o.publisher.Fits(&b.Batch):
+			o.publisher.Publish(&b.Batch)
+			o.sent, o.inFlight = o.sent+1, o.inFlight+b.Size()
+		case len(b.tokens) > 1:
+			o.batches = slices.Replace(o.batches, o.sent, o.sent+1, w.split(b)...)
+		default:
+			if b.detour == nil {
+				b.detour = new(detour)
+			}
+			// It must not overtake what the stream connection has under way.
+			if o.sent == 0 {
+				wait.Wake(o.detourDue)
+			}
+			return
+		}
 	}
+}
+
+// split gives each record a batch, for a broker whose frames are smaller than ours.
+func (w *writer) split(whole *batch) (singles []*batch) {
+	for i, record := range whole.Records() {
+		b := new(batch)
+		b.Add(record.ID, record.Filter, func(dst []byte) []byte { return append(dst, record.Data...) })
+		w.addReceipt(b, whole.confirmers[i], whole.tokens[i])
+		singles = append(singles, b)
+	}
+	w.account.Add(-whole.charged)
+	return singles
 }
 
 // settle reports the outcome of the oldest batches. pick says how many, and
@@ -240,7 +278,7 @@ func (w *writer) settle(o *outbox, pick func() (count int, outcome error)) {
 	if count > 0 {
 		o.batches, o.waiting = slices.Delete(o.batches, 0, count), time.Now()
 		o.open = o.open && len(o.batches) > 0
-		o.send()
+		w.send(o)
 	}
 	w.mu.Unlock()
 	for _, b := range settled {
@@ -262,7 +300,7 @@ func (b *batch) report(outcome error) {
 	if b.Size() <= maxPooledBatch {
 		b.Reset()
 		clear(b.confirmers)
-		b.confirmers, b.tokens, b.charged = b.confirmers[:0], b.tokens[:0], 0
+		b.confirmers, b.tokens, b.charged, b.detour = b.confirmers[:0], b.tokens[:0], 0, nil
 		batches.Put(b)
 	}
 }

@@ -1,9 +1,9 @@
 package streambackend
 
 import (
-	"bytes"
 	"crypto/rand"
 	"crypto/tls"
+	"fmt"
 	"slices"
 	"strconv"
 	"testing"
@@ -13,24 +13,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
-
-func TestLargeBodiesKeepTheirPlace(t *testing.T) {
-	t.Parallel()
-	f := newFixture(t, 1)
-	body := make([]byte, 16<<20)
-	_, _ = rand.Read(body)
-	p := f.publisher().numbered(0, 3, 0)
-	p.write(0, wire.Message{RoutingKey: "3", Body: body})
-	p.numbered(0, 3, 100).confirm()
-	got := f.drainer(SourceOptions{}).toEnd()
-	expect(t, "order", got, run(0, 7))
-	if !bytes.Equal(got[3].Body, body) {
-		t.Fatal("the body changed")
-	}
-}
 
 func TestResendingStoresNoDuplicate(t *testing.T) {
 	t.Parallel()
@@ -142,7 +126,10 @@ func (f *fixture) roundTrip() {
 
 func TestOnAPrivateBroker(t *testing.T) {
 	t.Parallel()
-	node := rig.StartNode(t, rig.Options{TLS: true})
+	node := rig.StartNode(t, rig.Options{
+		TLS: true, Config: fmt.Sprintf("stream.frame_max = %d\nmax_message_size = %d", smallFrameMax, smallMessageMax),
+	})
+	testSmallFrames(t, node)
 	t.Run("TLS", func(t *testing.T) {
 		f := newFixtureIn(t, node.NewVHost(t), 1)
 		f.client = f.newClient()

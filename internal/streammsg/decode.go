@@ -51,8 +51,7 @@ func (d *Decoder) Decode(record []byte) (wire.Message, error) {
 	if err != nil {
 		return wire.Message{}, err
 	}
-	hasDeaths := d.readOwnAnnotations()
-	d.readAnnotations(hasDeaths)
+	d.readAnnotations(d.readOwnAnnotations())
 	d.readHeader()
 	d.readProperties()
 	d.readApplication()
@@ -130,15 +129,17 @@ func (d *Decoder) open(section int) scanner {
 }
 
 // readOwnAnnotations takes those that say which others count.
-func (d *Decoder) readOwnAnnotations() (hasDeaths bool) {
+func (d *Decoder) readOwnAnnotations() (hasDeaths, enveloped bool) {
 	for items := d.open(sectionAnnotations); items.more(); {
 		key, v := items.item(), items.item()
 		switch string(key.data) {
 		case keyDeaths:
 			hasDeaths = true
+		case keyMark:
+			enveloped = true
 		case keyRestore:
 			if d.headers.err = d.restored.parse(v); d.headers.err != nil {
-				return false
+				return false, false
 			}
 		}
 	}
@@ -146,13 +147,16 @@ func (d *Decoder) readOwnAnnotations() (hasDeaths bool) {
 		d.restoredNames = append(d.restoredNames, name)
 	}
 	slices.SortFunc(d.restoredNames, bytes.Compare)
-	return hasDeaths
+	return hasDeaths, enveloped
 }
 
-func (d *Decoder) readAnnotations(hasDeaths bool) {
+func (d *Decoder) readAnnotations(hasDeaths, enveloped bool) {
 	items := d.open(sectionAnnotations)
 	for items.more() && d.headers.err == nil {
 		key, v := items.item(), items.item()
+		if enveloped {
+			key = putBack(key)
+		}
 		switch string(key.data) {
 		case keyExchange:
 			d.exchange = shortText(v)

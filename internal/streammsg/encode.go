@@ -15,6 +15,8 @@ type Encoder struct {
 	lost    restoration
 	headers wire.Table
 	scratch []byte
+	// noNulls moves headers with no value to the restoring annotation.
+	noNulls bool
 }
 
 // Append encodes a message whose headers passed wire.Table.Validate.
@@ -236,6 +238,9 @@ func (e *Encoder) keep(name []byte, v wire.Value) {
 func (e *Encoder) appendField(dst []byte, count *int, keyCode byte, key, name []byte, v wire.Value) []byte {
 	start := len(dst)
 	dst, result := appendValue(appendVariable(dst, keyCode, key), v)
+	if e.noNulls && v.Type == 'V' {
+		result = unfit
+	}
 	if result != exact {
 		e.keep(name, v)
 	}

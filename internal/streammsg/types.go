@@ -77,6 +77,15 @@ const (
 	keyRestore      = routing.HeaderPrefix + "restore"
 )
 
+// The annotations of a record that came in an Envelope. Their prefix hides them
+// from every 0-9-1 consumer, and an app's header with it is stored elsewhere.
+const (
+	keyMark          = keyBasicPrefix + "shardproxy-mark"
+	keyOwnExchange   = keyBasicPrefix + "shardproxy-exchange"
+	keyOwnRoutingKey = keyBasicPrefix + "shardproxy-routing-key"
+	keyOwnFilter     = keyBasicPrefix + "shardproxy-filter-value"
+)
+
 const (
 	// encodedBodyType marks a 0-9-1 body that consists of AMQP 1.0 sections.
 	encodedBodyType = "amqp-1.0"

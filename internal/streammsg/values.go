@@ -41,10 +41,15 @@ var sameBits = [256]byte{
 	'I': codeInt, 'i': codeUint, 'l': codeLong, 'f': codeFloat, 'd': codeDouble,
 }
 
+// isPlainText reports whether the broker takes a 0-9-1 string for text.
+func isPlainText(data []byte) bool {
+	return len(data) <= maxScannedText && bytes.IndexByte(data, 0) < 0 && utf8.Valid(data)
+}
+
 func appendValue(dst []byte, v wire.Value) ([]byte, fidelity) {
 	switch v.Type {
 	case 'S':
-		if len(v.Data) <= maxScannedText && bytes.IndexByte(v.Data, 0) < 0 && utf8.Valid(v.Data) {
+		if isPlainText(v.Data) {
 			return appendVariable(dst, codeString, v.Data), exact
 		}
 		return appendVariable(dst, codeBinary, v.Data), exact

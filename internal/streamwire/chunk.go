@@ -50,6 +50,9 @@ func NewChunk(header ChunkHeader, data []byte) Chunk {
 // Held is the memory that the chunk takes now.
 func (c *Chunk) Held() int { return c.Size + c.inflated }
 
+// Unread returns the entries that Next has not opened, as they are stored.
+func (c *Chunk) Unread() []byte { return c.entries.data }
+
 // WillInflate reports whether Next has to decompress a sub-entry.
 func (c *Chunk) WillInflate() bool {
 	return c.left == 0 && len(c.entries.data) > 0 && c.entries.data[0] >= subEntryFlag|1<<4

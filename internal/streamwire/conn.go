@@ -43,8 +43,11 @@ type Conn struct {
 	expires atomic.Int64
 	wake    chan struct{}
 	done    chan struct{}
-	tuned   chan struct{}
+	tuned   chan uint32
 	running sync.WaitGroup
+	// frameMax is the largest frame that the broker takes; 0 is no limit. It does
+	// not apply to the chunks that the broker sends.
+	frameMax uint32
 
 	mu            sync.Mutex
 	err           error
@@ -75,7 +78,7 @@ func Open(ctx context.Context, socket net.Conn, login Login) (*Conn, error) {
 	c := &Conn{
 		// The broker waits two heartbeats at least; the rest allows for clock drift.
 		socket: socket, opened: time.Now(), lease: 2*heartbeat - heartbeat/16, calls: map[uint32]call{},
-		wake: make(chan struct{}, 1), done: make(chan struct{}), tuned: make(chan struct{}, 1),
+		wake: make(chan struct{}, 1), done: make(chan struct{}), tuned: make(chan uint32, 1),
 	}
 	c.running.Go(func() { c.Abort(c.read()) })
 	c.running.Go(func() { c.Abort(c.write()) })
@@ -101,11 +104,13 @@ func (c *Conn) handshake(ctx context.Context, login Login, heartbeat time.Durati
 	if _, err := c.request(ctx, keySASLAuthenticate, append(fields{}.text("PLAIN").u32(uint32(len(secret))), secret...)); err != nil {
 		return err
 	}
-	if _, err := await(ctx, c, c.tuned); err != nil {
+	frameMax, err := await(ctx, c, c.tuned)
+	if err != nil {
 		return err
 	}
-	const noFrameLimit = 0
-	c.send(keyTune|response, fields{}.u32(noFrameLimit).u32(uint32(heartbeat/time.Second)))
+	// A client can only lower the broker's limit.
+	c.frameMax = frameMax
+	c.send(keyTune|response, fields{}.u32(frameMax).u32(uint32(heartbeat/time.Second)))
 	reply, err := c.request(ctx, keyOpen, fields{}.text(login.VHost))
 	if err != nil {
 		return err
@@ -265,7 +270,7 @@ func (c *Conn) read() error {
 	in := bufio.NewReaderSize(c.socket, readBufferSize)
 	var buffer []byte
 	for {
-		header, err := in.Peek(8)
+		header, err := in.Peek(frameHeaderSize)
 		if err != nil {
 			return fmt.Errorf("the stream connection was lost: %w", err)
 		}
@@ -305,7 +310,10 @@ func (c *Conn) handle(key uint16, p parser) error {
 	case keyConsumerUpdate:
 		c.consumerUpdate(&p)
 	case keyTune:
-		wait.Wake(c.tuned)
+		select {
+		case c.tuned <- uint32(p.number(4)):
+		default:
+		}
 	case keyCredit | response:
 		// It refuses credit for a subscription that has just ended.
 	default:

@@ -94,6 +94,9 @@ func (f fields) table(pairs map[string]string) fields {
 	return f
 }
 
+// frameHeaderSize counts a frame's size, key and version.
+const frameHeaderSize = 4 + 2 + 2
+
 // frameHeader starts a frame whose content has that size.
 func (f fields) frameHeader(key, version uint16, size int) fields {
 	return f.u32(uint32(size + 4)).u16(key).u16(version)

@@ -11,6 +11,7 @@ const (
 	MaxRecord = 513 << 20
 
 	subEntryFlag = 0x80
+	idSize       = 8
 	// batchSize and batchRecords say when a batch is full.
 	batchSize    = 64 << 10
 	batchRecords = 4096
@@ -24,26 +25,33 @@ type Batch struct {
 	LastID uint64
 
 	data     fields
-	records  int
+	ids      []uint64
 	filtered bool
 }
 
-// Reset empties the batch and keeps its memory.
-func (b *Batch) Reset() { *b = Batch{data: b.data[:0]} }
+// Record is one of a batch's records. Data is the batch's memory.
+type Record struct {
+	ID     uint64
+	Filter string
+	Data   []byte
+}
 
-// Size is the memory that the batch holds.
+// Reset empties the batch and keeps its memory.
+func (b *Batch) Reset() { *b = Batch{data: b.data[:0], ids: b.ids[:0]} }
+
+// Size is the memory that the batch's records take.
 func (b *Batch) Size() int { return cap(b.data) }
 
 // Takes reports whether a record of about that size belongs in this batch.
 // Only records with no filter value can share a sub-entry.
 func (b *Batch) Takes(size int, filter string) bool {
-	return b.records == 0 || b.records < batchRecords && len(b.data)+size <= batchSize && b.filtered == (filter != "")
+	return len(b.ids) == 0 || len(b.ids) < batchRecords && len(b.data)+size <= batchSize && b.filtered == (filter != "")
 }
 
 // Add appends the record that encode appends. Ids must grow.
 func (b *Batch) Add(id uint64, filter string, encode func(dst []byte) []byte) {
 	b.LastID, b.filtered = id, filter != ""
-	b.records++
+	b.ids = append(b.ids, id)
 	if b.filtered {
 		b.data = b.data.u64(id).text(filter)
 	}
@@ -52,17 +60,40 @@ func (b *Batch) Add(id uint64, filter string, encode func(dst []byte) []byte) {
 	binary.BigEndian.PutUint32(b.data[start:], uint32(len(b.data)-start-4))
 }
 
-func (b *Batch) appendFrame(out fields, publisher uint8) fields {
-	const countSize, idSize, subEntrySize = 1 + 4, 8, 1 + 2 + 4 + 4
-	size := len(b.data)
+// Records lists what was added.
+func (b *Batch) Records() []Record {
+	records, p := make([]Record, len(b.ids)), parser{data: b.data}
+	for i, id := range b.ids {
+		records[i].ID = id
+		if b.filtered {
+			p.take(idSize)
+			records[i].Filter = p.text()
+		}
+		records[i].Data = p.take(p.number(4))
+	}
+	return records
+}
+
+// contentSize is the size of the batch's frame without the frame's header.
+func (b *Batch) contentSize() int {
+	const countSize, subEntrySize = 1 + 4, 1 + 2 + 4 + 4
 	switch {
 	case b.filtered:
-		out = out.frameHeader(keyPublish, 2, countSize+size).u8(publisher).u32(uint32(b.records))
-	case b.records == 1:
-		out = out.frameHeader(keyPublish, 1, countSize+idSize+size).u8(publisher).u32(1).u64(b.LastID)
-	default:
-		out = out.frameHeader(keyPublish, 1, countSize+idSize+subEntrySize+size).u8(publisher).u32(1).u64(b.LastID)
-		out = out.u8(subEntryFlag).u16(uint16(b.records)).u32(uint32(size)).u32(uint32(size))
+		return countSize + len(b.data)
+	case len(b.ids) == 1:
+		return countSize + idSize + len(b.data)
+	}
+	return countSize + idSize + subEntrySize + len(b.data)
+}
+
+func (b *Batch) appendFrame(out fields, publisher uint8) fields {
+	if b.filtered {
+		out = out.frameHeader(keyPublish, 2, b.contentSize()).u8(publisher).u32(uint32(len(b.ids)))
+		return append(out, b.data...)
+	}
+	out = out.frameHeader(keyPublish, 1, b.contentSize()).u8(publisher).u32(1).u64(b.LastID)
+	if size := uint32(len(b.data)); len(b.ids) > 1 {
+		out = out.u8(subEntryFlag).u16(uint16(len(b.ids))).u32(size).u32(size)
 	}
 	return append(out, b.data...)
 }
@@ -96,7 +127,12 @@ func (c *Conn) DeclarePublisher(ctx context.Context, name, stream string, confir
 	return p, nil
 }
 
-// Publish copies the batch into the next write.
+// Fits reports whether the broker takes a frame of the batch's size.
+func (p *Publisher) Fits(b *Batch) bool {
+	return p.conn.frameMax == 0 || frameHeaderSize+b.contentSize() <= int(p.conn.frameMax)
+}
+
+// Publish copies a batch that fits into the next write.
 func (p *Publisher) Publish(b *Batch) {
 	p.conn.enqueue(func(out fields) fields { return b.appendFrame(out, p.id) })
 }
