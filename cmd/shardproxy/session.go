@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"time"
@@ -51,9 +52,13 @@ func withVHost(cmd *cobra.Command, name string, work func(*session) error) error
 	defer cancel()
 	vhost := cfg.Brokers[0].VHost
 	// Starting an engine would make the log, and a mistyped vhost must stay as it is.
-	if state, err := peekState(ctx, cfg); err != nil {
+	state, err := peekState(ctx, cfg)
+	switch {
+	case errors.Is(err, controllog.ErrTruncated):
+		// The engine asks the running sidecars for what is missing.
+	case err != nil:
 		return err
-	} else if state.Secret == nil && state.Layouts == nil {
+	case !state.Founded():
 		return notShardedError(vhost, name)
 	}
 	if cfg.LogLevel == slog.LevelInfo {

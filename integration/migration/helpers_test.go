@@ -176,7 +176,7 @@ func (s *scene) queues() []string {
 	rig.Check(s.t, "list queues", err)
 	var names []string
 	for _, info := range infos {
-		if !info.Exclusive && info.Name != controllog.Name {
+		if !info.Exclusive && !strings.HasPrefix(info.Name, controllog.Name) {
 			names = append(names, info.Name)
 		}
 	}

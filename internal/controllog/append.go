@@ -1,20 +1,23 @@
 package controllog
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
 )
 
-const resendDelay = 100 * time.Millisecond
+const (
+	resendDelay = 100 * time.Millisecond
+	// verdictPatience is how long a confirmed record may take to be read, before it is looked for.
+	verdictPatience = time.Second
+)
 
 var (
 	// ErrBlocked reports an append that an alarm on the broker held back.
@@ -28,7 +31,7 @@ func (l *Log) Append(ctx context.Context, record layout.Record) error {
 	if err := l.Ready(ctx); err != nil {
 		return err
 	}
-	record.Nonce = rand.Text()[:16]
+	record.Nonce = newNonce()
 	verdict := make(chan error, 1)
 	l.mu.Lock()
 	l.verdicts[record.Nonce] = verdict
@@ -39,17 +42,43 @@ func (l *Log) Append(ctx context.Context, record layout.Record) error {
 		l.mu.Unlock()
 	}()
 
-	if err := l.send(ctx, record); err != nil {
-		return err
+	for {
+		if err := l.send(ctx, record); err != nil {
+			return err
+		}
+		if err := l.awaitVerdict(ctx, record.Nonce); err != nil {
+			return err
+		}
+		select {
+		case err := <-verdict:
+			l.backup.noteOwnRecord()
+			l.snapshotAfter(ctx, record.Nonce)
+			return err
+		default:
+			l.appender.unbound.Store(true)
+		}
 	}
-	select {
-	case err := <-verdict:
-		l.snapshotAfter(ctx, record.Nonce)
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-l.ctx.Done():
-		return l.ctx.Err()
+}
+
+func newNonce() string { return rand.Text()[:16] }
+
+// awaitVerdict also returns when the log turns out not to have the record. The
+// broker confirms what it routes nowhere, or to an alternate exchange that a
+// policy has set, and what it put in a stream that is deleted next.
+func (l *Log) awaitVerdict(ctx context.Context, nonce string) error {
+	for {
+		patience, cancel := context.WithTimeout(ctx, verdictPatience)
+		err := l.await(patience, func() bool { return l.verdicts[nonce] == nil })
+		cancel()
+		if err == nil {
+			return nil
+		}
+		if err := cmp.Or(ctx.Err(), l.ctx.Err()); err != nil {
+			return err
+		}
+		if err := l.Sync(ctx); err == nil || errors.Is(err, layout.ErrNewer) {
+			return err
+		}
 	}
 }
 
@@ -95,12 +124,16 @@ func (l *Log) sendOnce(ctx context.Context, body []byte) error {
 	if l.Blocked() {
 		return ErrBlocked
 	}
-	channel, err := l.appendChannel(ctx)
+	_, channel, err := l.writer(ctx)
 	if err != nil {
 		return err
 	}
+	return publishTo(ctx, channel, Name, body)
+}
+
+func publishTo(ctx context.Context, channel *amqp.Channel, exchange string, body []byte) error {
 	publishing := amqp.Publishing{ContentType: "application/json", DeliveryMode: amqp.Persistent, Body: body}
-	confirmation, err := channel.PublishWithDeferredConfirmWithContext(ctx, Name, "", false, false, publishing)
+	confirmation, err := channel.PublishWithDeferredConfirmWithContext(ctx, exchange, "", false, false, publishing)
 	if err != nil {
 		return err
 	}
@@ -109,65 +142,4 @@ func (l *Log) sendOnce(ctx context.Context, body []byte) error {
 		return errNacked
 	}
 	return err
-}
-
-// appender is the connection that publishes records.
-type appender struct {
-	// turn guards connection and channel.
-	turn       chan struct{}
-	connection *broker.Connection
-	channel    *amqp.Channel
-	blocked    atomic.Bool
-}
-
-func (l *Log) appendChannel(ctx context.Context) (*amqp.Channel, error) {
-	a := &l.appender
-	select {
-	case a.turn <- struct{}{}:
-		defer func() { <-a.turn }()
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-	if a.channel != nil && !a.channel.IsClosed() {
-		return a.channel, nil
-	}
-	a.drop()
-	if err := l.ctx.Err(); err != nil {
-		return nil, err
-	}
-	connection, err := l.options.Dialer.Connect(ctx, l.options.VHost, "control writer")
-	if err != nil {
-		return nil, err
-	}
-	a.connection = connection
-	defer context.AfterFunc(ctx, connection.Abort)()
-	notices := connection.NotifyBlocked(make(chan amqp.Blocking, 1))
-	l.tasks.Go(func() {
-		for notice := range notices {
-			a.blocked.Store(notice.Active)
-		}
-		a.blocked.Store(false)
-	})
-	channel, err := connection.Channel()
-	if err == nil {
-		err = channel.Confirm(false)
-	}
-	if err != nil {
-		return nil, err
-	}
-	a.channel = channel
-	return channel, nil
-}
-
-func (a *appender) drop() {
-	if a.connection != nil {
-		a.connection.Shutdown()
-	}
-	a.connection, a.channel = nil, nil
-}
-
-func (a *appender) close() {
-	a.turn <- struct{}{}
-	defer func() { <-a.turn }()
-	a.drop()
 }

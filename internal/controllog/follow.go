@@ -1,25 +1,20 @@
 package controllog
 
 import (
-	"bytes"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/shardproxy/shardproxy/internal/amqpstream"
 	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/wait"
 )
 
 const (
-	// Retention must leave room for several snapshots of the largest state.
-	retainedBytes = 16 << 20
-	segmentBytes  = 1 << 20
-
 	readPrefetch   = 4096
 	catchUpTimeout = 30 * time.Second
 	// emptyAfter is how long a log must be silent before it is given a first record.
@@ -27,13 +22,12 @@ const (
 
 	minRetryDelay = 50 * time.Millisecond
 	maxRetryDelay = 2 * time.Second
-	secretSize    = 32
 )
 
-var (
-	errTruncated = errors.New("the control log's start is gone and it holds no snapshot; a broker policy may be expiring it")
-	errLost      = errors.New("the connection to the broker was lost")
-)
+// Retention must leave room for several snapshots of the largest state.
+var logStream = amqpstream.Stream{Name: Name, RetainedBytes: 16 << 20, SegmentBytes: 1 << 20}
+
+var errRestored = errors.New("another sidecar has restored the control log")
 
 // IsPermanent reports whether somebody must act before the log can be read.
 func IsPermanent(err error) bool {
@@ -41,7 +35,7 @@ func IsPermanent(err error) bool {
 	if errors.As(err, &refusal) && (refusal.Code == amqp.AccessRefused || refusal.Code == amqp.NotAllowed) {
 		return true
 	}
-	return errors.Is(err, layout.ErrNewer) || errors.Is(err, errTruncated)
+	return errors.Is(err, layout.ErrNewer) || errors.Is(err, ErrTruncated)
 }
 
 func (l *Log) follow() {
@@ -54,7 +48,7 @@ func (l *Log) follow() {
 			delay, logged = minRetryDelay, false
 		})
 		l.lease.end()
-		l.update(func() { l.connection, l.failure = nil, err })
+		l.update(func() { l.connection, l.failure, l.standingIn = nil, err, false })
 		if l.ctx.Err() != nil {
 			return
 		}
@@ -91,31 +85,50 @@ func (l *Log) session(caughtUp func()) error {
 	if err := declare(connection); err != nil {
 		return fmt.Errorf("declaring %s: %w", Name, err)
 	}
-	serve := sync.OnceValue(func() error {
-		if err := l.showLife(ctx, connection); err != nil {
+	served := false
+	serve := func(channel *amqp.Channel) error {
+		if served {
+			return nil
+		}
+		if err := l.showLife(ctx, connection, channel); err != nil {
 			return err
 		}
+		served = true
 		starting.Stop()
 		l.update(func() { l.connection = connection })
 		caughtUp()
 		return nil
-	})
-	fold, entries, err := l.catchUp(ctx, connection, serve)
+	}
+	t, err := l.catchUp(ctx, connection, serve)
 	if err != nil {
 		// A stream can be read only through a node that has a replica of it.
 		l.options.Dialer.Rotate()
 		return fmt.Errorf("reading %s: %w", Name, err)
 	}
-	if err := serve(); err != nil {
+	// The lease shares the cursor's channel, since an account may have few.
+	if err := serve(t.rest.Channel); err != nil {
 		return err
 	}
+	wait.Wake(l.backup.wake)
+	return l.keepUp(ctx, t)
+}
+
+// keepUp applies each new record.
+func (l *Log) keepUp(ctx context.Context, t *tail) error {
 	for {
-		entry, err := entries.next()
-		if err != nil {
+		before := *t.fold
+		clear(t.verdicts)
+		if err := t.advance(ctx); err != nil {
 			return err
 		}
-		nonce, verdict := fold.Apply(entry)
-		l.publish(fold, map[string]error{nonce: verdict})
+		if !t.fold.State.SameLog(before.State) {
+			// The next session puts back what that sidecar did not know.
+			return errRestored
+		}
+		l.publish(t.fold, t.verdicts)
+		if t.fold.Requests > before.Requests {
+			l.tasks.Go(func() { l.answerRequest(ctx) })
+		}
 	}
 }
 
@@ -125,74 +138,59 @@ func declare(connection *broker.Connection) error {
 		return err
 	}
 	defer func() { _ = channel.Close() }()
-	arguments := amqp.Table{
-		"x-queue-type": "stream", "x-max-length-bytes": int64(retainedBytes),
-		"x-stream-max-segment-size-bytes": int64(segmentBytes),
-	}
-	if _, err := channel.QueueDeclare(Name, true, false, false, false, arguments); err != nil {
-		return err
-	}
-	if err := channel.ExchangeDeclare(Name, amqp.ExchangeFanout, true, false, false, false, nil); err != nil {
-		return err
-	}
-	return channel.QueueBind(Name, "", Name, false, nil)
+	return logStream.Declare(channel)
 }
 
-// catchUp folds the log to its end. While an alarm keeps the first record from
-// an empty log, it calls serve and goes on waiting.
-func (l *Log) catchUp(ctx context.Context, connection *broker.Connection, serve func() error) (*layout.Fold, *cursor, error) {
+// catchUp folds the log to its end, and mends it if need be. While an alarm keeps
+// the first record from an empty log, it calls serve and goes on waiting.
+func (l *Log) catchUp(ctx context.Context, connection *broker.Connection, serve func(*amqp.Channel) error) (*tail, error) {
 	search, stop := context.WithCancel(ctx)
 	defer stop()
-	l.tasks.Go(func() { l.initialise(search) })
-	end, err := findEndOrSilence(search, connection, l.silence, l.mayBeEmpty)
-	if errors.Is(err, errEmpty) {
-		if err = serve(); err == nil {
-			end, err = findEnd(search, connection)
+	l.tasks.Go(func() {
+		// Only a record can tell a silent log from a slow one.
+		if wait.Sleep(search, emptyAfter) {
+			_ = l.send(search, layout.Ping())
+		}
+	})
+	last, err := amqpstream.LastOrSilence(search, connection, Name, l.silence, l.Blocked)
+	if errors.Is(err, amqpstream.ErrEmpty) {
+		if err = l.standIn(ctx, connection, serve); err == nil {
+			last, err = amqpstream.Last(search, connection, Name)
 		}
 	}
 	if stop(); err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	tail, err := foldTail(connection, end)
+	ctx, cancel := context.WithTimeout(ctx, catchUpTimeout)
+	defer cancel()
+	t, err := foldTail(ctx, connection, last.Offset)
+	if errors.Is(err, ErrTruncated) {
+		t, err = l.bridge(ctx, connection, last.Offset)
+	}
+	if err == nil {
+		err = l.putBack(ctx, connection, t)
+	}
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	l.publish(tail.fold, tail.verdicts)
-	return tail.fold, tail.rest, nil
-}
-
-// initialise gives a silent log a record, which alone can tell it from a slow one.
-func (l *Log) initialise(ctx context.Context) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(emptyAfter):
-		secret := make([]byte, secretSize)
-		_, _ = rand.Read(secret)
-		_ = l.send(ctx, layout.Record{Type: layout.TypeInit, Secret: secret})
-	}
-}
-
-func (l *Log) mayBeEmpty() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.fold.Next == 0 && l.Blocked()
+	l.publish(t.fold, t.verdicts)
+	l.update(func() { l.standingIn = false })
+	return t, nil
 }
 
 // publish makes the follower's fold known, then answers the appenders.
 func (l *Log) publish(fold *layout.Fold, verdicts map[string]error) {
-	l.mu.Lock()
+	known := l.known()
+	wasNewer := known.Newer
 	// After a reconnection, a replica that lags must not take us back in time.
-	behind := fold.Next < l.fold.Next && bytes.Equal(fold.State.Secret, l.State().Secret)
-	wasNewer := l.fold.Newer
-	l.mu.Unlock()
-	if behind {
+	if fold.Next < known.Next && fold.State.SameLog(l.State()) {
 		return
 	}
 	if fold.Newer {
 		l.lease.end()
 	}
-	// A fold that found no snapshot which it can read does not mean that the queues are gone.
-	unread := fold.Newer && len(fold.State.Secret) == 0
+	// A fold that stopped short of what we know does not mean that the queues are gone.
+	unread := fold.Newer && (!fold.State.Founded() || l.State().Founded() && !fold.State.SameLog(l.State()))
 	if !unread && l.state.Swap(fold.State) != fold.State {
 		l.options.Changed(fold.State)
 	}

@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/routing"
@@ -48,15 +50,12 @@ func (s *lease) review(state *layout.State) {
 	s.registered.Store(s.writer != "" && slices.Contains(state.Writers, s.writer))
 }
 
-// showLife declares the life queue and renews the lease until ctx ends.
-func (l *Log) showLife(ctx context.Context, connection *broker.Connection) error {
+// showLife declares the life queue and renews the lease until ctx ends. Nobody
+// else may make requests on the channel from then on.
+func (l *Log) showLife(ctx context.Context, connection *broker.Connection, channel *amqp.Channel) error {
 	s := &l.lease
 	s.sessions++
 	writer := fmt.Sprintf("%s.%d", l.options.Member, s.sessions)
-	channel, err := connection.Channel()
-	if err != nil {
-		return err
-	}
 	// The broker drops a connection after two heartbeats of silence at the
 	// earliest, and it heard from us no sooner than we asked.
 	heartbeat := l.options.Dialer.Heartbeat
@@ -68,8 +67,9 @@ func (l *Log) showLife(ctx context.Context, connection *broker.Connection) error
 		}
 		return err
 	}
-	err = renew(func() error {
-		_, err := channel.QueueDeclare(LifeQueue(writer), false, false, true, false, nil)
+	var watch <-chan amqp.Delivery
+	err := renew(func() (err error) {
+		watch, err = holdLifeQueue(channel, LifeQueue(writer))
 		return err
 	})
 	if err != nil {
@@ -85,15 +85,30 @@ func (l *Log) showLife(ctx context.Context, connection *broker.Connection) error
 			select {
 			case <-ctx.Done():
 				return
+			case _, exists := <-watch:
+				if exists {
+					continue
+				}
 			case <-ticker.C:
+				if renew(func() error { return channel.Qos(readPrefetch, 0, false) }) == nil {
+					continue
+				}
 			}
-			if renew(func() error { return channel.Qos(0, 0, false) }) != nil {
-				connection.Abort()
-				return
-			}
+			// The end of the session ends the lease.
+			connection.Abort()
+			return
 		}
 	})
 	return nil
+}
+
+// holdLifeQueue consumes from the queue, so that an expires policy spares it.
+// The deliveries end if it is deleted all the same.
+func holdLifeQueue(channel *amqp.Channel, name string) (<-chan amqp.Delivery, error) {
+	if _, err := channel.QueueDeclare(name, false, false, true, false, amqp.Table{"x-queue-type": "classic"}); err != nil {
+		return nil, err
+	}
+	return channel.Consume(name, "shardproxy-alive", true, false, false, false, nil)
 }
 
 // MayPublish reports whether every layout change will wait for this sidecar.

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/amqpstream"
 	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/routing"
@@ -44,6 +45,7 @@ type Log struct {
 	state    atomic.Pointer[layout.State]
 	appender appender
 	lease    lease
+	backup   backup
 	syncs    chan struct{}
 	silence  time.Duration
 
@@ -52,6 +54,8 @@ type Log struct {
 	fold       layout.Fold
 	connection *broker.Connection
 	failure    error
+	// standingIn says that an alarm keeps the log empty, and fold is from elsewhere.
+	standingIn bool
 	verdicts   map[string]chan error
 	// progress is closed and replaced whenever any of the above changes.
 	progress   chan struct{}
@@ -62,20 +66,26 @@ type Log struct {
 func New(options Options) *Log {
 	l := &Log{
 		options: options, verdicts: map[string]chan error{}, progress: make(chan struct{}),
-		syncs: make(chan struct{}, 1), silence: silentMeansEmpty,
+		syncs: make(chan struct{}, 1), silence: amqpstream.SilentMeansEmpty,
+		backup: backup{wake: make(chan struct{}, 1)},
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.appender.turn, l.lease.turn = make(chan struct{}, 1), make(chan struct{}, 1)
 	l.lease.start = time.Now()
-	l.state.Store(&layout.State{})
+	l.fold.State = &layout.State{}
+	l.state.Store(l.fold.State)
 	return l
 }
 
 // Start follows the log, through any number of reconnections, until Close.
-func (l *Log) Start() { l.tasks.Go(l.follow) }
+func (l *Log) Start() {
+	l.tasks.Go(l.follow)
+	l.startBackups()
+}
 
-// Close stops following and gives up the sign of life.
+// Close brings the backup up to date, stops following and gives up the sign of life.
 func (l *Log) Close() {
+	l.backup.flush()
 	l.cancel()
 	l.appender.close()
 	l.tasks.Wait()
@@ -83,6 +93,14 @@ func (l *Log) Close() {
 
 // State returns the latest state, which is empty until the log has been read.
 func (l *Log) State() *layout.State { return l.state.Load() }
+
+// known returns the latest fold, which outlasts the connection and the log itself.
+func (l *Log) known() *layout.Fold {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	fold := l.fold
+	return &fold
+}
 
 var errNotRead = errors.New("the control log has not been read yet")
 
@@ -162,27 +180,42 @@ func (l *Log) Sync(ctx context.Context) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	l.mu.Lock()
-	connection, served := l.connection, l.syncedFrom.After(asked) || l.fold.Next == 0 && l.Blocked()
-	l.mu.Unlock()
-	if served {
-		return nil
+	for {
+		synced, err := l.syncOnce(ctx, asked)
+		if synced || err != nil {
+			return err
+		}
+		if err := l.Ready(ctx); err != nil {
+			return err
+		}
 	}
-	if connection == nil {
-		return errNotRead
+}
+
+// syncOnce gives up with its connection, since the next may find another log.
+func (l *Log) syncOnce(ctx context.Context, asked time.Time) (synced bool, err error) {
+	l.mu.Lock()
+	connection, served := l.connection, l.syncedFrom.After(asked) || l.standingIn && l.Blocked()
+	l.mu.Unlock()
+	if served || connection == nil {
+		return served, nil
 	}
 	started := time.Now()
-	end, err := findEnd(ctx, connection)
-	if err != nil {
-		return err
+	last, err := amqpstream.Last(ctx, connection, Name)
+	sessionIsOver := connection.IsClosed() || amqpstream.IsMissing(err) || errors.Is(err, amqpstream.ErrEnded)
+	if err != nil && !sessionIsOver {
+		return false, err
 	}
-	return l.await(ctx, func() bool {
-		if l.fold.Next <= end {
-			return false
+	found := err == nil
+	err = l.await(ctx, func() bool {
+		if l.connection != connection {
+			return true
 		}
-		l.syncedFrom = started
-		return true
+		if synced = found && !l.standingIn && l.fold.Next > last.Offset; synced {
+			l.syncedFrom = started
+		}
+		return synced
 	})
+	return synced, err
 }
 
 // Notes is the backend.Notes of one generation.

@@ -18,6 +18,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/shardproxy/shardproxy/internal/amqpstream"
 	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rig"
@@ -134,7 +135,7 @@ func TestALongHistoryStaysCheap(t *testing.T) {
 		t.Errorf("starting read %d bytes, want at most %d", read.Load(), limit)
 	}
 	if long {
-		rig.Eventually(t, "retention bounds the log", func() bool { return storedBytes(t, vhost) <= retainedBytes+segmentBytes })
+		rig.Eventually(t, "retention bounds the log", func() bool { return storedBytes(t, vhost) <= int(logStream.RetainedBytes+logStream.SegmentBytes) })
 		rig.Check(t, "read the log without its start", open(t, vhost.Dialer(), vhost, "last").Ready(patient(t)))
 	}
 }
@@ -143,15 +144,15 @@ func storedBytes(t *testing.T, vhost *rig.VHost) (size int) {
 	connection, err := vhost.Dialer().Connect(patient(t), vhost.Name, "test")
 	rig.Check(t, "connect", err)
 	defer connection.Shutdown()
-	end, err := findEnd(patient(t), connection)
+	last, err := amqpstream.Last(patient(t), connection, Name)
 	rig.Check(t, "find the end", err)
-	entries, err := openCursor(connection, int64(0))
+	_, err = foldFrom(patient(t), connection, 0, last.Offset, func(run []layout.Entry, _ func(string, error)) (*layout.Fold, bool) {
+		for _, entry := range run {
+			size += len(entry.Data)
+		}
+		return nil, true
+	})
 	rig.Check(t, "read", err)
-	run, err := entries.through(end)
-	rig.Check(t, "read", err)
-	for _, entry := range run {
-		size += len(entry.Data)
-	}
 	return size
 }
 

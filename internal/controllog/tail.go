@@ -3,83 +3,73 @@ package controllog
 import (
 	"context"
 	"errors"
-	"time"
 
+	"github.com/shardproxy/shardproxy/internal/amqpstream"
 	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
 )
 
-const (
-	// tailRecords is how far back a starting sidecar looks for a snapshot.
-	tailRecords = 3 * layout.SnapshotRecords
-	// silentMeansEmpty outlasts the 5 s by which the broker's count of a stream can lag.
-	silentMeansEmpty = 6 * time.Second
-)
+// tailRecords is how far back a starting sidecar looks for a snapshot.
+const tailRecords = 3 * layout.SnapshotRecords
 
-var errEmpty = errors.New("the control log is empty")
-
-// findEndOrSilence is findEnd for a log that may be empty, and that we cannot
-// append to. Silence may be a slow read, so the broker's count must agree.
-func findEndOrSilence(ctx context.Context, connection *broker.Connection, silence time.Duration, mayBeEmpty func() bool) (int64, error) {
-	search, giveUp := context.WithCancelCause(ctx)
-	defer giveUp(nil)
-	go func() {
-		for tick := time.Tick(silence); ; {
-			select {
-			case <-search.Done():
-				return
-			case <-tick:
-			}
-			if mayBeEmpty() && countsNothing(connection) {
-				giveUp(errEmpty)
-			}
-		}
-	}()
-	end, err := findEnd(search, connection)
-	if errors.Is(err, context.Canceled) {
-		return 0, context.Cause(search)
-	}
-	return end, err
-}
-
-func countsNothing(connection *broker.Connection) bool {
-	channel, err := connection.Channel()
-	if err != nil {
-		return false
-	}
-	defer func() { _ = channel.Close() }()
-	queue, err := channel.QueueDeclarePassive(Name, true, false, false, false, nil)
-	return err == nil && queue.Messages == 0
-}
+// ErrTruncated reports a log that cannot be folded from what is left of it.
+var ErrTruncated = errors.New("the control log's start is gone, and neither a backup nor a running sidecar can replace it; " +
+	"a broker policy may be expiring it")
 
 // tail is a log folded up to some record, and a cursor on the rest.
 type tail struct {
 	fold     *layout.Fold
 	verdicts map[string]error
-	rest     *cursor
+	rest     *amqpstream.Cursor
+}
+
+// note keeps the first verdict on a record that landed twice.
+func (t *tail) note(nonce string, verdict error) {
+	if _, repeat := t.verdicts[nonce]; !repeat {
+		t.verdicts[nonce] = verdict
+	}
+}
+
+// advance folds one more record.
+func (t *tail) advance(ctx context.Context) error {
+	m, err := t.rest.Next(ctx)
+	if err == nil {
+		t.note(t.fold.Apply(layout.Entry{Offset: m.Offset, Data: m.Body}))
+	}
+	return err
 }
 
 // foldTail reads the whole log only when its last records hold no snapshot.
-func foldTail(connection *broker.Connection, end int64) (*tail, error) {
-	for _, from := range []int64{max(0, end-tailRecords), 0} {
-		entries, err := openCursor(connection, from)
-		if err != nil {
-			return nil, err
-		}
-		run, err := entries.through(end)
-		if err != nil {
-			return nil, err
-		}
-		verdicts := map[string]error{}
-		fold, whole := layout.Resume(run, func(nonce string, verdict error) {
-			if _, repeat := verdicts[nonce]; !repeat {
-				verdicts[nonce] = verdict
-			}
-		})
-		if whole {
-			return &tail{fold, verdicts, entries}, nil
-		}
-		entries.close()
+func foldTail(ctx context.Context, connection *broker.Connection, end int64) (*tail, error) {
+	t, err := foldFrom(ctx, connection, max(0, end-tailRecords), end, layout.Resume)
+	if errors.Is(err, ErrTruncated) && end > tailRecords {
+		return foldFrom(ctx, connection, 0, end, layout.Resume)
 	}
-	return nil, errTruncated
+	return t, err
+}
+
+// folder is layout.Resume, or a fold's Continue.
+type folder func([]layout.Entry, func(nonce string, verdict error)) (*layout.Fold, bool)
+
+func foldFrom(ctx context.Context, connection *broker.Connection, from, end int64, fold folder) (*tail, error) {
+	cursor, err := amqpstream.Open(connection, Name, from, readPrefetch)
+	if err != nil {
+		return nil, err
+	}
+	var run []layout.Entry
+	for offset := int64(-1); offset < end; {
+		m, err := cursor.Next(ctx)
+		if err != nil {
+			return nil, err
+		}
+		run, offset = append(run, layout.Entry{Offset: m.Offset, Data: m.Body}), m.Offset
+	}
+	t := &tail{verdicts: map[string]error{}, rest: cursor}
+	folded, whole := fold(run, t.note)
+	if !whole {
+		cursor.Close()
+		return nil, ErrTruncated
+	}
+	t.fold = folded
+	return t, nil
 }

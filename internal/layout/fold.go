@@ -1,6 +1,9 @@
 package layout
 
-import "errors"
+import (
+	"errors"
+	"fmt"
+)
 
 // A snapshot is due after this many records or bytes, so that the last few
 // hundred records always hold all that a starting sidecar needs.
@@ -22,6 +25,8 @@ type Fold struct {
 	Next int64
 	// Newer is set at a record from a newer release. Nothing after it is applied.
 	Newer bool
+	// Requests counts the requests for a snapshot since the last one.
+	Requests int
 
 	// records and bytes count from the last snapshot, or from the last request for one.
 	records, bytes int
@@ -34,26 +39,44 @@ type Fold struct {
 // run neither starts the log nor holds a snapshot that it continues.
 func Resume(entries []Entry, verdict func(nonce string, err error)) (*Fold, bool) {
 	fold := &Fold{State: &State{}}
-	if len(entries) > 0 && entries[0].Offset > 0 && !fold.restore(entries) {
+	if len(entries) > 0 && entries[0].Offset > 0 && !fold.findStart(entries) {
 		return nil, false
 	}
-	for _, entry := range entries {
-		if entry.Offset >= fold.Next {
-			verdict(fold.Apply(entry))
-		}
-	}
+	fold.applyNew(entries, verdict)
 	return fold, true
 }
 
-func (f *Fold) restore(entries []Entry) bool {
+// Continue folds a run of entries onto a copy of f. It fails when entries
+// between the two are missing, or the run ends before f does.
+func (f *Fold) Continue(entries []Entry, verdict func(nonce string, err error)) (*Fold, bool) {
+	if len(entries) == 0 || f.Next < entries[0].Offset || f.Next > entries[len(entries)-1].Offset+1 {
+		return nil, false
+	}
+	fold := *f
+	fold.applyNew(entries, verdict)
+	return &fold, true
+}
+
+func (f *Fold) applyNew(entries []Entry, verdict func(nonce string, err error)) {
+	for _, entry := range entries {
+		if entry.Offset >= f.Next {
+			verdict(f.Apply(entry))
+		}
+	}
+}
+
+func (f *Fold) findStart(entries []Entry) bool {
 	for _, entry := range entries {
 		record, err := Decode(entry.Data)
-		if errors.Is(err, ErrNewer) {
+		switch {
+		case errors.Is(err, ErrNewer):
 			f.Newer = true
 			return true
-		}
-		if err == nil && record.Type == TypeSnapshot && record.Through+1 >= entries[0].Offset && record.Through < entry.Offset {
+		case record.Type == TypeSnapshot && record.Through+1 >= entries[0].Offset && record.Through < entry.Offset:
 			f.State, f.Next = record.State, record.Through+1
+			return true
+		case record.Type == TypeRestore && record.Afresh:
+			f.Next = entry.Offset
 			return true
 		}
 	}
@@ -72,9 +95,20 @@ func (f *Fold) Apply(entry Entry) (nonce string, verdict error) {
 		return record.Nonce, ErrNewer
 	case err != nil:
 		return "", err
+	case record.Type == TypeSnapshot && record.Through >= entry.Offset:
+		// It was meant for a log that has been deleted.
+		return record.Nonce, ErrStale
 	case record.Type == TypeSnapshot:
-		f.records, f.bytes = int(entry.Offset-record.Through), 0
+		f.records, f.bytes, f.Requests = int(entry.Offset-record.Through), 0, 0
 		return record.Nonce, nil
+	case record.Type == TypeRestore:
+		if record.Afresh {
+			f.State, f.Requests = &State{}, 0
+		}
+		f.State, verdict = f.State.restore(record, fmt.Sprint(record.Nonce, "@", entry.Offset))
+		return record.Nonce, verdict
+	case record.Type == TypeNote && record.Key == SnapshotRequest().Key:
+		f.Requests++
 	}
 	if record.Nonce != "" && (f.records >= SnapshotRecords || f.bytes >= snapshotBytes) {
 		f.records, f.bytes, f.asked = 0, 0, record.Nonce
@@ -85,6 +119,22 @@ func (f *Fold) Apply(entry Entry) (nonce string, verdict error) {
 
 // Snapshot returns a snapshot record when the author of this nonce is to append one.
 func (f *Fold) Snapshot(nonce string) (Record, bool) {
-	due := !f.Newer && f.asked == nonce
-	return Record{Type: TypeSnapshot, Through: f.Next - 1, State: f.State}, due
+	return f.Record(), !f.Newer && f.asked == nonce
+}
+
+// Record is a snapshot of the fold.
+func (f *Fold) Record() Record {
+	return Record{Type: TypeSnapshot, Through: f.Next - 1, State: f.State}
+}
+
+// FoldOf is the fold that a snapshot was taken of.
+func FoldOf(snapshot []byte) (*Fold, error) {
+	record, err := Decode(snapshot)
+	if err != nil {
+		return nil, err
+	}
+	if record.Type != TypeSnapshot || !record.State.Founded() {
+		return nil, ErrSkip
+	}
+	return &Fold{State: record.State, Next: record.Through + 1}, nil
 }

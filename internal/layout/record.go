@@ -23,6 +23,9 @@ const (
 	TypeInit Type = "init"
 	// TypeSnapshot holds the State after the record at offset Through.
 	TypeSnapshot Type = "snapshot"
+	// TypeRestore gives a log the State that a deleted one had after offset
+	// Through. With Afresh it first forgets its own, whose start is gone.
+	TypeRestore Type = "restore"
 	// TypePeer announces a gossip Address.
 	TypePeer Type = "peer"
 	// TypeNote stores Value under Key.
@@ -103,7 +106,15 @@ type Record struct {
 
 	Through int64  `json:"through,omitempty"`
 	State   *State `json:"state,omitempty"`
+	Afresh  bool   `json:"afresh,omitempty"`
 }
+
+// Ping changes nothing. Whoever reads it has read all that came before.
+func Ping() Record { return Record{Type: TypeNote, Key: "ping"} }
+
+// SnapshotRequest asks the running sidecars for a snapshot. To a release that
+// does not answer, it is the removal of a note that never existed.
+func SnapshotRequest() Record { return Record{Type: TypeNote, Key: "snapshot"} }
 
 // Proposal is a generation that is being made.
 type Proposal struct {
@@ -150,7 +161,7 @@ func Decode(data []byte) (Record, error) {
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
 	if head.Version <= Version && decoder.Decode(&record) == nil && record.understood() {
-		if record.Type == TypeSnapshot {
+		if record.Type == TypeSnapshot || record.Type == TypeRestore {
 			for _, l := range record.State.Layouts {
 				l.measure()
 			}
@@ -167,6 +178,8 @@ func (r *Record) understood() bool {
 	switch r.Type {
 	case TypeSnapshot:
 		return r.State != nil && r.State.valid()
+	case TypeRestore:
+		return r.State != nil && r.State.valid() && r.State.Founded()
 	case TypePropose:
 		return r.Proposal != nil && r.Proposal.valid()
 	case TypeRead:

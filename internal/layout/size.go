@@ -13,6 +13,8 @@ const MaxRecordBytes = 4 << 20
 func sizeLimit(t Type) int {
 	const roomForQueues, reserve = 3 << 20, 384 << 10
 	switch t {
+	case TypeRestore:
+		return MaxRecordBytes - 1<<10
 	case TypeCut, TypeForce:
 		return roomForQueues + 2*reserve
 	case TypeInit, TypePeer, TypeRegister:

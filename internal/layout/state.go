@@ -43,6 +43,8 @@ type State struct {
 	// Discarded generations are still to be removed from the broker.
 	Discarded []routing.Generation `json:"discarded,omitempty"`
 	Notes     map[string][]byte    `json:"notes,omitempty"`
+	// Restored is set only in a log that replaces a deleted one.
+	Restored *Restored `json:"restored,omitempty"`
 }
 
 // Apply returns the state after a record. A record that it refuses leaves the
