@@ -84,8 +84,8 @@ func newDLQShowCommand() *cobra.Command {
 		Args:  cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			number, err := strconv.Atoi(args[1])
-			if err != nil || number < 1 || number > dlq.Window {
-				return usageErrorf("%q is not a number from 1 to %d", args[1], dlq.Window)
+			if err != nil || number < 1 {
+				return usageErrorf("%q is not a number from 1 up", args[1])
 			}
 			return withLot(cmd, args[0], func(lot dlq.Lot) error {
 				var shown parkedMessage

@@ -59,9 +59,6 @@ func writeOutcome(t *statusText, verb string, outcome dlq.Outcome) {
 	if outcome.Undecodable > 0 {
 		t.linef("%d cannot be decoded and stay parked; `shardproxy dlq purge --undecodable` deletes them.", outcome.Undecodable)
 	}
-	if outcome.Unreached > 0 {
-		t.linef("The newest %d were not looked at, since %d stay parked ahead of them.", outcome.Unreached, dlq.Window)
-	}
 }
 
 type parkedMessage struct {

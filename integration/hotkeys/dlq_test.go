@@ -147,16 +147,17 @@ func TestReplayEndsWhenTheMessagesFailAgain(t *testing.T) {
 func TestAKilledReplayLosesNothing(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
-	const parked = dlq.Window + 500
+	const parked = 2000
 	o := newOrders(t, "classic", "shards: 4, max_deliveries: 1", nil)
 	o.publish(1, "bad")
 	o.park(1)
+	o.quorumParking("orders")
 	direct := o.vhost.Dial(t)
 	o.NewPublisher(t, direct, traffic.PublisherOptions{Exchange: layout.ParkingQueue("orders"), Window: 1000}).Publish(t, parked-1)
 	var outcome dlq.Outcome
 	rig.Check(t, "read the outcome", json.Unmarshal([]byte(o.dlq("replay", "orders", "--key", "absent", "--json")), &outcome))
-	if outcome != (dlq.Outcome{Parked: parked, Unreached: 500}) {
-		t.Errorf("looking past the window: %+v", outcome)
+	if outcome != (dlq.Outcome{Parked: parked}) {
+		t.Errorf("a replay of nothing: %+v", outcome)
 	}
 
 	o.consume(1, traffic.ConsumerOptions{Prefetch: 500, Batch: 100})

@@ -5,21 +5,22 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/origin"
+	"github.com/shardproxy/shardproxy/internal/parking"
 	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
 // Entry is one parked message.
 type Entry struct {
 	Summary
-	delivery backend.Delivery
+	id      parking.ID
+	message wire.Message
 }
 
 // Summary says where a parked message came from, and why it was given up.
 type Summary struct {
-	// Number is its place in the parking queue, from 1.
+	// Number is its place in the list, from 1.
 	Number     int       `json:"number"`
 	ParkedAt   time.Time `json:"parked_at,omitzero"`
 	Key        string    `json:"key"`
@@ -33,34 +34,37 @@ type Summary struct {
 	Bytes       int    `json:"bytes"`
 }
 
-func newEntry(number int, d backend.Delivery) *Entry {
+func newEntry(number int, id parking.ID, m wire.Message) *Entry {
 	var properties wire.Properties
-	_ = wire.ParseProperties(d.Properties, &properties) // The broker has checked them.
+	_ = wire.ParseProperties(m.Properties, &properties) // They were checked before they were parked.
 	headers := properties.Headers()
-	e := &Entry{delivery: d, Summary: Summary{
-		Number: number, RoutingKey: d.RoutingKey, Bytes: len(d.Body),
+	e := &Entry{id: id, message: m, Summary: Summary{
+		Number: number, RoutingKey: m.RoutingKey, Bytes: len(m.Body),
 		Key: headers.Text(engine.HeaderKey), Shard: headers.Text(engine.HeaderShard), Group: headers.Text(engine.HeaderGroup),
 		Undecodable: headers.Text(engine.HeaderUndecodable),
 	}}
 	e.Deliveries, _ = headers.Integer(engine.HeaderDeliveries)
+	death := latestDeath(headers)
+	e.Exchange, _ = death["exchange"].(string)
+	parkedAt, _ := death["time"].(time.Time)
+	e.ParkedAt = parkedAt.UTC()
+	return e
+}
+
+func latestDeath(headers wire.Table) amqp.Table {
 	deaths, _ := headers.Get("x-death")
 	for death := range deaths.Elements() {
 		latest, _ := death.Decoded().(amqp.Table)
-		e.Exchange, _ = latest["exchange"].(string)
-		parkedAt, _ := latest["time"].(time.Time)
-		e.ParkedAt = parkedAt.UTC()
-		break
+		return latest
 	}
-	return e
+	return nil
 }
 
 // Restore returns the message as it was published, with its dead-letter history.
 func (l Lot) Restore(e *Entry) (wire.Message, wire.Properties) {
-	m := e.delivery.Message
+	m := e.message
 	var properties wire.Properties
 	_ = wire.ParseProperties(m.Properties, &properties)
-	// This is the parking queue's own count of how often it was looked at.
-	properties.SetHeaders(properties.Headers().Without(wire.DeliveryCountHeader))
 	l.carrier().Unwrap(&m, &properties, false)
 	m.Properties = properties.Append(nil)
 	return m, properties

@@ -1,34 +1,26 @@
-// Package dlq lists, replays and removes the messages in a parking queue.
+// Package dlq lists, replays and removes a queue's parked messages.
 package dlq
 
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"time"
 
-	"github.com/shardproxy/shardproxy/internal/amqpconn"
-	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/internal/budget"
 	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/parking"
+	"github.com/shardproxy/shardproxy/internal/queuebackend"
 )
 
+// A batch is what an interrupted replay can send twice.
 const (
-	// Window is the most messages that a command can look at and leave parked.
-	// It never varies: a quorum queue reorders what different windows hand back.
-	Window = 10_000
-
-	// rivalPatience lets the broker notice that the last command has ended.
-	rivalPatience = 5 * time.Second
-	rivalPoll     = 100 * time.Millisecond
-	// arrivalTimeout bounds the wait for a message that the broker has counted.
-	arrivalTimeout = 30 * time.Second
+	batchMessages = 100
+	batchBytes    = 8 << 20
 )
 
-// Lot is the parking queue of one sharded queue.
+// Lot is the parked messages of one sharded queue.
 type Lot struct {
 	Dialer *broker.Dialer
 	VHost  *engine.VHost
@@ -40,7 +32,7 @@ type Lot struct {
 type Pick struct {
 	// Key is nil for any key.
 	Key *string
-	// Number is a place in the parking queue, from 1, or 0 for any.
+	// Number is a place in the list, from 1, or 0 for any.
 	Number int
 	// Limit is 0 for none.
 	Limit int
@@ -60,130 +52,136 @@ type Outcome struct {
 	Done int `json:"done"`
 	// Undecodable were picked for a replay, and stay parked.
 	Undecodable int `json:"undecodable,omitempty"`
-	// Unreached lie behind a full Window of messages that stay.
-	Unreached int `json:"unreached,omitempty"`
 }
 
-// reader takes the messages that were parked when it opened, and no later ones,
-// so a replay ends even when they fail again. What it does not ack stays.
+// reader picks from the messages that were parked when it opened, so a replay
+// ends even when they fail again.
 type reader struct {
-	conn     *amqpconn.Conn
-	channel  *amqpconn.Channel
-	arrivals chan backend.Delivery
-	closing  chan struct{}
+	store      parking.Lot
+	connection *broker.Connection
+	messages   *parking.Reader
 
-	pick                Pick
-	seen, picked, acked int
+	pick         Pick
+	seen, picked int
 	Outcome
 }
 
-// count waits for the parking queue to have no other reader.
-func (l Lot) count(ctx context.Context) (int, error) {
-	for deadline := time.Now().Add(rivalPatience); time.Now().Before(deadline); time.Sleep(rivalPoll) {
-		counts, err := l.VHost.Topology().Count(ctx, []string{layout.ParkingQueue(l.Queue)})
-		switch {
-		case errors.Is(err, backend.ErrGone) && l.VHost.Queue(l.Queue) == nil:
-			return 0, fmt.Errorf("%q in vhost %q: %w, and nothing is parked for it", l.Queue, l.VHost.Name(), layout.ErrNoQueue)
-		case errors.Is(err, backend.ErrGone):
-			return 0, nil
-		case err != nil:
-			return 0, err
-		case counts[0].Consumers == 0:
-			return counts[0].Messages, nil
-		}
-	}
-	return 0, fmt.Errorf("something else is reading %q; try again when it has ended", layout.ParkingQueue(l.Queue))
-}
-
-// read runs work, and returns once the broker has all of its acks.
+// read runs work once all parked messages are in the lot's streams.
 func (l Lot) read(ctx context.Context, pick Pick, work func(*reader) error) (Outcome, error) {
-	r := &reader{pick: pick, arrivals: make(chan backend.Delivery), closing: make(chan struct{})}
-	var err error
-	if r.Parked, err = l.count(ctx); err != nil || r.Parked == 0 {
+	publisher := queuebackend.NewPublisher(l.Dialer, l.VHost.Name(), budget.New(batchBytes).Account())
+	defer publisher.Close()
+	r := &reader{pick: pick, store: parking.Lot{Queue: l.Queue, Log: l.VHost.Log(), Topology: l.VHost.Topology(), Publisher: publisher}}
+	err := l.emptyQuorumQueue(ctx, r.store)
+	if err != nil {
 		return r.Outcome, err
 	}
-	if r.conn, err = amqpconn.Dial(ctx, l.Dialer, amqpconn.Options{VHost: l.VHost.Name(), Role: "parked messages"}); err != nil {
+	if r.connection, err = l.Dialer.Connect(ctx, l.VHost.Name(), "parked messages"); err != nil {
 		return r.Outcome, err
 	}
-	defer r.conn.Close()
-	if r.channel, err = r.conn.Open(amqpconn.Handler{Deliver: r.arrive}); err != nil {
-		return r.Outcome, err
+	defer r.connection.Shutdown()
+	if err = work(r); err == nil && r.Parked == 0 && l.VHost.Queue(l.Queue) == nil {
+		err = fmt.Errorf("%q in vhost %q: %w, and nothing is parked for it", l.Queue, l.VHost.Name(), layout.ErrNoQueue)
 	}
-	r.channel.Cast(&wire.BasicQos{PrefetchCount: Window})
-	r.channel.Cast(&wire.BasicConsume{Queue: layout.ParkingQueue(l.Queue)})
-	r.conn.Flush()
-	err = work(r)
-	close(r.closing)
-	if r.acked > 0 {
-		err = cmp.Or(err, r.channel.FlushAcks(layout.ParkingQueue(l.Queue)))
-	}
-	return r.Outcome, cmp.Or(err, r.channel.Close())
-}
-
-func (r *reader) arrive(tag uint64, _ bool, m wire.Message) {
-	select {
-	case r.arrivals <- backend.Delivery{Message: m, ID: tag}:
-	case <-r.closing:
-	}
+	return r.Outcome, err
 }
 
 func (r *reader) satisfied() bool {
-	return r.seen == r.Parked || r.picked > 0 && (r.picked == r.pick.Limit || r.pick.Number > 0)
+	return r.picked > 0 && (r.picked == r.pick.Limit || r.pick.Number > 0)
 }
 
-// next returns the next picked message. It is nil at the end, and also while
-// the window is full.
+// next returns the next picked message, or nil at the end.
 func (r *reader) next(ctx context.Context) (*Entry, error) {
-	for r.Unreached = 0; !r.satisfied(); {
-		if r.seen-r.acked == Window {
-			r.Unreached = r.Parked - r.seen
-			break
+	for !r.satisfied() {
+		id, m, err := r.messages.Next(ctx)
+		if m == nil {
+			return nil, err
 		}
-		select {
-		case d := <-r.arrivals:
-			r.seen++
-			if e := newEntry(r.seen, d); r.pick.takes(e) {
-				r.picked++
-				return e, nil
-			}
-		case <-r.channel.Done():
-			return nil, r.channel.Err()
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case <-time.After(arrivalTimeout):
-			return nil, fmt.Errorf("only %d of %d parked messages arrived; something else may be reading them", r.seen, r.Parked)
+		r.seen++
+		if e := newEntry(r.seen, id, *m); r.pick.takes(e) {
+			r.picked++
+			return e, nil
 		}
 	}
 	return nil, nil
 }
 
-func (r *reader) remove(e *Entry) {
-	r.channel.Settle([]wire.Settle{{Method: wire.BasicAckID, Tag: e.delivery.ID}})
-	r.acked++
-	r.Done++
-}
-
-func (r *reader) each(ctx context.Context, visit func(*Entry)) error {
-	for {
+func (r *reader) nextBatch(ctx context.Context, decodableOnly bool) ([]*Entry, error) {
+	var batch []*Entry
+	for size := 0; len(batch) < batchMessages && size < batchBytes; {
 		e, err := r.next(ctx)
 		if e == nil {
+			return batch, err
+		}
+		if decodableOnly && e.Undecodable != "" {
+			r.picked--
+			r.Undecodable++
+			continue
+		}
+		batch, size = append(batch, e), size+e.message.Size()
+	}
+	return batch, nil
+}
+
+// disposal deals with a batch, and reports each message that may now be removed.
+type disposal func(batch []*Entry, done func(*Entry)) error
+
+// removeEach removes the picked messages batch by batch, then frees their disk.
+func (r *reader) removeEach(ctx context.Context, decodableOnly bool, dispose disposal) error {
+	editor, err := r.store.Edit(ctx, r.connection)
+	if err != nil {
+		return err
+	}
+	r.messages, r.Parked = &editor.Reader, editor.Len()
+	for {
+		batch, err := r.nextBatch(ctx, decodableOnly)
+		if err != nil {
 			return err
 		}
-		visit(e)
+		if len(batch) == 0 {
+			break
+		}
+		var done []parking.ID
+		failure := dispose(batch, func(e *Entry) { done = append(done, e.id) })
+		// An interrupt must not leave parked what has been sent.
+		if err = editor.Remove(context.WithoutCancel(ctx), done); err == nil {
+			r.Done += len(done)
+		}
+		if err = cmp.Or(failure, err); err != nil {
+			return err
+		}
 	}
+	if err := editor.Tidy(ctx); err != nil {
+		return fmt.Errorf("freeing the disk, which the next replay or purge tries again: %w", err)
+	}
+	return nil
 }
 
 // List shows visit the picked messages, oldest first, and leaves them as they are.
 func (l Lot) List(ctx context.Context, pick Pick, visit func(*Entry)) (Outcome, error) {
-	return l.read(ctx, pick, func(r *reader) error {
-		return r.each(ctx, func(e *Entry) {
+	return l.read(ctx, pick, func(r *reader) (err error) {
+		if r.messages, err = r.store.Read(ctx, r.connection); err != nil {
+			return err
+		}
+		r.Parked = r.messages.Len()
+		for {
+			e, err := r.next(ctx)
+			if e == nil {
+				return err
+			}
 			r.Done++
 			visit(e)
-		})
+		}
 	})
 }
 
 // Purge removes the picked messages for good.
 func (l Lot) Purge(ctx context.Context, pick Pick) (Outcome, error) {
-	return l.read(ctx, pick, func(r *reader) error { return r.each(ctx, r.remove) })
+	return l.read(ctx, pick, func(r *reader) error {
+		return r.removeEach(ctx, false, func(batch []*Entry, done func(*Entry)) error {
+			for _, e := range batch {
+				done(e)
+			}
+			return nil
+		})
+	})
 }

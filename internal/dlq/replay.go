@@ -8,56 +8,24 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
-	"github.com/shardproxy/shardproxy/internal/budget"
 	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/queuebackend"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// A batch is what an interrupted replay can send twice.
-const (
-	batchMessages = 100
-	batchBytes    = 8 << 20
-)
-
-// Replay sends the picked messages to the queue again, oldest first. Each leaves
-// the parking queue only when the broker has confirmed its copy.
+// Replay sends the picked messages to the queue again, oldest first. Each stays
+// parked until the broker has confirmed its copy.
 func (l Lot) Replay(ctx context.Context, pick Pick) (Outcome, error) {
-	publisher := queuebackend.NewPublisher(l.Dialer, l.VHost.Name(), budget.New(batchBytes).Account())
-	defer publisher.Close()
 	return l.read(ctx, pick, func(r *reader) error {
-		for {
-			batch, err := r.nextBatch(ctx)
-			if err != nil || len(batch) == 0 {
-				return err
-			}
-			err = l.throughHash(ctx, batch, r.remove)
+		return r.removeEach(ctx, true, func(batch []*Entry, confirmed func(*Entry)) error {
+			err := l.throughHash(ctx, batch, confirmed)
 			if errors.Is(err, engine.ErrNoShards) {
-				err = l.throughBroker(ctx, publisher, batch, r.remove)
+				return l.throughBroker(ctx, r.store.Publisher, batch, confirmed)
 			}
-			if err != nil {
-				return err
-			}
-		}
+			return err
+		})
 	})
-}
-
-func (r *reader) nextBatch(ctx context.Context) ([]*Entry, error) {
-	var batch []*Entry
-	for size := 0; len(batch) < batchMessages && size < batchBytes; {
-		e, err := r.next(ctx)
-		if e == nil {
-			return batch, err
-		}
-		if e.Undecodable != "" {
-			r.picked--
-			r.Undecodable++
-			continue
-		}
-		batch, size = append(batch, e), size+e.delivery.Size()
-	}
-	return batch, nil
 }
 
 func (l Lot) throughHash(ctx context.Context, batch []*Entry, confirmed func(*Entry)) error {

@@ -1,0 +1,119 @@
+package parking
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/queuebackend"
+	"github.com/shardproxy/shardproxy/internal/wire"
+)
+
+// callTimeout bounds one step on the broker.
+const callTimeout = 30 * time.Second
+
+// Lot is the parked messages of one queue. It outlives the queue's layout.
+type Lot struct {
+	// Queue is the name that apps use.
+	Queue     string
+	Log       *controllog.Log
+	Topology  *queuebackend.Topology
+	Publisher *queuebackend.Publisher
+}
+
+// Park returns nil once the broker has the message.
+func (l Lot) Park(ctx context.Context, m *wire.Message) error {
+	return l.park(ctx, []record{newRecord(kindMessage, *m)})
+}
+
+// Adopt takes messages that were parked elsewhere, and puts them before those of Park.
+func (l Lot) Adopt(ctx context.Context, messages []wire.Message) error {
+	records := make([]record, len(messages))
+	for i, m := range messages {
+		records[i] = newRecord(kindEarly, m)
+	}
+	return l.park(ctx, records)
+}
+
+// Probe returns nil when the broker takes what is parked just now.
+func (l Lot) Probe(ctx context.Context) error {
+	return l.writeSoon(ctx, l.turn(), newPing())
+}
+
+func (l Lot) turn() int { return turnIn(l.Log.State(), l.Queue) }
+
+// park takes no lock. A command ends a turn before it copies and deletes that
+// turn's stream, so it sees all that was confirmed while the turn lasted.
+func (l Lot) park(ctx context.Context, records []record) error {
+	for {
+		if err := l.Log.Ready(ctx); err != nil {
+			return err
+		}
+		turn := l.turn()
+		failure := l.write(ctx, turn, records...)
+		// A replica that lags could hide the end of the turn from a mere read.
+		if err := l.Log.Append(ctx, layout.Ping()); err != nil {
+			return err
+		}
+		if l.turn() == turn {
+			return failure
+		}
+	}
+}
+
+// writeSoon is write for a command, which must not wait out an alarm.
+func (l Lot) writeSoon(ctx context.Context, turn int, records ...record) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	err := l.write(ctx, turn, records...)
+	if err != nil && l.Publisher.Blocked() {
+		return fmt.Errorf("a memory or disk alarm on the broker blocks %q", StreamName(l.Queue, turn))
+	}
+	return err
+}
+
+func (l Lot) write(ctx context.Context, turn int, records ...record) error {
+	stream := streamOf(l.Queue, turn)
+	declaring, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	if err := l.Topology.Do(declaring, stream.Declare); err != nil {
+		return err
+	}
+	if len(records) == 1 {
+		// This has a channel to itself, so a refusal fails nothing else of a sidecar's.
+		return l.Publisher.PublishAndWait(ctx, stream.Name, records[0].encode())
+	}
+	verdicts := make(confirms, len(records))
+	for i := range records {
+		if err := l.Publisher.Publish(ctx, stream.Name, records[i].encode(), verdicts, 0); err != nil {
+			return err
+		}
+	}
+	l.Publisher.Flush()
+	return verdicts.await(ctx)
+}
+
+// confirms has room for the verdict on each message of a batch.
+type confirms chan error
+
+func (c confirms) Confirmed(tokens []uint64, err error) {
+	for range tokens {
+		c <- err
+	}
+}
+
+func (c confirms) await(ctx context.Context) error {
+	for range cap(c) {
+		select {
+		case err := <-c:
+			if err != nil {
+				return err
+			}
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
