@@ -120,14 +120,14 @@ func (l *Log) backUp() time.Duration {
 
 // isBackedUp says no when in doubt, which costs only a write.
 func (l *Log) isBackedUp(fold *layout.Fold) bool {
-	l.mu.Lock()
-	connection := l.connection
-	l.mu.Unlock()
-	if connection == nil {
-		return false
-	}
 	ctx, cancel := context.WithTimeout(l.ctx, reviewTimeout)
 	defer cancel()
+	// RabbitMQ 3.13 can close a connection that reads a stream while a rival
+	// declares it, so this stays off the one that holds the lease.
+	connection, _, err := l.writer(ctx)
+	if err != nil {
+		return false
+	}
 	last, err := amqpstream.Last(ctx, connection, BackupName)
 	if err != nil {
 		return false

@@ -134,7 +134,11 @@ func (s *site) checkWhole(state *layout.State) {
 
 func (s *site) awaitBackup(key string) {
 	rig.Eventually(s, "the backup has "+key, func() bool {
-		saved, _ := readBackup(patient(s.T), s.connection)
+		// RabbitMQ 3.13 can close a connection that reads a stream while it is being declared.
+		connection, err := s.vhost.Dialer().Connect(patient(s.T), s.vhost.Name, "test")
+		rig.Check(s, "connect", err)
+		defer connection.Shutdown()
+		saved, _ := readBackup(patient(s.T), connection)
 		return saved != nil && (saved.State.Notes[key] != nil || saved.State.Layouts[key] != nil)
 	})
 }
