@@ -19,12 +19,13 @@ const maxRetryDoublings = 6
 type Host interface {
 	// Open starts a reader, whose events go to the subscription.
 	Open(s *Subscription) backend.Reader
-	// Failed counts a failed delivery in m.Failures.
-	Failed(m *Message, outcome Outcome)
-	// Bury takes a message that the app rejected, or that is out of tries. With
-	// true, the host moves it elsewhere and then calls Group.Buried. With false,
-	// the broker is told to dead-letter it.
-	Bury(m *Message, rejected bool) bool
+	// Failed counts a failed delivery in m.Failures, and says how long to hold
+	// the message back beyond Retries.Delay.
+	Failed(m *Message, outcome Outcome) time.Duration
+	// Bury takes a message that has met its Fate. With true, the host moves it
+	// elsewhere and then calls Group.Buried. With false, the broker is told to
+	// dead-letter it.
+	Bury(m *Message) bool
 	// Freed says that the group is done with a message: it is settled, or it is
 	// back with the broker.
 	Freed(m *Message, settled bool)
@@ -41,6 +42,8 @@ type Settings struct {
 	Order routing.Order
 	// HandoverTimeout is how long a planned hand-over waits for acks.
 	HandoverTimeout time.Duration
+	// KeepsExpired delivers expired messages, for a consumer that only passes them on.
+	KeepsExpired bool
 }
 
 // Retries says what happens to a message that fails.
@@ -54,6 +57,9 @@ type Retries struct {
 // through its methods and those of its parts, then call Advance.
 type Group struct {
 	Retries Retries
+	// Flushes has a reader that can stop pass on all that it has read before it
+	// closes, so that the broker takes nothing back.
+	Flushes bool
 
 	settings   Settings
 	host       Host
@@ -176,33 +182,39 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 		g.finish(m, false)
 		return
 	}
-	failed := s.Outcome == Requeued || s.Outcome == Crashed
+	var delay time.Duration
+	failed := s.Outcome == Requeued || s.Outcome == Nacked || s.Outcome == Crashed
 	if failed {
-		g.host.Failed(m, s.Outcome)
+		delay = g.host.Failed(m, s.Outcome)
+		delay = max(delay, g.Retries.Delay<<min(max(0, m.Failures-1), maxRetryDoublings))
 	}
-	outOfTries := failed && g.Retries.MaxDeliveries > 0 && m.Failures >= g.Retries.MaxDeliveries
 	switch {
 	case s.Outcome == Acked:
 		g.dispatcher.spare(m, now.UnixNano())
 		g.dispatcher.release(m, false, 0)
 		g.acknowledge(m)
-	case s.Outcome == Rejected, outOfTries:
+	case s.Outcome == Rejected:
 		g.dispatcher.release(m, false, 0)
-		g.bury(m, s.Outcome == Rejected)
+		g.bury(m, FateRejected)
+	case failed && g.Retries.MaxDeliveries > 0 && m.Failures >= g.Retries.MaxDeliveries:
+		g.dispatcher.release(m, false, 0)
+		g.bury(m, FateOutOfTries)
 	default:
 		var retryAt int64
-		if failed && g.Retries.Delay > 0 {
-			retryAt = now.Add(g.Retries.Delay << min(m.Failures-1, maxRetryDoublings)).UnixNano()
+		if delay > 0 {
+			retryAt = now.Add(delay).UnixNano()
 		}
-		m.Redelivered = true
+		m.Redelivered = m.Redelivered || s.Outcome != Unseen
 		subscription.move(m, waiting)
+		subscription.noteExpiry(m)
 		g.dispatcher.release(m, true, retryAt)
 	}
 }
 
-func (g *Group) bury(m *Message, rejected bool) {
+func (g *Group) bury(m *Message, fate Fate) {
+	m.Fate = fate
 	m.subscription.move(m, burying)
-	if !g.host.Bury(m, rejected) {
+	if !g.host.Bury(m) {
 		m.subscription.reader.Reject(m.ID)
 		g.finish(m, true)
 	}
@@ -250,6 +262,7 @@ func (g *Group) Discard(doomed func(*Message) bool) int {
 // Tick is Advance for the passing of time. Call it several times a second.
 func (g *Group) Tick(now time.Time) {
 	g.dispatcher.wakeDelayed(now.UnixNano())
+	g.expireWaiting(now)
 	g.touchAll()
 	g.Advance(now)
 }
@@ -281,6 +294,10 @@ func (g *Group) dispatch(now time.Time) {
 			continue
 		}
 		checked = subscription
+		if g.hasExpired(m, now) {
+			g.expire(m)
+			continue
+		}
 		if g.dispatcher.offer(consumer, l) {
 			m.since = now.UnixNano()
 			subscription.move(m, unacked)

@@ -3,6 +3,7 @@ package consumerpool
 import (
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/status"
 )
 
@@ -37,6 +38,8 @@ type Shard struct {
 	subscription *Subscription
 	touched      bool
 
+	// visitUntil keeps a reader on the shard although no consumer needs one.
+	visitUntil time.Time
 	// wantedSince is when the member last became a standby without a reader.
 	wantedSince     time.Time
 	reopenAt        time.Time
@@ -72,6 +75,18 @@ func (s *Shard) Sweep() {
 	s.touch()
 }
 
+// Visit reads the shard for a while although nobody has consumers, or its gate
+// is closed. That lets its messages expire, and shows the broker that it is in use.
+// A visit is short, since consumers that gossip does not know of may be waiting in line.
+func (s *Shard) Visit(until time.Time) {
+	s.visitUntil = until
+	s.touch()
+}
+
+func (s *Shard) visiting(now time.Time) bool {
+	return now.Before(s.visitUntil) && !s.group().suspended && (s.seat.Owner == "" || !s.gateOpen)
+}
+
 // Restart replaces the reader as soon as it can be drained.
 func (s *Shard) Restart() {
 	s.reopenAt = time.Time{}
@@ -105,11 +120,17 @@ func (s *Shard) advance(now time.Time) {
 		return
 	}
 	sub.flushAcks()
+	if !sub.flushUntil.IsZero() {
+		s.flush(sub, now)
+		return
+	}
 	s.followSeat(sub, now)
 	s.findEnd(sub)
 	switch {
+	case !s.gateOpen && s.visiting(now):
+		sub.setPhase(draining)
 	case s.mustLeave(now):
-		s.drain(sub)
+		s.drain(sub, now)
 	case s.wantsToLeave(sub, now):
 		s.handOver(sub, now)
 	case sub.phase == draining:
@@ -119,6 +140,9 @@ func (s *Shard) advance(now time.Time) {
 }
 
 func (s *Shard) shouldOpen(now time.Time) bool {
+	if s.visiting(now) {
+		return !now.Before(s.reopenAt)
+	}
 	seated := s.group().weight() > 0 && (s.isOwner() || s.seat.Standby)
 	if !s.gateOpen || !seated && !s.sweeping() {
 		s.wantedSince = time.Time{}
@@ -188,7 +212,7 @@ func (s *Shard) mustLeave(now time.Time) bool {
 		return true
 	}
 	lingering := now.Before(g.lingerUntil) && (s.seat.Owner == "" || s.isOwner())
-	return g.weight() == 0 && !lingering && !s.sweeping()
+	return g.weight() == 0 && !lingering && !s.sweeping() && !s.visiting(now)
 }
 
 func (s *Shard) wantsToLeave(sub *Subscription, now time.Time) bool {
@@ -209,7 +233,7 @@ func (s *Shard) handOver(sub *Subscription, now time.Time) {
 		sub.giveUpAt = now.Add(timeout)
 	}
 	if sub.held() == 0 || now.Before(sub.giveUpAt) {
-		s.drain(sub)
+		s.drain(sub, now)
 		return
 	}
 	sub.leaveAt, sub.giveUpAt = now.Add(timeout<<min(s.failedHandovers, maxDoublings)), time.Time{}
@@ -217,8 +241,21 @@ func (s *Shard) handOver(sub *Subscription, now time.Time) {
 	sub.setPhase(subscribed)
 }
 
-func (s *Shard) drain(sub *Subscription) {
-	switch {
+// flush closes a reader that was asked to stop, once it has nothing left. If
+// its messages cannot be passed on in time, the broker takes them back.
+func (s *Shard) flush(sub *Subscription, now time.Time) {
+	emptied := sub.endReached && sub.oldest == nil
+	if emptied || !s.group().Flushes || !now.Before(sub.flushUntil) {
+		s.drain(sub, now)
+	}
+}
+
+func (s *Shard) drain(sub *Subscription, now time.Time) {
+	stopper, canStop := sub.reader.(backend.Stopper)
+	switch g := s.group(); {
+	case canStop && g.Flushes && sub.active && sub.flushUntil.IsZero():
+		sub.flushUntil = now.Add(backend.StopTime)
+		stopper.Stop()
 	case sub.held() == 0:
 		if sub.active && s.gateOpen && s.seat.Owner != "" && !s.isOwner() {
 			s.Handovers++

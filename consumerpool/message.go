@@ -23,14 +23,18 @@ type Message struct {
 	Key uint64
 	// Failures counts the deliveries that ended in a requeue or a crash.
 	Failures int
-	// Weight and Span belong to the host.
-	Weight int
-	Span   observe.Span
+	// Fate, when the host sets it before Receive, has the message buried undelivered.
+	Fate Fate
+	// Returns, Weight and Span belong to the host.
+	Returns int
+	Weight  int
+	Span    observe.Span
 
 	state    messageState
 	sequence uint64
 	// since is when it was read or, once delivered, when that happened.
 	since        int64
+	arrived      int64
 	subscription *Subscription
 	lane         *lane
 	nextInLane   *Message
@@ -47,6 +51,29 @@ func (m *Message) Sequence() uint64 { return m.sequence }
 // Since is when the message was last delivered, or else when it was read.
 func (m *Message) Since() time.Time { return time.Unix(0, m.since) }
 
+// Arrived is when the message was read.
+func (m *Message) Arrived() time.Time { return time.Unix(0, m.arrived) }
+
+// Leaving reports whether the message's reader waits for it in order to close.
+func (m *Message) Leaving() bool { return !m.subscription.flushUntil.IsZero() }
+
+// Fate is the reason for which a message is buried.
+type Fate uint8
+
+// The fates. The zero value is none.
+const (
+	// FateRejected is for a message that an app rejected.
+	FateRejected Fate = iota + 1
+	// FateOutOfTries is for one that has failed too often.
+	FateOutOfTries
+	// FateExpired is for one whose TTL has passed.
+	FateExpired
+	// FateUndecodable is for a stream record that is no message.
+	FateUndecodable
+	// FateCycling is for a dead letter that may have come round in a cycle of expiries.
+	FateCycling
+)
+
 // Outcome is how a delivery ended.
 type Outcome uint8
 
@@ -58,10 +85,14 @@ const (
 	Rejected
 	// Requeued failed and is to be tried again.
 	Requeued
+	// Nacked is Requeued by basic.nack, which newer brokers do not count as a failure.
+	Nacked
 	// Crashed is the oldest message of a consumer that went away.
 	Crashed
 	// Returned comes again through no fault of its own.
 	Returned
+	// Unseen comes again without having reached an app.
+	Unseen
 )
 
 // Settlement pairs a delivered message with its outcome.

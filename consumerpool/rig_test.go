@@ -49,12 +49,17 @@ func (b *bench) Open(s *Subscription) backend.Reader {
 	return b.readers[s.Shard().Index]
 }
 
-func (b *bench) Failed(m *Message, _ Outcome) { m.Failures++ }
-func (b *bench) Freed(*Message, bool)         {}
-func (b *bench) Emptied(_ *Shard, round int)  { b.emptied = append(b.emptied, round) }
-func (b *bench) ClaimChanged()                {}
+func (b *bench) Failed(m *Message, _ Outcome) time.Duration {
+	m.Failures++
+	return 0
+}
 
-func (b *bench) Bury(m *Message, rejected bool) bool {
+func (b *bench) Freed(*Message, bool)        {}
+func (b *bench) Emptied(_ *Shard, round int) { b.emptied = append(b.emptied, round) }
+func (b *bench) ClaimChanged()               {}
+
+func (b *bench) Bury(m *Message) bool {
+	rejected := m.Fate == FateRejected
 	if !rejected {
 		b.buried = append(b.buried, m)
 	}

@@ -33,6 +33,10 @@ type Subscription struct {
 	outdated bool
 	// leaveAt is when to start a hand-over, and giveUpAt when to stop waiting.
 	leaveAt, giveUpAt time.Time
+	// flushUntil is set once the reader was asked to stop, and says when to give up on that.
+	flushUntil time.Time
+	// nextExpiry is no later than that of any waiting message, or 0 when none expires.
+	nextExpiry int64
 
 	oldest, newest *Message
 	counts         [finished]int
@@ -70,8 +74,7 @@ func (s *Subscription) Activated() {
 	}
 }
 
-// Receive takes a message from the reader. One that is not to be delivered,
-// because it is undecodable, goes to the host for burial.
+// Receive takes a message from the reader. One that has a Fate goes to the host for burial.
 func (s *Subscription) Receive(m *Message, now time.Time) {
 	g := s.shard.group()
 	m.subscription = s
@@ -81,6 +84,7 @@ func (s *Subscription) Receive(m *Message, now time.Time) {
 	}
 	g.sequence++
 	m.sequence, m.since, m.older = g.sequence, now.UnixNano(), s.newest
+	m.arrived = m.since
 	if s.newest != nil {
 		s.newest.newer = m
 	} else {
@@ -88,9 +92,10 @@ func (s *Subscription) Receive(m *Message, now time.Time) {
 	}
 	s.newest = m
 	s.counts[waiting]++
-	if m.Undecodable != nil {
-		g.bury(m, false)
+	if m.Fate != 0 {
+		g.bury(m, m.Fate)
 	} else {
+		s.noteExpiry(m)
 		g.dispatcher.add(m)
 	}
 }
@@ -107,6 +112,9 @@ func (s *Subscription) Closed(failed bool, now time.Time) {
 	s.phase = closed
 	s.shard.readerEnded(failed, now)
 }
+
+// Holds reports whether any of the reader's messages is with an app, or being buried.
+func (s *Subscription) Holds() bool { return s.held() > 0 }
 
 func (s *Subscription) flowing() bool { return s.phase == subscribed }
 
@@ -161,6 +169,9 @@ func (s *Subscription) heldSince() (since time.Time, holds bool) {
 
 // setPhase stops or resumes dispatching.
 func (s *Subscription) setPhase(to phase) {
+	if s.phase == to {
+		return
+	}
 	s.phase = to
 	for m := range s.inState(waiting) {
 		s.shard.group().dispatcher.place(m.lane)

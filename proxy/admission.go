@@ -1,17 +1,16 @@
 package proxy
 
 import (
-	"strconv"
-
 	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/origin"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
 const (
-	// maxExpiration is the broker's limit, ten years in milliseconds.
-	maxExpiration = 315_360_000_000
 	directReplyTo = "amq.rabbitmq.reply-to"
+	// stampRoom is more than the header takes that says when a message expires.
+	stampRoom = 128
 )
 
 // mayGoDirect reports whether a publish, whose properties are parsed, may skip the inlet.
@@ -19,7 +18,10 @@ func (ch *channel) mayGoDirect(route *engine.Route, p *publishing) bool {
 	headers := ch.properties.Headers()
 	_, copied := headers.Get("CC")
 	_, blindCopied := headers.Get("BCC")
-	if copied || blindCopied || ch.viaInlet[route.Queue] {
+	if copied || blindCopied || ch.viaInlet[route.Queue] || ch.usedBindings {
+		return false
+	}
+	if expiration := ch.properties[wire.Expiration]; expiration != nil && !isExpiration(expiration) || len(p.Properties)+stampRoom > ch.conn.terms.frameMax {
 		return false
 	}
 	in := &ch.incoming
@@ -30,8 +32,37 @@ func (ch *channel) mayGoDirect(route *engine.Route, p *publishing) bool {
 		in.cleared, in.clearedVersion = route, version
 	}
 	// Direct reply-to needs the broker to rewrite the address on the app's channel.
-	return route.Generation.Backend != routing.Stream ||
-		string(ch.properties[wire.ReplyTo]) != directReplyTo && ch.brokerWouldAccept(p)
+	if route.Generation.Backend == routing.Stream && (string(ch.properties[wire.ReplyTo]) == directReplyTo || !ch.brokerWouldAccept(p)) {
+		return false
+	}
+	return ch.takeRoom(route.Queue, len(p.Body))
+}
+
+func isExpiration(property []byte) bool {
+	_, valid := origin.ParseExpiration(property)
+	return valid
+}
+
+// takeRoom reports whether the queue's length limit lets a publish pass the real queue by.
+func (ch *channel) takeRoom(q *engine.Queue, body int) bool {
+	taken, worthCounting := q.TakeRoom(body)
+	if worthCounting {
+		ch.awaitPublishes()
+		if ch.conn.askEngine(q.CountRoom) == nil {
+			taken, _ = q.TakeRoom(body)
+		}
+	}
+	return taken
+}
+
+// keepToBindings keeps a channel's order when it publishes to an exchange. Bindings
+// may take that message to any sharded queue's inlet, so the earlier publishes
+// arrive first, and the later ones take the inlets too.
+func (ch *channel) keepToBindings() {
+	if !ch.usedBindings {
+		ch.usedBindings = true
+		ch.conn.await(0, func() bool { return ch.confirms.holding == 0 || ch.stopped })
+	}
 }
 
 // keepToInlet keeps a channel's order when one of its publishes must take the
@@ -46,9 +77,7 @@ func (ch *channel) keepToInlet(q *engine.Queue) {
 // mayUse checks the user's right to the logical name and, where the publish
 // stays on the user's own channel, to the shards' exchanges.
 func (c *connection) mayUse(route *engine.Route) bool {
-	l := route.Queue.Layout()
-	// Only the broker can apply topic permissions, which go by routing key, or a delay.
-	if l.ExchangeType == "topic" || l.ExchangeType == "x-delayed-message" || c.rights.slowPath[route.Queue] || c.checkWrite(l.Exchange()) != nil {
+	if c.rights.slowPath[route.Queue] || c.checkWrite(route.Queue.Layout().Exchange()) != nil {
 		return false
 	}
 	if route.Generation.Backend == routing.Stream {
@@ -69,10 +98,8 @@ func (c *connection) mayUse(route *engine.Route) bool {
 // or not yet.
 func (ch *channel) brokerWouldAccept(p *publishing) bool {
 	c, properties := ch.conn, &ch.properties
-	if expiration := properties[wire.Expiration]; expiration != nil {
-		if milliseconds, err := strconv.ParseInt(string(expiration), 10, 64); err != nil || milliseconds < 0 || milliseconds > maxExpiration {
-			return false
-		}
+	if expiration := properties[wire.Expiration]; expiration != nil && !isExpiration(expiration) {
+		return false
 	}
 	if headers := properties.Headers(); len(headers) > 0 && headers.Validate() != nil {
 		return false

@@ -65,6 +65,8 @@ type channel struct {
 	transaction    *transaction
 	// viaInlet lists the queues that the channel's publishes reach by the inlet.
 	viaInlet map[*engine.Queue]bool
+	// usedBindings is set once the broker has routed one of its publishes by bindings.
+	usedBindings bool
 
 	deliveries deliveries
 	consumers  map[string]*consumer
@@ -74,7 +76,8 @@ type channel struct {
 	// prefetch is for consumers to come. sharedPrefetch limits sharedUnacked,
 	// which counts the unacked deliveries to sharded consumers.
 	prefetch, sharedPrefetch, sharedUnacked int
-	hadAutoAck                              bool
+	// sharedInDoubt is set until it is known whether the broker honours the latest global qos.
+	sharedInDoubt, hadAutoAck bool
 }
 
 // failure is a channel error of our own. The broker's channel is closed first,
@@ -166,7 +169,10 @@ func (ch *channel) fail(cause wire.MethodID, err error) {
 
 func (ch *channel) asReason(err error) *wire.Error {
 	var reason *wire.Error
+	var refusal *engine.Refusal
 	switch {
+	case errors.As(err, &refusal):
+		return wire.Errorf(wire.PreconditionFailed, "shardproxy: %v", refusal)
 	case errors.As(err, &reason):
 		ch.conn.restoreNames(reason)
 		return reason

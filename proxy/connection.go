@@ -30,7 +30,8 @@ const (
 //
 // Two goroutines read, one from each peer, and handle each frame under mu. The
 // engine calls in under a queue's lock and takes mu, so nothing may call the
-// engine while holding mu: see unlocked and later.
+// engine while holding mu: see unlocked and later. The only exceptions are methods
+// that never take a queue's lock, such as those of engine.Route.
 type connection struct {
 	logger *slog.Logger
 	vhost  *engine.VHost
@@ -56,8 +57,10 @@ type connection struct {
 	closing, aborted bool
 	ended            bool
 	rights           rights
-	// heldBytes counts the publishes being assembled or waiting for a commit.
-	heldBytes int
+	held             held
+	// seconds counts the ticks of the watch on consumers that overstay, once it has started.
+	seconds      int64
+	stopWatching func() bool
 	// queuedDeliveries counts the bytes of our own deliveries that wait for the app.
 	queuedDeliveries int
 	// brokerBlocked and selfBlocked are the two causes of connection.blocked.
@@ -82,6 +85,7 @@ func newConnection(h *handshake, vhost *engine.VHost) *connection {
 	c := &connection{
 		logger: h.server.logger, vhost: vhost, hooks: h.server.engine.Hooks, terms: h.terms,
 		app: h.app, broker: h.broker, channels: map[uint16]*channel{},
+		held: held{shared: h.server.held},
 	}
 	c.progress.L = &c.mu
 	c.ctx, c.cancel = context.WithCancel(context.Background())
@@ -95,6 +99,9 @@ func (c *connection) run() {
 	c.tasks.Go(c.readBroker)
 	c.readApp()
 	c.tasks.Wait()
+	if c.stopWatching != nil {
+		c.stopWatching()
+	}
 }
 
 // every calls step under the lock at each interval, until the result is called.
@@ -104,6 +111,11 @@ func (c *connection) every(interval time.Duration, step func()) (stop func() boo
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	return c.startTimer(interval, step)
+}
+
+// startTimer is every for a caller that has the lock.
+func (c *connection) startTimer(interval time.Duration, step func()) (stop func() bool) {
 	var timer *time.Timer
 	timer = time.AfterFunc(interval, func() {
 		c.mu.Lock()

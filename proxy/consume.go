@@ -27,8 +27,31 @@ func (ch *channel) qos(frame wire.Frame, m *wire.BasicQos) error {
 		// As on the broker, a limit for each consumer lifts the shared one.
 		ch.prefetch, ch.sharedPrefetch = int(m.PrefetchCount), 0
 	}
+	ch.sharedInDoubt = m.Global
+	ch.relayRequest(frame, false)
+	var err error
+	if len(ch.consumers) > 0 {
+		err = ch.checkGlobalQos()
+	}
 	ch.conn.resumeStalled()
-	return ch.relay(frame, false)
+	return err
+}
+
+// checkGlobalQos follows a broker that takes a shared prefetch for each consumer's own.
+func (ch *channel) checkGlobalQos() error {
+	if !ch.sharedInDoubt {
+		return nil
+	}
+	var permitted bool
+	err := ch.conn.askEngine(func(ctx context.Context) (err error) {
+		permitted, err = ch.conn.vhost.PermitsGlobalQos(ctx)
+		return err
+	})
+	if err == nil && !permitted {
+		ch.prefetch, ch.sharedPrefetch = ch.sharedPrefetch, 0
+	}
+	ch.sharedInDoubt = false
+	return err
 }
 
 // consume handles basic.consume.
@@ -55,6 +78,9 @@ func (ch *channel) consume(frame wire.Frame, m *wire.BasicConsume) error {
 		ch.plainConsumers[m.Tag] = m.NoAck
 		return ch.relay(frame, m.NoWait)
 	}
+	if err := ch.checkGlobalQos(); err != nil {
+		return err
+	}
 	k := &consumer{channel: ch, queue: name, tag: m.Tag, autoAck: m.NoAck}
 	subscription, err := k.describe(m, q.Layout())
 	if err == nil {
@@ -79,10 +105,14 @@ func (ch *channel) queueToRead(name string) (*engine.Queue, error) {
 	if !concerned || !ch.barrier() {
 		return nil, nil
 	}
-	if err := ch.conn.checkRead(name); err != nil || q != nil {
-		return q, err
+	err := ch.conn.checkRead(name)
+	if err == nil && q == nil {
+		q, err = ch.conn.firstUse(engine.FirstUse{Name: name}, routing.KindExchange, routing.KindQueue)
 	}
-	return ch.conn.firstUse(engine.FirstUse{Name: name}, routing.KindExchange, routing.KindQueue)
+	if err == nil {
+		err = ch.conn.ensureRealQueue(q)
+	}
+	return q, err
 }
 
 func (ch *channel) subscribe(k *consumer, q *engine.Queue, subscription engine.Subscription) error {
@@ -101,6 +131,7 @@ func (ch *channel) subscribe(k *consumer, q *engine.Queue, subscription engine.S
 	case err != nil:
 		return err
 	}
+	c.watchForOverstays()
 	if k.subscriber = subscriber; ch.stopped {
 		k.close()
 		return errClosed

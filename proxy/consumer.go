@@ -51,7 +51,7 @@ func (k *consumer) Offer(m *consumerpool.Message) bool {
 	if k.autoAck {
 		c.autoAcked = append(c.autoAcked, consumerpool.Settlement{Message: m})
 	} else {
-		ch.deliveries.track(delivery{tag: tag, message: m, consumer: k})
+		ch.deliveries.track(delivery{tag: tag, message: m, consumer: k, second: c.seconds})
 	}
 	if !k.autoAck && !k.pulls {
 		ch.sharedUnacked++
@@ -105,7 +105,7 @@ func (k *consumer) close() {
 
 // cancelled is called by the engine when the queue is deleted.
 func (k *consumer) cancelled() {
-	ch, c := k.channel, k.channel.conn
+	c := k.channel.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.progress.Broadcast()
@@ -114,6 +114,12 @@ func (k *consumer) cancelled() {
 		k.closed = true
 		return
 	}
+	k.cancel()
+}
+
+// cancel ends the consumer unasked, and tells the app if its client wants to know.
+func (k *consumer) cancel() {
+	ch, c := k.channel, k.channel.conn
 	if !k.closed && !k.pulls && c.terms.cancelNotify {
 		ch.reply(&wire.BasicCancel{Tag: k.tag, NoWait: true})
 		c.kick(&c.app)

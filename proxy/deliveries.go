@@ -15,6 +15,8 @@ type delivery struct {
 	message   *consumerpool.Message
 	consumer  *consumer
 
+	// second is the connection's count of seconds when the app got the message.
+	second int64
 	// taken is set once the app has answered. In a transaction it can be undone.
 	taken, done bool
 	outcome     consumerpool.Outcome

@@ -12,7 +12,8 @@ import (
 
 // declareExchange handles exchange.declare.
 func (ch *channel) declareExchange(frame wire.Frame, m *wire.ExchangeDeclare) error {
-	c, noWait := ch.conn, m.NoWait
+	c, noWait, hashed := ch.conn, m.NoWait, m.Type == routing.ModulusHash
+	m.Exchange = plainName(m.Exchange)
 	q := c.vhost.Queue(m.Exchange)
 	if q != nil && q.Layout().Kind != routing.KindExchange || q == nil && c.vhost.Policy(routing.KindExchange, m.Exchange) == nil || m.Passive {
 		return ch.relay(frame, noWait)
@@ -21,7 +22,7 @@ func (ch *channel) declareExchange(frame wire.Frame, m *wire.ExchangeDeclare) er
 		return err
 	}
 	q = c.vhost.Queue(m.Exchange)
-	if m.Type == routing.ModulusHash {
+	if hashed {
 		// The sidecar does the hashing, so any exchange that reaches the inlet will do.
 		available := q == nil || q.Layout().ExchangeType != amqp.ExchangeFanout
 		err := c.askEngine(func(ctx context.Context) (err error) {
@@ -40,9 +41,9 @@ func (ch *channel) declareExchange(frame wire.Frame, m *wire.ExchangeDeclare) er
 	m.NoWait = false
 	err := ch.call(m, nil)
 	if err == nil && q == nil {
-		_, err = c.firstUse(engine.FirstUse{Name: m.Exchange, ExchangeType: m.Type}, routing.KindExchange)
+		_, err = c.firstUse(engine.FirstUse{Name: m.Exchange, ExchangeType: m.Type, Hashed: hashed}, routing.KindExchange)
 	} else if err == nil {
-		err = c.explain(c.askEngine(func(ctx context.Context) error { return q.ExchangeDeclared(ctx, m.Type) }))
+		err = c.explain(c.askEngine(func(ctx context.Context) error { return q.ExchangeDeclared(ctx, m.Type, hashed) }))
 	}
 	if err == nil {
 		ch.answer(noWait, wire.ExchangeDeclareOKID)
@@ -64,14 +65,31 @@ func (ch *channel) bindQueue(frame wire.Frame, m *wire.QueueBind) error {
 	if err != nil {
 		return err
 	}
-	if q == nil || q.Layout().HasRealQueue() {
+	if q == nil || q.Layout().Kind != routing.KindExchange || q.Layout().Unsharded() {
 		return ch.relay(frame, noWait)
 	}
 	if m.Queue == "" && m.RoutingKey == "" {
 		m.RoutingKey = name
 	}
-	m.Queue, m.NoWait = name, false
-	if err = ch.bindInlet(q, m, m); err == nil {
+	m.Queue, m.Exchange, m.NoWait = name, plainName(m.Exchange), false
+	c := ch.conn
+	if !q.Layout().HasRealQueue() {
+		if err := c.checkBinding(m); err != nil {
+			return err
+		}
+		if err := c.ensureRealQueue(q); err != nil {
+			return err
+		}
+	}
+	if q.Layout().HasRealQueue() {
+		err = ch.call(m, nil)
+	} else {
+		err = c.askEngine(func(ctx context.Context) error { return q.Bind(ctx, true, m.Exchange, m.RoutingKey, m.Arguments) })
+	}
+	if err == nil {
+		err = c.askEngine(func(ctx context.Context) error { return q.Bound(ctx, m.Exchange, m.RoutingKey, m.Arguments) })
+	}
+	if err == nil {
 		ch.answer(noWait, wire.QueueBindOKID)
 	}
 	return err
@@ -87,21 +105,21 @@ func (ch *channel) unbindQueue(frame wire.Frame, m *wire.QueueUnbind) error {
 	if q == nil || q.Layout().HasRealQueue() {
 		return ch.relay(frame, false)
 	}
-	if err = ch.bindInlet(q, m, &wire.QueueBind{Exchange: m.Exchange, RoutingKey: m.RoutingKey, Arguments: m.Arguments}); err == nil {
+	if err = ch.conn.checkBinding(m); err == nil {
+		err = ch.conn.askEngine(func(ctx context.Context) error { return q.Bind(ctx, false, m.Exchange, m.RoutingKey, m.Arguments) })
+	}
+	if err == nil {
 		ch.answer(false, wire.QueueUnbindOKID)
 	}
 	return err
 }
 
-// bindInlet lets the broker check the user's rights with the request itself,
-// which then fails for want of a real queue, and applies it to the inlet.
-func (ch *channel) bindInlet(q *engine.Queue, request wire.Method, binding *wire.QueueBind) error {
-	c := ch.conn
+// checkBinding lets the broker check the user's rights with the request itself,
+// which then fails for want of a real queue.
+func (c *connection) checkBinding(request wire.Method) error {
 	err := c.onSpareChannel(func(spare *channel) error { return spare.call(request, nil) })
-	if err != nil && !wire.HasCode(err, wire.NotFound) {
-		return err
+	if wire.HasCode(err, wire.NotFound) {
+		return nil
 	}
-	return c.askEngine(func(ctx context.Context) error {
-		return q.Bind(ctx, request.ID() == wire.QueueBindID, binding.Exchange, binding.RoutingKey, binding.Arguments)
-	})
+	return err
 }

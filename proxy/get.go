@@ -29,7 +29,7 @@ func (ch *channel) get(frame wire.Frame, m *wire.BasicGet) error {
 		ch.requests.push(&request{noAck: m.NoAck})
 		return nil
 	}
-	ch.awaitPublishes()
+	ch.awaitArrivals(q)
 	var count int
 	err = c.askEngine(func(ctx context.Context) (err error) {
 		count, err = q.Messages(ctx)

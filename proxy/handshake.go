@@ -7,11 +7,11 @@ import (
 	"io"
 	"net"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/internal/queuebackend"
 	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
@@ -43,7 +43,7 @@ type terms struct {
 	channelMax uint16
 	// appChannelMax is the app's own, lower limit, which leaves room for a spare channel.
 	appChannelMax uint16
-	brokerMajor   int
+	broker        queuebackend.Version
 	// cancelNotify and blockedNotify are capabilities of the app's client.
 	cancelNotify, blockedNotify bool
 }
@@ -135,8 +135,7 @@ func (h *handshake) dial(ctx context.Context) (*wire.ConnectionStart, error) {
 }
 
 func (h *handshake) authenticate(start *wire.ConnectionStart) (*wire.ConnectionTune, error) {
-	major, _, _ := strings.Cut(start.Properties.Text("version"), ".")
-	h.terms.brokerMajor, _ = strconv.Atoi(major)
+	h.terms.broker = queuebackend.ParseVersion(start.Properties.Text("version"))
 	start.Mechanisms = strings.Join(slices.DeleteFunc(strings.Fields(start.Mechanisms), func(m string) bool { return m == "EXTERNAL" }), " ")
 	var startOK wire.ConnectionStartOK
 	if err := errors.Join(h.app.send(start), h.app.expect(&startOK)); err != nil {

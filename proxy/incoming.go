@@ -10,12 +10,8 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-const (
-	// maxHeldBytes limits what one connection has half published or not committed.
-	maxHeldBytes = wire.MaxBody + 1<<20
-	// maxKeptBuffer is the largest assembly buffer that a channel keeps.
-	maxKeptBuffer = 16 << 10
-)
+// maxKeptBuffer is the largest assembly buffer that a channel keeps.
+const maxKeptBuffer = 16 << 10
 
 // incoming assembles a publish that must be seen whole before it can be routed.
 type incoming struct {
@@ -26,6 +22,8 @@ type incoming struct {
 	data                               []byte
 	exchangeEnd, keyEnd, propertiesEnd int
 
+	// held is what the connection is charged for it.
+	held int
 	// cleared is the route that the user's rights were last checked for.
 	cleared        *engine.Route
 	clearedVersion uint64
@@ -68,8 +66,16 @@ func (ch *channel) publish(frame wire.Frame) {
 		}
 	}
 	publish, err := wire.ParsePublish(frame)
-	emulated := ch.transaction != nil && ch.transaction.emulated
-	if err != nil || publish.Immediate || !emulated && c.route(publish.Exchange, publish.RoutingKey) == nil {
+	// A publish to an exchange must not get ahead of those that wait for the commit.
+	tx, bound := ch.transaction, len(publish.Exchange) > 0
+	waits := tx != nil && (tx.emulated || bound && len(tx.publishes) > 0)
+	if err != nil || publish.Immediate || !waits && c.route(publish.Exchange, publish.RoutingKey) == nil {
+		if bound {
+			ch.keepToBindings()
+		}
+		if ch.stopped {
+			return
+		}
 		if ch.brokerConfirms {
 			ch.confirms.add(claim{}, true)
 		}
@@ -81,27 +87,22 @@ func (ch *channel) publish(frame wire.Frame) {
 	in.active, in.mandatory, in.content.headerDue = true, publish.Mandatory, true
 	in.data = append(append(in.data[:0], publish.Exchange...), publish.RoutingKey...)
 	in.exchangeEnd, in.keyEnd = len(publish.Exchange), len(in.data)
-	c.heldBytes += len(in.data)
 }
 
 // assemble takes the frames that follow a basic.publish.
 func (ch *channel) assemble(frame wire.Frame) {
 	c, in := ch.conn, &ch.incoming
 	part, err := in.accept(frame)
-	if err == nil && in.content.bodyDue > uint64(max(0, maxHeldBytes-c.heldBytes-len(part))) {
-		err = wire.Errorf(wire.PreconditionFailed, "message size %d is larger than shardproxy's limit of %d for a connection's unfinished publishes",
-			in.content.bodyDue, wire.MaxBody)
+	isHeader := frame.Type() == wire.FrameHeader
+	if err == nil && isHeader {
+		err = ch.reserve(len(part))
 	}
 	if err != nil {
 		ch.fail(wire.BasicPublishID, err)
 		return
 	}
-	if len(part) > cap(in.data)-len(in.data) {
-		// Growth follows what has arrived, not what the header promises.
-		in.data = slices.Grow(in.data, len(part)+int(min(in.content.bodyDue, uint64(len(in.data)))))
-	}
 	in.data = append(in.data, part...)
-	if c.heldBytes += len(part); frame.Type() == wire.FrameHeader {
+	if isHeader {
 		in.propertiesEnd = len(in.data)
 	}
 	if in.content.unfinished() {
@@ -114,13 +115,32 @@ func (ch *channel) assemble(frame wire.Frame) {
 		Exchange: text[:in.exchangeEnd], RoutingKey: text[in.exchangeEnd:],
 		Properties: data[in.keyEnd:in.propertiesEnd], Body: data[in.propertiesEnd:],
 	}}
+	held := in.held
+	in.held = 0
 	ch.discardIncoming()
 	if ch.transaction != nil {
-		ch.transaction.hold(ch, &ch.current)
+		ch.transaction.hold(ch, &ch.current, held)
 	} else {
 		ch.forward(&ch.current)
+		c.releaseWhenSent(held)
 	}
 	ch.current = publishing{}
+}
+
+// reserve makes room for the whole publish when its content header arrives.
+func (ch *channel) reserve(properties int) error {
+	c, in := ch.conn, &ch.incoming
+	body := in.content.bodyDue
+	if body > uint64(c.held.shared.limit) {
+		return wire.Errorf(wire.PreconditionFailed, "message size %d is larger than shardproxy's limit of %d, which follows its memory setting",
+			body, c.held.shared.limit)
+	}
+	size := len(in.data) + properties + int(body) + heldOverhead
+	if err := c.hold(size, ch); err != nil {
+		return err
+	}
+	in.held, in.data = size, slices.Grow(in.data, properties+int(body))
+	return nil
 }
 
 // accept returns the part of the message that a frame brings.
@@ -144,7 +164,9 @@ func (in *incoming) accept(frame wire.Frame) (part []byte, err error) {
 func (ch *channel) discardIncoming() {
 	if in := &ch.incoming; in.active {
 		in.active, in.content = false, content{}
-		if ch.conn.heldBytes -= len(in.data); cap(in.data) > maxKeptBuffer {
+		ch.conn.release(in.held)
+		in.held = 0
+		if cap(in.data) > maxKeptBuffer {
 			in.data = nil
 		}
 	}

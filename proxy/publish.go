@@ -20,6 +20,8 @@ const (
 	maxUnconfirmed = 1 << 16
 	// One in this many sharded publishes has its confirm timed.
 	latencySample = 16
+	// movePoll is how often a publish looks whether the move that it waits for has ended.
+	movePoll = 20 * time.Millisecond
 )
 
 // claim keeps a route from being reported as left until a publish is confirmed.
@@ -63,10 +65,19 @@ func (ch *channel) forward(p *publishing) {
 	case route.Generation.Backend == routing.Stream:
 		ch.writeToStream(route, p)
 	default:
-		shard := route.Shard(&p.Message, properties)
+		shard := ch.place(route, p)
 		ch.relayPublish(route.Exchange(shard), p, ch.observed(route, shard, p))
 	}
 	*properties = wire.Properties{}
+}
+
+// place picks the shard of a publish, and starts the clock of one that can expire.
+func (ch *channel) place(route *engine.Route, p *publishing) (shard int) {
+	shard = route.Shard(&p.Message, &ch.properties)
+	if route.StartClock(&ch.properties) {
+		p.Properties = ch.properties.Append(nil)
+	}
+	return shard
 }
 
 // takeRoute holds the publish's route, if it has one. Unless direct is set, the
@@ -75,13 +86,20 @@ func (ch *channel) forward(p *publishing) {
 func (ch *channel) takeRoute(p *publishing, readable bool) (route *engine.Route, direct bool) {
 	c := ch.conn
 	for !ch.stopped {
-		if route = c.route(bytesOf(p.Exchange), bytesOf(p.RoutingKey)); route == nil {
+		route = c.route(bytesOf(p.Exchange), bytesOf(p.RoutingKey))
+		straight := route != nil && route.IsStraight(p.Exchange)
+		if !straight && p.Exchange != "" && (route == nil || !route.IsHashed()) {
+			ch.keepToBindings()
+		}
+		if route == nil {
 			return nil, false
 		}
-		// A shard keeps no record of the exchange, so only the layout's own leads straight there.
-		straight := route.Generation != nil && p.Exchange == route.Queue.Layout().Exchange()
+		if route.Paused() {
+			c.await(movePoll, func() bool { return ch.stopped })
+			continue
+		}
 		direct = straight && readable && ch.mayGoDirect(route, p)
-		if straight && !direct {
+		if route.Generation != nil && !direct {
 			ch.keepToInlet(route.Queue)
 		}
 		if route.Hold() {
@@ -134,7 +152,7 @@ func (ch *channel) writePublish(exchange string, m *wire.Message, mandatory bool
 
 func (ch *channel) writeToStream(route *engine.Route, p *publishing) {
 	c := ch.conn
-	shard, writer := route.Shard(&p.Message, &ch.properties), route.Writer()
+	shard, writer := ch.place(route, p), route.Writer()
 	token := ch.confirms.add(ch.observed(route, shard, p), false)
 	if !slices.Contains(c.unflushed, writer) {
 		c.unflushed = append(c.unflushed, writer)

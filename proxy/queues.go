@@ -3,6 +3,7 @@ package proxy
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/engine"
@@ -22,11 +23,16 @@ func (c *connection) describeQueue(name string) string {
 // queueName resolves the empty name to the queue last declared on the channel.
 func (ch *channel) queueName(name string) string {
 	if name != "" {
-		return name
+		return plainName(name)
 	}
 	ch.barrier()
 	return ch.lastQueue
 }
+
+var lineBreaks = strings.NewReplacer("\r", "", "\n", "")
+
+// plainName is a queue's or an exchange's name as the broker takes it.
+func plainName(name string) string { return lineBreaks.Replace(name) }
 
 // lookUp returns the sharded queue of a name. With none, concerned says
 // whether using the name could make one.
@@ -52,7 +58,6 @@ func (ch *channel) existing(name string) (*engine.Queue, error) {
 
 // firstUse tries the name's policies of the given kinds, in turn.
 func (c *connection) firstUse(use engine.FirstUse, kinds ...routing.Kind) (q *engine.Queue, err error) {
-	use.BrokerMajor = c.terms.brokerMajor
 	for _, kind := range kinds {
 		if use.Policy = c.vhost.Policy(kind, use.Name); use.Policy == nil {
 			continue
@@ -80,9 +85,19 @@ func (ch *channel) awaitPublishes() {
 	ch.conn.await(confirmTimeout, func() bool { return ch.confirms.holding == 0 })
 }
 
+// awaitArrivals is awaitPublishes for a request that the broker will not see. A publish
+// that bindings route has no confirm to wait for, but the real queue takes it before it answers.
+func (ch *channel) awaitArrivals(q *engine.Queue) {
+	ch.awaitPublishes()
+	if l := q.Layout(); ch.usedBindings && l.HasRealQueue() {
+		// A refusal closes the channel, as it would over the request itself.
+		_ = ch.call(&wire.QueueDeclare{Queue: l.Name, Passive: true}, nil)
+	}
+}
+
 // declareQueue handles queue.declare.
 func (ch *channel) declareQueue(frame wire.Frame, m *wire.QueueDeclare) error {
-	c, name, noWait := ch.conn, m.Queue, m.NoWait
+	c, name, noWait := ch.conn, plainName(m.Queue), m.NoWait
 	if m.Passive {
 		name = ch.queueName(name)
 	}
@@ -95,7 +110,7 @@ func (ch *channel) declareQueue(frame wire.Frame, m *wire.QueueDeclare) error {
 	if !ch.barrier() {
 		return nil
 	}
-	use := engine.FirstUse{Name: name, BrokerMajor: c.terms.brokerMajor}
+	use := engine.FirstUse{Name: name}
 	if !m.Passive {
 		use.Declared = &layout.Declaration{Durable: m.Durable, Arguments: m.Arguments}
 	}
@@ -106,13 +121,11 @@ func (ch *channel) declareQueue(frame wire.Frame, m *wire.QueueDeclare) error {
 		}
 	}
 	reply := wire.QueueDeclareOK{Queue: name}
-	if q != nil && !q.Layout().HasRealQueue() {
+	m.Queue, m.NoWait = name, false
+	if q != nil && !q.AnswersDeclares() {
 		err = ch.declareLocally(m, q)
-	} else {
-		m.Queue, m.NoWait = name, false
-		if err = ch.call(m, &reply); err == nil && q == nil {
-			q, err = ch.shardDeclared(m, use)
-		}
+	} else if err = ch.call(m, &reply); err == nil && q == nil {
+		q, err = ch.shardDeclared(m, use)
 	}
 	if err == nil && q != nil {
 		err = ch.finishDeclare(q, use, noWait, &reply)
@@ -148,7 +161,8 @@ func (ch *channel) declareForExchange(m *wire.QueueDeclare, use engine.FirstUse)
 func (ch *channel) checkDeclare(m *wire.QueueDeclare, name string, first bool) error {
 	c := ch.conn
 	if m.Passive {
-		return nil
+		// From RabbitMQ 4.2.6 this needs some right to the name.
+		return pastAccessCheck(c.onSpareChannel(func(spare *channel) error { return spare.call(m, nil) }))
 	}
 	if err := c.checkConfigure(name); err != nil {
 		return err
@@ -162,15 +176,42 @@ func (ch *channel) checkDeclare(m *wire.QueueDeclare, name string, first bool) e
 	return nil
 }
 
+// declareLocally answers for a queue that the broker does not have as the app
+// believes it. Where it can, it lets this declare make that queue.
 func (ch *channel) declareLocally(m *wire.QueueDeclare, q *engine.Queue) error {
-	l := q.Layout()
-	if err := ch.checkDeclare(m, l.Name, l.Declared == nil); err != nil || m.Passive || l.Declared == nil {
+	c, l := ch.conn, q.Layout()
+	if err := ch.checkDeclare(m, l.Name, l.Declared == nil); err != nil || m.Passive {
 		return err
 	}
-	if argument := layout.Inequivalent(l.Declared.Arguments, m.Arguments); argument != "" {
-		return wire.Errorf(wire.PreconditionFailed, "inequivalent arg '%s' for %s", argument, ch.conn.describeQueue(l.Name))
+	if l.Declared != nil {
+		if argument := layout.Inequivalent(l.Declared.Arguments, m.Arguments); argument != "" {
+			return wire.Errorf(wire.PreconditionFailed, "inequivalent arg '%s' for %s", argument, c.describeQueue(l.Name))
+		}
 	}
-	return nil
+	// The shards outlive their consumers, and so must the queue in front of them.
+	if layout.WhyUnshardable(m.Exclusive, m.AutoDelete, m.Arguments) != "" {
+		return nil
+	}
+	var swap *layout.Swap
+	err := c.askEngine(func(ctx context.Context) error {
+		swap = q.PlanRealQueue(ctx)
+		return nil
+	})
+	if swap != nil {
+		err = ch.call(m, nil)
+	}
+	if swap == nil || err != nil {
+		return err
+	}
+	return c.askEngine(func(ctx context.Context) error { return q.AdoptRealQueue(ctx, swap) })
+}
+
+// ensureRealQueue follows an app's use, as a queue, of a name that may be only an exchange's so far.
+func (c *connection) ensureRealQueue(q *engine.Queue) error {
+	if q == nil || q.Layout().HasRealQueue() {
+		return nil
+	}
+	return c.explain(c.askEngine(q.EnsureRealQueue))
 }
 
 // shardDeclared gives a real queue that was just declared its first layout.
@@ -219,7 +260,7 @@ func (ch *channel) purgeQueue(frame wire.Frame, m *wire.QueuePurge) error {
 	if err := ch.conn.checkRead(name); err != nil {
 		return err
 	}
-	ch.awaitPublishes()
+	ch.awaitArrivals(q)
 	var purged int
 	err = ch.conn.askEngine(func(ctx context.Context) (err error) {
 		purged, err = q.Purge(ctx)

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"time"
+	"unicode/utf8"
 
 	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/wire"
@@ -104,8 +105,19 @@ func tryPriority(queue string, priority wire.Value) func(*channel) error {
 
 func (c *connection) checkRead(queue string) error {
 	return c.check(right{readQueue, queue}, func(spare *channel) error {
+		if !fitsARefusal(queue) {
+			// This takes the right to write as well, and removes no binding that exists.
+			return spare.call(&wire.QueueUnbind{Queue: queue, Exchange: queue, RoutingKey: routing.Prefix + "checks-the-right-to-read"}, nil)
+		}
 		return pastAccessCheck(tryPriority(queue, wire.String("shardproxy checks the right to read"))(spare))
 	})
+}
+
+// fitsARefusal reports whether the broker can name the queue in a refusal. It cuts
+// the text at 255 characters, and drops the connection when those take more bytes.
+func fitsARefusal(queue string) bool {
+	const roomInText = 64
+	return len(queue) <= roomInText || len(queue) == utf8.RuneCountInString(queue)
 }
 
 // checkConfigure probes with a declare whose argument is invalid.

@@ -7,6 +7,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"sync"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
@@ -25,6 +27,10 @@ type Server struct {
 	config   *config.Config
 	logger   *slog.Logger
 	listener net.Listener
+	held     *heldLimit
+	// connections holds each open *connection as a key.
+	connections sync.Map
+	pulse       wait.Pulse
 
 	// ctx ends when the remaining apps are to be sent away.
 	ctx    context.Context
@@ -41,9 +47,10 @@ func Listen(cfg *config.Config, e *engine.Engine, logger *slog.Logger) (*Server,
 	if cfg.ListenTLS != nil {
 		listener = tls.NewListener(listener, cfg.ListenTLS)
 	}
-	s := &Server{engine: e, config: cfg, logger: logger, listener: listener}
+	s := &Server{engine: e, config: cfg, logger: logger, listener: listener, held: newHeldLimit(cfg.Memory)}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.tasks.Go(s.accept)
+	s.tasks.Go(s.watchLocks)
 	return s, nil
 }
 
@@ -89,10 +96,38 @@ func (s *Server) serve(socket net.Conn) {
 		return
 	}
 	defer s.engine.Leave(c.vhost)
+	s.connections.Store(c, nil)
+	defer s.connections.Delete(c)
 	defer context.AfterFunc(s.ctx, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.abort(wire.Errorf(wire.ConnectionForced, "shardproxy is shutting down"))
 	})()
 	c.run()
+}
+
+// watchLocks passes through every connection's lock, which nothing holds while it waits for a peer.
+func (s *Server) watchLocks() {
+	for {
+		s.pulse.Beat()
+		if !wait.Sleep(s.ctx, wait.StuckAfter/4) {
+			return
+		}
+		for key := range s.connections.Range {
+			c := key.(*connection)
+			c.mu.Lock()
+			c.mu.Unlock() //nolint:gocritic,staticcheck // Getting the lock is the whole test.
+		}
+	}
+}
+
+// Stuck is nil unless some connection's lock has not come free for a long time. The server may be nil.
+func (s *Server) Stuck() error {
+	if s == nil {
+		return nil
+	}
+	if silence := s.pulse.Silence(); silence > wait.StuckAfter && s.ctx.Err() == nil {
+		return fmt.Errorf("an app's connection has not been served for %s", silence.Round(time.Second))
+	}
+	return nil
 }

@@ -14,9 +14,12 @@ func (ch *channel) settle(frame wire.Frame) {
 		return
 	}
 	outcome := consumerpool.Acked
-	if settle.Requeue {
+	switch {
+	case settle.Requeue && settle.Method == wire.BasicNackID:
+		outcome = consumerpool.Nacked
+	case settle.Requeue:
 		outcome = consumerpool.Requeued
-	} else if settle.Method != wire.BasicAckID {
+	case settle.Method != wire.BasicAckID:
 		outcome = consumerpool.Rejected
 	}
 	var brokerTag uint64
@@ -49,16 +52,25 @@ func (ch *channel) settle(frame wire.Frame) {
 
 // finish forgets a delivery, and passes on the outcome of one of ours.
 func (ch *channel) finish(d *delivery) {
-	c := ch.conn
-	if d.message != nil {
-		c.settlements = append(c.settlements, consumerpool.Settlement{Message: d.message, Outcome: d.outcome})
-		if !d.consumer.pulls {
-			if ch.sharedUnacked--; ch.sharedPrefetch > 0 {
-				c.resumeStalled()
-			}
-		}
-	}
+	ch.giveBack(d)
 	ch.deliveries.forget(d)
+}
+
+// giveBack passes on the outcome of one of our deliveries.
+func (ch *channel) giveBack(d *delivery) {
+	c := ch.conn
+	if d.message == nil {
+		return
+	}
+	c.settlements = append(c.settlements, consumerpool.Settlement{Message: d.message, Outcome: d.outcome})
+	d.message = nil
+	if d.consumer.pulls {
+		return
+	}
+	ch.sharedUnacked--
+	if ch.sharedPrefetch > 0 {
+		c.resumeStalled()
+	}
 }
 
 // recoverAll handles basic.recover and basic.recover-async, which requeue all

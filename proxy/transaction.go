@@ -7,9 +7,6 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// heldOverhead is what a held publish costs beside its own bytes.
-const heldOverhead = 128
-
 // transaction holds a channel's sharded publishes until the commit. Routing
 // them only then keeps an open transaction from holding up a layout change.
 type transaction struct {
@@ -25,21 +22,19 @@ type transaction struct {
 	claims  []claim
 }
 
-func (t *transaction) hold(ch *channel, p *publishing) {
+// hold takes over the bytes that the connection was charged for the publish.
+func (t *transaction) hold(ch *channel, p *publishing, charged int) {
+	t.bytes += charged
 	held := p.clone()
 	if err := ch.vet(&held); err != nil || ch.stopped {
 		ch.fail(wire.BasicPublishID, err)
 		return
 	}
 	t.publishes = append(t.publishes, held)
-	t.bytes += p.Size() + heldOverhead
-	if ch.conn.heldBytes += p.Size() + heldOverhead; ch.conn.heldBytes > maxHeldBytes {
-		ch.fail(wire.BasicPublishID, wire.Errorf(wire.PreconditionFailed, "uncommitted publishes exceed shardproxy's limit of %d bytes", wire.MaxBody))
-	}
 }
 
 func (t *transaction) discard(c *connection) {
-	c.heldBytes -= t.bytes
+	c.release(t.bytes)
 	t.publishes, t.settles, t.bytes = nil, nil, 0
 }
 
@@ -81,6 +76,8 @@ func (ch *channel) commit(frame wire.Frame) {
 		return
 	}
 	publishes, settles := tx.publishes, tx.settles
+	defer c.release(tx.bytes)
+	tx.bytes = 0
 	tx.discard(c)
 	ch.confirms.failed = false
 	if tx.emulated {

@@ -15,6 +15,10 @@ const (
 	// ModulusHash is the sharding plugin's type of exchange.
 	ModulusHash = "x-modulus-hash"
 
+	// DeadQueue takes what the broker itself removes from any shard of the vhost.
+	// It is also the name of the exchange in front of it.
+	DeadQueue = Prefix + "dead"
+
 	// maxStemName leaves room for the prefix, an id and a suffix in 255 bytes.
 	maxStemName = 180
 )

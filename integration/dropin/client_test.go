@@ -29,6 +29,9 @@ type client struct {
 	// refusal is set from a close by the other side until reopen.
 	refusal *wire.Error
 	lost    bool
+	// published counts the publishes of publishConfirmed.
+	confirming bool
+	published  uint64
 
 	// The rest is what arrived unasked.
 	deliveries []delivery
@@ -271,4 +274,64 @@ func (c *client) refused(code uint16) wire.Error {
 	}
 	defer c.reopen()
 	return *c.refusal
+}
+
+// hangUp closes the connection in order.
+func (c *client) hangUp() {
+	c.t.Helper()
+	c.write(wire.AppendMethod(nil, 0, &wire.ConnectionClose{Reason: wire.Error{Code: wire.ReplySuccess}}))
+	c.reply()
+	_ = c.socket.Close()
+}
+
+// publishConfirmed sends messages, and returns how many the other side refused.
+func (c *client) publishConfirmed(messages ...wire.Message) (refused int) {
+	c.t.Helper()
+	if !c.confirming {
+		c.must(&wire.ConfirmSelect{})
+		c.confirming = true
+	}
+	open := map[uint64]bool{}
+	for _, m := range messages {
+		c.publish(m)
+		c.published++
+		open[c.published] = true
+	}
+	c.await("the confirms", func() bool {
+		for _, confirm := range c.confirms {
+			for tag := range open {
+				if tag == confirm.Tag || confirm.Multiple && tag < confirm.Tag {
+					delete(open, tag)
+					refused += map[wire.MethodID]int{wire.BasicNackID: 1}[confirm.Method]
+				}
+			}
+		}
+		c.confirms = nil
+		return len(open) == 0
+	})
+	return refused
+}
+
+// series makes numbered messages over so many keys.
+func series(exchange, routingKey string, keys, from, to int, more ...func(*wire.Properties)) (messages []wire.Message) {
+	for number := from; number < to; number++ {
+		messages = append(messages, keyed(exchange, routingKey, fmt.Sprint("k", number%keys), number, more...))
+	}
+	return messages
+}
+
+// work acks each of the next deliveries as it comes.
+func (c *client) work(count int) (done []delivery) {
+	c.t.Helper()
+	c.await(fmt.Sprint(count, " deliveries"), func() bool {
+		for len(c.deliveries) > 0 && len(done) < count {
+			done, c.deliveries = append(done, c.deliveries[0]), c.deliveries[1:]
+			c.ack(done[len(done)-1])
+			if len(c.deliveries) == 0 {
+				c.sync()
+			}
+		}
+		return len(done) == count
+	})
+	return done
 }

@@ -48,14 +48,4 @@ func TestDocumentedDifferences(t *testing.T) {
 		app.cast(&wire.BasicGet{Queue: queue})
 		app.refused(wire.AccessRefused)
 	})
-	row("ttl-cycles", func(s *site, app *client, queue string) {
-		s.declareSharded(app, queue, table("x-message-ttl", 20, "x-dead-letter-exchange", ""))
-		// The broker does drop one that expires in the inlet, before that is read.
-		var published uint64
-		rig.Eventually(s, "a third lap", func() bool {
-			app.publishMany("", queue, 1)
-			published++
-			return s.status(queue).InletForwarded > 2*published
-		})
-	})
 }

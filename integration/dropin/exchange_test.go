@@ -50,24 +50,51 @@ func TestDefaultExchangeReachesTheQueueOfAnExchangePolicy(t *testing.T) {
 	})
 }
 
-func TestInletTakesEveryKeyOfAnExchangeThatFilters(t *testing.T) {
-	t.Parallel()
-	for _, exchangeType := range []string{"direct", "headers"} {
-		t.Run(exchangeType, func(t *testing.T) {
-			t.Parallel()
-			s := newSite(t, "classic")
-			app := s.shardEvents(exchangeType)
+func TestBindingsDecideUnderAnExchangePolicy(t *testing.T) {
+	eachBackend(t, func(s *site) {
+		for _, exchangeType := range []string{"fanout", "direct", "topic", "headers"} {
+			app := s.app()
+			app.must(&wire.ExchangeDeclare{Exchange: "events", Type: exchangeType, Durable: true})
+			// Until the app binds the queue it gets everything, as with the sharding plugin.
+			app.publishConfirmed(series("events", "any", 8, 0, 10)...)
+			app.declare("events", nil)
 			app.consume("events")
-			app.must(&wire.QueueBind{Queue: "events", Exchange: "events", RoutingKey: "bound"})
-			ungranted := connect(t, s.sidecar.URLAs(s.vhost.NewUser(t, "", "^events$", "")))
-			for _, routingKey := range []string{"bound", "any"} {
-				ungranted.publishMany("events", routingKey, 10)
-				app.expectFrom("events", routingKey, 10)
+			app.expectFrom("events", "any", 10)
+
+			app.declare("audit", nil)
+			for _, queue := range []string{"events", "audit"} {
+				app.must(&wire.QueueBind{Queue: queue, Exchange: "events", RoutingKey: "bound", Arguments: table("x-match", "any", "wanted", true)})
 			}
-			s.direct().publishMany("events", "bound", 10)
-			app.expectFrom("events", "bound", 10)
-		})
-	}
+			for _, publisher := range []*client{app, s.direct()} {
+				publisher.publishMany("events", "bound", 10, withHeaders("wanted", true))
+				app.expectFrom("events", "bound", 10)
+			}
+			app.awaitCounts("audit", 20, 0)
+			if exchangeType != "fanout" {
+				app.publishMany("events", "any", 1)
+				app.await("a return", func() bool { return len(app.returns) == 1 })
+			}
+			app.must(&wire.QueueDelete{Queue: "events"})
+			app.must(&wire.QueueDelete{Queue: "audit"})
+			app.must(&wire.ExchangeDelete{Exchange: "events"})
+		}
+	})
+}
+
+func TestDeadLettersReachTheQueueOfAnExchangePolicyByItsName(t *testing.T) {
+	eachBackend(t, func(s *site) {
+		app, direct := s.app(), s.direct()
+		// This app declares no queue, as one that was written for the sharding plugin.
+		app.must(&wire.ExchangeDeclare{Exchange: "events", Type: "x-modulus-hash", Durable: true})
+		app.consume("events")
+		direct.declare("wait", table("x-message-ttl", 1, "x-dead-letter-exchange", "", "x-dead-letter-routing-key", "events"))
+		for _, routingKey := range []string{"wait", "events"} {
+			direct.publishMany("", routingKey, 20)
+			app.expectFrom("", "events", 20)
+		}
+		// Another app's declare still counts, although the broker has the queue by now.
+		app.declare("events", table("x-dead-letter-exchange", "dlx"))
+	})
 }
 
 func TestInletIsBoundToAnExchangeThatWasReplaced(t *testing.T) {

@@ -121,11 +121,11 @@ func TestNarrowestGrants(t *testing.T) {
 	eachBackend(t, func(s *site) {
 		s.sidecar.Kill()
 		const names = `^(orders|events|dlx|dead|amq\.default)$`
-		account := s.vhost.NewUser(s, `^shardproxy\.|^(orders|events)$`, `^shardproxy\.|^(dlx|amq\.default)$`, `^shardproxy\.|^(orders|events)$`)
+		account := s.vhost.NewUser(s, `^shardproxy\.|^(orders|events)$`, `^shardproxy\.|^(orders|events|dlx|amq\.default)$`, `^shardproxy\.|^(orders|events)$`)
 		s.sidecar = s.startSidecar(map[string]any{"broker": s.vhost.URLAs(account)})
 		app := connect(s.T, s.sidecar.URLAs(s.vhost.NewUser(s, names, names, names)))
 		s.declareDeadLetters(app)
-		s.direct().must(&wire.ExchangeDeclare{Exchange: "events", Type: "fanout", Durable: true})
+		app.must(&wire.ExchangeDeclare{Exchange: "events", Type: "x-modulus-hash", Durable: true})
 		for queue, exchange := range map[string]string{"orders": "", "events": "events"} {
 			s.declareSharded(app, queue, table("x-dead-letter-exchange", "dlx"))
 			app.publishMany(exchange, queue, 5)

@@ -1,132 +1,88 @@
 package dropin_test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 
-	"github.com/shardproxy/shardproxy/internal/origin"
 	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
-func (s *site) declareDeadLetters(app *client) {
-	app.must(&wire.ExchangeDeclare{Exchange: "dlx", Type: "fanout"})
-	app.declare("dead", nil)
-	app.must(&wire.QueueBind{Queue: "dead", Exchange: "dlx"})
+// restartWith replaces the site's sidecar. More is added to each of its policies.
+func (s *site) restartWith(more string, settings map[string]any) {
+	s.sidecar.Kill()
+	policy := strings.ReplaceAll(fmt.Sprintf(policies, s.backend), "}", more+"}")
+	s.sidecar = rig.StartSidecar(s, s.vhost, rig.SidecarOptions{Policies: policy, Settings: settings})
 }
 
-func TestBrokerPolicyReachesTheShardsThroughManagement(t *testing.T) {
-	rig.NotCore(t)
-	eachBackend(t, func(s *site) {
-		rig.Check(s, "set a policy", rig.Done(s.vhost.Management.PutPolicy(s.vhost.Name, "dlx", rabbithole.Policy{
-			Pattern: "^orders", ApplyTo: "queues", Definition: rabbithole.PolicyDefinition{"dead-letter-routing-key": "failed"},
-		})))
-		s.sidecar.Kill()
-		s.sidecar = s.startSidecar(map[string]any{"management": "off"})
-		s.declareSharded(s.app(), "orders-unknown", nil)
-		s.awaitProblem("settings-unknown", "orders-unknown", "NOT reach")
-		s.sidecar.Kill()
+// blind restarts the sidecar with no management API, and its user's word that the queues have no settings.
+func (s *site) blind() { s.restartWith(", arguments: {}", map[string]any{"management": "off"}) }
 
-		s.sidecar = s.startSidecar(map[string]any{"management": s.vhost.Broker.ManagementURL})
-		app, direct := s.app(), s.direct()
-		s.declareDeadLetters(direct)
-		// Only the broker knows the arguments of "orders".
-		direct.declare("orders", table("x-dead-letter-exchange", "dlx"))
-		s.declareSharded(app, "orders-without-dead-letters", nil)
-		app.consume("orders")
-		s.awaitSharded("orders")
-		app.publishMany("", "orders", 1)
-		app.reject(app.take(1)[0])
-		direct.consume("dead")
-		if d := direct.take(1)[0]; d.Exchange != "dlx" || d.RoutingKey != "failed" {
-			s.Errorf("the dead letter came from %q with key %q", d.Exchange, d.RoutingKey)
-		}
-		if cause := s.problem("settings-unknown", "orders"); cause != "" {
-			s.Errorf("with management, the status says %q", cause)
-		}
-	})
+func (s *site) setPolicy(name, pattern string, priority int, definition map[string]any) {
+	s.Helper()
+	rig.Check(s, "set a policy", rig.Done(s.vhost.Management.PutPolicy(s.vhost.Name, name,
+		rabbithole.Policy{Pattern: pattern, ApplyTo: "queues", Priority: priority, Definition: definition})))
 }
 
-// This also shows the row dead-letter-names.
-func TestRejectedMessageKeepsItsRoutingKey(t *testing.T) {
-	rig.NotCore(t)
-	eachBackend(t, func(s *site) {
+func (s *site) setOperatorPolicy(pattern string, definition map[string]any) {
+	s.Helper()
+	rig.Check(s, "set an operator policy", rig.Done(s.vhost.Management.PutOperatorPolicy(s.vhost.Name, "limits",
+		rabbithole.OperatorPolicy{Pattern: pattern, ApplyTo: "queues", Definition: definition})))
+}
+
+// restartCleanly stops the sidecar as a roll-out would, once its apps have left.
+func (s *site) restartCleanly(apps ...*client) {
+	for _, app := range apps {
+		app.hangUp()
+	}
+	s.sidecar.Stop(s)
+	s.sidecar.Restart(s)
+}
+
+var quorum = table("x-queue-type", "quorum")
+
+func TestFirstUseIsRefusedWhenTheSettingsCannotBeRead(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, "classic")
+	s.declareSharded(s.app(), "orders", nil)
+	for _, management := range []string{"off", "http://" + rig.FreeAddress(t)} {
+		s.restartWith("", map[string]any{"management": management})
 		app := s.app()
-		s.declareDeadLetters(app)
-		s.declareSharded(app, "orders", table("x-dead-letter-exchange", "dlx"))
-		app.must(&wire.QueueBind{Queue: "orders", Exchange: "amq.topic", RoutingKey: "#"})
-		app.consume("orders")
-		app.consume("dead")
-		for exchange, routingKey := range map[string]string{"": "orders", "amq.topic": "eu.order"} {
-			app.publishMany(exchange, routingKey, 1)
-			app.reject(app.take(1)[0])
-			d, streamed := app.take(1)[0], s.backend == "stream"
-			_, sealed := d.headers().Get(origin.Header)
-			if d.RoutingKey != routingKey || strings.HasPrefix(deaths(d), "orders rejected 1") != streamed || sealed != (streamed || exchange != "") {
-				s.Errorf("sent to %q with %q, it died with %q and %q", exchange, routingKey, d.RoutingKey, d.headers())
+		for _, use := range []wire.Method{&wire.QueueDeclare{Queue: "orders-new", Durable: true}, &wire.BasicConsume{Queue: "orders-new"}} {
+			app.cast(use)
+			if text := app.refused(wire.PreconditionFailed).Text; !strings.Contains(text, "`management`") || !strings.Contains(text, "`arguments`") {
+				t.Errorf("the refusal is %q", text)
 			}
 		}
-	})
+		s.awaitProblem("sharding-refused", "orders-new", "management")
+
+		// A queue that is sharded already goes on working.
+		app.declare("orders", nil)
+		app.publishMany("", "orders", 8)
+		app.consume("orders")
+		app.expectFrom("", "orders", 8)
+		app.hangUp()
+	}
 }
 
-// This also shows the rows shared-limits and stream-arguments.
-func TestLimitsReachQueueShards(t *testing.T) {
-	rig.NotCore(t)
-	eachBackend(t, func(s *site) {
-		app := s.app()
-		s.declareDeadLetters(app)
-		s.declareSharded(app, "orders-ttl", table("x-message-ttl", 1, "x-dead-letter-exchange", "dlx"))
-		s.declareSharded(app, "orders-short", table("x-max-length", 9))
-		for number := range 10 {
-			app.publish(keyed("", "orders-ttl", "k", number))
-			app.publish(keyed("", "orders-short", "k", number))
-		}
-		if s.backend == "stream" {
-			app.awaitCounts("orders-short", 10, 0)
-			app.awaitCounts("orders-ttl", 10, 0)
-			return
-		}
-		app.awaitCounts("orders-short", 3, 0)
-		app.awaitCounts("dead", 10, 0)
-	})
-}
-
-// This shows the row buffered-messages.
-func TestBufferedMessagesDoNotExpire(t *testing.T) {
-	rig.NotCore(t)
+func TestQuorumQueueNeverGetsClassicShardsUnasked(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, "classic")
-	app := s.app()
-	s.declareDeadLetters(app)
-	s.declareSharded(app, "orders", nil)
-	app.must(&wire.BasicQos{PrefetchCount: 1})
-	app.consume("orders")
-	app.publish(keyed("", "orders", "k", 1))
-	first := app.take(1)[0]
-	app.publish(keyed("", "orders", "k", 2, with(wire.Expiration, "500")))
-	app.awaitCounts("orders", 1, 1)
-	app.declare("clock", table("x-message-ttl", 1000, "x-dead-letter-exchange", "dlx"))
-	app.publishMany("", "clock", 1)
-	app.awaitCounts("dead", 1, 0)
-	app.ack(first)
-	app.take(1)
-}
-
-// The inlet offers a refused message again, and each refusal would dead-letter a copy.
-func TestFullShardDeadLettersAForwardedMessageAtMostTwice(t *testing.T) {
-	rig.NotCore(t)
-	t.Parallel()
-	s := newSite(t, "classic")
-	app := s.app()
-	s.declareDeadLetters(app)
-	s.declareSharded(app, "orders", table("x-max-length", 3, "x-overflow", "reject-publish-dlx", "x-dead-letter-exchange", "dlx"))
-	app.publish(keyed("", "orders", "k", 1))
-	app.awaitCounts("orders", 1, 0)
-	s.direct().publish(keyed("", "orders", "k", 2))
-	app.awaitCounts("dead", 2, 0)
-	app.awaitCounts("orders", 1, 0)
+	vhost := rig.Shared(t).NewVHost(t)
+	rig.Check(t, "set the default type", rig.Done(vhost.Management.PutVhost(vhost.Name, rabbithole.VhostSettings{DefaultQueueType: "quorum"})))
+	s := &site{t, "quorum", vhost, rig.StartSidecar(t, vhost, rig.SidecarOptions{
+		Policies: `- {queue: ^orders, key: "header:key", shards: 2, arguments: {}}`, Settings: map[string]any{"management": "off"},
+	})}
+	app, direct := s.app(), s.direct()
+	// The broker cuts its refusals short, and a long name crowds out what they would reveal.
+	for _, name := range []string{"orders", "orders" + strings.Repeat("s", 180)} {
+		direct.declare(name, quorum)
+		app.must(&wire.BasicConsume{Queue: name})
+		s.awaitSharded(name)
+	}
+	s.declareSharded(app, "orders-by-default", nil)
 }
 
 func TestQueuesThatStayWhole(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 func deleteQueue(t *testing.T, vhost *rig.VHost, name string) {
@@ -61,7 +62,7 @@ func TestADeletedInletIsMadeAgain(t *testing.T) {
 			sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: strings.Replace(policy("classic", 3, ""), "queue", kind, 1)})
 			app := sidecar.Dial(t)
 			if kind == "exchange" {
-				rig.Check(t, "declare", rig.Channel(t, app).ExchangeDeclare(queue, "fanout", true, false, false, false, nil))
+				rig.Check(t, "declare", rig.Channel(t, app).ExchangeDeclare(queue, routing.ModulusHash, true, false, false, false, nil))
 			}
 			rig.DeclareQueue(t, app, queue, nil)
 			var history traffic.History

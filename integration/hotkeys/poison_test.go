@@ -2,6 +2,7 @@ package hotkeys_test
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -94,9 +95,8 @@ func TestOutOfTriesGoesToTheDeadLetterExchange(t *testing.T) {
 		o.awaitAcked(20)
 		d := o.take("dead")
 		death := d.Headers["x-death"].([]any)[0].(amqp.Table)
-		shard := o.sidecar.Shards(t, "orders")[0].Name
 		if tries.Load() != 3 || d.RoutingKey != "orders" || death["queue"] != "orders" || death["reason"] != "delivery_limit" ||
-			d.Headers["x-shardproxy-key"] != "bad" || d.Headers["x-shardproxy-shard"] != shard || d.Headers["x-shardproxy-deliveries"] != int64(3) {
+			d.Headers["key"] != "bad" || strings.Contains(fmt.Sprint(d.Headers), "shardproxy") {
 			t.Errorf("after %d tries, the dead letter has the routing key %q and %v", tries.Load(), d.RoutingKey, d.Headers)
 		}
 		o.awaitStatus("the count", func(q status.Queue) bool { return q.DeadLettered == 1 && q.Parked == 0 && q.Lag == 0 })

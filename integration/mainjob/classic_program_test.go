@@ -135,7 +135,7 @@ func TestInstalledBinaryWorksFromFlagsOrVariablesAlone(t *testing.T) {
 			run.Dir, run.Env = folder, []string{}
 			for _, setting := range [][3]string{
 				{"broker", "BROKER", vhost.URL()}, {"listen", "LISTEN", address}, {"admin", "ADMIN", "off"}, {"gossip", "GOSSIP", "off"},
-				{"queue", "QUEUE", "orders"}, {"key", "KEY", "header:key"}, {"shards", "SHARDS", "8"},
+				{"management", "MANAGEMENT", vhost.Broker.ManagementURL}, {"queue", "QUEUE", "orders"}, {"key", "KEY", "header:key"}, {"shards", "SHARDS", "8"},
 			} {
 				if style == "flags" {
 					run.Args = append(run.Args, "--"+setting[0], setting[2])

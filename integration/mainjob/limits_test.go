@@ -38,7 +38,7 @@ func TestRequestsPastALimitAreRefusedAtOnce(t *testing.T) {
 
 	// Only the header of the huge body is sent. What a transaction holds counts toward the limit.
 	publish := func() []byte { return wire.AppendPublish(nil, 1, "", "orders", false) }
-	for _, c := range []struct{ held, size int }{{0, 2 * wire.MaxBody}, {2 << 20, wire.MaxBody}} {
+	for _, c := range []struct{ held, size int }{{0, 2 * wire.MaxBody}, {2 << 20, 47 << 20}} {
 		client := dialRaw(t, sidecar.Address)
 		client.open(vhost)
 		client.exchange(wire.AppendMethod(nil, 1, wire.TxSelectID), wire.TxSelectOKID)
@@ -49,6 +49,6 @@ func TestRequestsPastALimitAreRefusedAtOnce(t *testing.T) {
 		rig.Check(t, "read", err)
 		var closing wire.ChannelClose
 		rig.Check(t, "decode a channel.close", wire.Decode(frame, &closing))
-		refused("a huge body", &amqp.Error{Code: int(closing.Reason.Code), Reason: closing.Reason.Text}, amqp.PreconditionFailed, "limit of 536870912")
+		refused("a huge body", &amqp.Error{Code: int(closing.Reason.Code), Reason: closing.Reason.Text}, amqp.PreconditionFailed, "limit of 50331648")
 	}
 }

@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/rig/traffic"
 )
@@ -124,7 +126,7 @@ func TestAChangeNeedsNoSidecar(t *testing.T) {
 	s.expect("classic", 5)
 }
 
-func TestReshardRereadsBrokerPolicies(t *testing.T) {
+func TestReshardReadsBrokerPoliciesAndKeepsTheShards(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
 	s := queueScene(t, 1, "classic", nil)
@@ -132,21 +134,17 @@ func TestReshardRereadsBrokerPolicies(t *testing.T) {
 	if output := s.run("reshard"); !strings.Contains(output, "Nothing to change") || s.layout().Generation.ID != before {
 		t.Fatalf("with the same policies:\n%s", output)
 	}
+	// A sidecar would follow the policy by itself.
+	s.sidecars[0].Kill()
 	rig.Check(t, "set a policy", rig.Done(s.vhost.Management.PutPolicy(s.vhost.Name, "ttl", rabbithole.Policy{
 		Pattern: "^orders$", ApplyTo: "queues", Definition: rabbithole.PolicyDefinition{"message-ttl": 60_000},
 	})))
 	if output := s.run("reshard"); !strings.Contains(output, "x-message-ttl: 60000, was unset") {
 		t.Errorf("the plan lacks the TTL:\n%s", output)
 	}
-	shard, err := s.vhost.Management.GetQueue(s.vhost.Name, s.layout().Generation.ShardName(0))
-	rig.Check(t, "read a shard", err)
-	if ttl := shard.Arguments["x-message-ttl"]; ttl != 60_000.0 {
-		t.Errorf("a shard's TTL is %v", ttl)
-	}
-	moved := s.layout().Generation.ID
 	s.run("reshard --max-deliveries 4")
-	if l := s.layout(); l.MaxDeliveries != 4 || l.Generation.ID != moved {
-		t.Errorf("max_deliveries is %d in generation %s, want 4 in %s", l.MaxDeliveries, l.Generation.ID, moved)
+	if l := s.layout(); l.MaxDeliveries != 4 || l.Generation.ID != before || layout.SettingsOf(l.Arguments).TTL != time.Minute {
+		t.Errorf("max_deliveries is %d in generation %s with %v, want 4 in %s", l.MaxDeliveries, l.Generation.ID, l.Arguments.Decoded(), before)
 	}
 }
 
@@ -190,7 +188,8 @@ func TestUnshardMovesAnExchangesBindings(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
 	s := newScene(t, rig.Shared(t).NewVHost(t), 1, `exchange: ^orders$, shards: 3`)
-	app, arguments := s.app(0), amqp.Table{"x-queue-type": "quorum"}
+	// A queue that expires keeps its internal inlet.
+	app, arguments := s.app(0), amqp.Table{"x-queue-type": "quorum", "x-expires": 600_000}
 	channel := rig.Channel(t, app)
 	rig.Check(t, "declare", channel.ExchangeDeclare(name, "fanout", true, false, false, false, nil))
 	rig.DeclareQueue(t, app, name, arguments)
@@ -203,7 +202,10 @@ func TestUnshardMovesAnExchangesBindings(t *testing.T) {
 	consumer := s.consume(0, true)
 	s.changeBehindBacklog("unshard", consumer)
 	direct.Publish(t, 200)
-	s.verify()
+	// A binding is moved by making the new one first, so a publish of that moment comes twice.
+	s.stopLoad()
+	s.AwaitAll(t)
+	s.Check(t)
 	consumer.Stop(t)
 	s.workStraight(arguments)
 }

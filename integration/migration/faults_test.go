@@ -199,7 +199,6 @@ func TestThePoolFinishesASwapForTheDead(t *testing.T) {
 	s := newScene(t, rig.Shared(t).NewVHost(t), 2, `exchange: ^orders$, shards: 2`)
 	app, direct := s.app(0), s.vhost.Dial(t)
 	rig.Check(t, "declare", rig.Channel(t, app).ExchangeDeclare(name, "fanout", true, false, false, false, nil))
-	rig.DeclareQueue(t, app, name, nil)
 	s.awaitSettled()
 	publisher := s.publisher(direct, traffic.Confirms)
 	publisher.Publish(t, 300)

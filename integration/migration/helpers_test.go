@@ -15,6 +15,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 func TestMain(m *testing.M) { rig.Main(m) }
@@ -176,7 +177,7 @@ func (s *scene) queues() []string {
 	rig.Check(s.t, "list queues", err)
 	var names []string
 	for _, info := range infos {
-		if !info.Exclusive && !strings.HasPrefix(info.Name, controllog.Name) {
+		if !info.Exclusive && !strings.HasPrefix(info.Name, controllog.Name) && info.Name != routing.DeadQueue {
 			names = append(names, info.Name)
 		}
 	}

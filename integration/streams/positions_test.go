@@ -4,12 +4,14 @@ import (
 	"os"
 	"reflect"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/rig/traffic"
 	"github.com/shardproxy/shardproxy/internal/status"
 )
 
@@ -75,7 +77,7 @@ func TestATrickleOfAcksIsSaved(t *testing.T) {
 func TestSettingsReachTheBroker(t *testing.T) {
 	t.Parallel()
 	for settings, want := range map[string]map[string]any{
-		"": {"x-max-age": "604800s", "x-queue-leader-locator": "balanced"},
+		"": {"x-queue-leader-locator": "balanced"},
 		"max_age: PT10M30S, max_bytes: 20gb, segment_bytes: 64mb, leader_locator: client-local, filter_bytes: 32, replicas: 1": {
 			"x-max-age": "630s", "x-max-length-bytes": 20e9, "x-stream-max-segment-size-bytes": 64e6,
 			"x-queue-leader-locator": "client-local", "x-stream-filter-size-bytes": 32.0, "x-initial-cluster-size": 1.0,
@@ -153,4 +155,49 @@ func TestAPurgeDoesNotOutliveItsPartition(t *testing.T) {
 	})
 	o.publish(60)
 	c.expect(50, 110)
+}
+
+func TestDiskIsFreedOnlyWhenEveryGroupHasRead(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	vhost := rig.Shared(t).NewVHost(t)
+	sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: `- {queue: orders, key: "header:key", backend: stream, shards: 2, segment_bytes: 20kb}`})
+	app := sidecar.Dial(t)
+	rig.DeclareQueue(t, app, "orders", nil)
+	first := sidecar.Shards(t, "orders")[0].Name
+	var history, audit traffic.History
+	late := traffic.ConsumerOptions{Queue: "orders", Arguments: amqp.Table{"x-shardproxy-group": "audit"}, AutoAck: true}
+	audit.Consume(t, app, late).Stop(t)
+	history.Consume(t, app, traffic.ConsumerOptions{Queue: "orders"})
+	history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders", Size: 1000}).Publish(t, 400)
+	history.AwaitAll(t)
+	history.Check(t)
+
+	// A restart brings the next survey forward.
+	rig.Check(t, "close", app.Close())
+	sidecar.Stop(t)
+	sidecar.Restart(t)
+	rig.Eventually(t, "the status names the group that is behind", func() bool {
+		return slices.ContainsFunc(sidecar.Status(t).Problems, func(p status.PoolProblem) bool { return p.Code == "disk-grows" && strings.Contains(p.Cause, "audit") })
+	})
+	app = sidecar.Dial(t)
+	deliveries, err := rig.Channel(t, app).Consume("orders", "", true, false, false, false, late.Arguments)
+	rig.Check(t, "consume", err)
+	for range 400 {
+		rig.Receive(t, deliveries)
+	}
+	rig.Check(t, "close", app.Close())
+	sidecar.Stop(t)
+	sidecar.Restart(t)
+	rig.Eventually(t, "the old partitions are deleted", func() bool {
+		_, err := vhost.Management.GetQueue(vhost.Name, first)
+		return err != nil
+	})
+
+	var later traffic.History
+	app = sidecar.Dial(t)
+	later.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Publish(t, 50)
+	later.Consume(t, app, traffic.ConsumerOptions{Queue: "orders"})
+	later.AwaitAll(t)
+	later.Check(t)
 }

@@ -4,7 +4,9 @@ package backend
 import (
 	"context"
 	"errors"
+	"time"
 
+	"github.com/shardproxy/shardproxy/internal/origin"
 	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
@@ -23,6 +25,10 @@ type Delivery struct {
 	Redelivered bool
 	// Undecodable says why a stream record is no message. Body is then the record.
 	Undecodable error
+	// Copied marks a message that an earlier reader republished to keep its place.
+	Copied bool
+	// Expiry is filled in by the receiver.
+	Expiry origin.Expiry
 }
 
 // Source opens readers on the shards of one generation. It connects when a
@@ -51,6 +57,14 @@ type Sink interface {
 	Closed(err error)
 }
 
+// Leaver is a Sink with something to do between its reader's last ack and the
+// next reader's first delivery.
+type Leaver interface {
+	// Leaving is called after Reader.Close, if the broker has every ack. It may
+	// block for a moment, and the reader holds the shard meanwhile.
+	Leaving()
+}
+
 // Reader is one subscription to one shard. Its methods never block and never
 // call the sink, so they may be called under a lock. They are safe for
 // concurrent use, and do nothing once the reader has closed.
@@ -69,6 +83,15 @@ type Reader interface {
 	// the next reader, in order. No app saw a delivery with an ID of firstUnseen
 	// or more.
 	Close(firstUnseen uint64)
+}
+
+// StopTime is how long a stopped reader has to pass on what it holds.
+const StopTime = 3 * time.Second
+
+// Stopper is a Reader that can stop taking messages while it keeps the shard.
+type Stopper interface {
+	// Stop asks for a ReachedEnd, after which nothing more is delivered.
+	Stop()
 }
 
 // Confirmer learns the outcome of publishes.

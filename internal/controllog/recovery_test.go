@@ -17,6 +17,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 // site is a vhost whose log has the queue "orders".
@@ -41,6 +42,9 @@ func newSite(t *testing.T, prepare ...func(*site)) *site {
 	for _, step := range prepare {
 		step(s)
 	}
+	channel := s.channel()
+	_, err = channel.QueueDeclare(routing.Stem("orders")+"g-0", true, false, false, false, nil)
+	rig.Check(t, "declare the shard", errors.Join(err, channel.Close()))
 	s.first = s.start("first", s.vhost.Dialer())
 	rig.Check(t, "propose", s.first.Append(patient(t), proposal("g")))
 	rig.Check(t, "open", s.first.Append(patient(t), layout.Record{Type: layout.TypeOpen, Generation: "g"}))
@@ -231,8 +235,8 @@ func TestTheBackupServesDuringAnAlarm(t *testing.T) {
 
 func TestAFullVHostWorksWithoutABackup(t *testing.T) {
 	s := newSite(t, func(s *site) {
-		const logAndLifeQueue = 2
-		rig.Check(s, "limit", rig.Done(s.vhost.Management.PutVhostLimits(s.vhost.Name, rabbithole.VhostLimitsValues{"max-queues": logAndLifeQueue})))
+		const shardLogAndLifeQueue = 3
+		rig.Check(s, "limit", rig.Done(s.vhost.Management.PutVhostLimits(s.vhost.Name, rabbithole.VhostLimitsValues{"max-queues": shardLogAndLifeQueue})))
 	})
 	rig.Eventually(t, "the lack is logged", func() bool { return s.hasLogged("cannot back up") })
 	s.agree(s.first)

@@ -3,8 +3,10 @@ package controllog
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -61,6 +63,12 @@ func (l *Log) putBack(ctx context.Context, connection *broker.Connection, t *tai
 		if t.fold.Newer || t.fold.Covers(other) {
 			continue
 		}
+		if wiped, err := isWiped(connection, other.State); err != nil {
+			return err
+		} else if wiped {
+			known = &layout.Fold{State: &layout.State{}}
+			continue
+		}
 		l.options.Logger.Warn("the control log was deleted or replaced; putting its layouts back",
 			"vhost", l.options.VHost, "queues", len(other.State.Layouts))
 		if err := l.appendAndFold(ctx, t, other.Restoration()); err != nil {
@@ -79,6 +87,23 @@ func (l *Log) putBack(ctx context.Context, connection *broker.Connection, t *tai
 		l.reportDisplaced(t.fold.State, known.State)
 	}
 	return nil
+}
+
+// isWiped reports whether the shards of every layout went with the log, as when the
+// vhost was deleted. Putting those layouts back would bring back deleted queues.
+func isWiped(connection *broker.Connection, state *layout.State) (bool, error) {
+	for _, l := range state.Layouts {
+		channel, err := connection.Channel()
+		if err != nil {
+			return false, err
+		}
+		_, err = channel.QueueDeclarePassive(l.Generation.ShardName(0), true, false, false, false, nil)
+		_ = channel.Close()
+		if refusal, ok := errors.AsType[*amqp.Error](err); !ok || !strings.Contains(refusal.Reason, "no queue") {
+			return false, nil
+		}
+	}
+	return len(state.Layouts) > 0, nil
 }
 
 func (l *Log) reportDisplaced(state, known *layout.State) {

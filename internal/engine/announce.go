@@ -28,7 +28,7 @@ func (v *VHost) tell(record layout.Record) {
 
 func merge(into *layout.Record, r layout.Record) bool {
 	alike := into.Type == r.Type && into.Queue == r.Queue && into.Generation == r.Generation &&
-		into.Group == r.Group && into.Round == r.Round && into.Writer == r.Writer
+		into.Group == r.Group && into.Round == r.Round && into.Writer == r.Writer && into.Key == r.Key
 	if !alike || len(into.Failures) >= maxUnsent {
 		return false
 	}
@@ -41,6 +41,13 @@ func (v *VHost) hasUnsent() bool {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	return len(v.unsent) > 0
+}
+
+// hasUnsentNote reports whether the removal of a note is still on its way.
+func (v *VHost) hasUnsentNote(key string) bool {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return slices.ContainsFunc(v.unsent, func(r layout.Record) bool { return r.Type == layout.TypeNote && r.Key == key })
 }
 
 func (v *VHost) sendAnnouncements() {

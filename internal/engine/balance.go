@@ -18,6 +18,9 @@ const (
 	balancePause = 5 * time.Millisecond
 	// inletSuffix ends the id of the generation that stands for a queue's inlets.
 	inletSuffix = ".inlet"
+	// releaseClaim is a claim on no shards, by which members tell each other that they
+	// know notes of unseen messages, front queues and stamps of expiry.
+	releaseClaim = "release/2"
 )
 
 // Gossip is how the engine hears of its peers. Only balance depends on it.
@@ -63,6 +66,16 @@ func (p *pool) claims() map[string]consumerpool.Claims {
 
 func (p *pool) size() int { return len(p.claims()) + 1 }
 
+// hasOlderPeers reports whether a sidecar of the first release reads any queue.
+func (p *pool) hasOlderPeers() bool {
+	for _, claims := range p.claims() {
+		if _, current := claims[releaseClaim]; !current && len(claims) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
 // knowsWriter reports whether gossip has the member behind a writer's name.
 func (p *pool) knowsWriter(writer string) bool {
 	_, known := p.claims()[writer[:max(0, strings.LastIndexByte(writer, '.'))]]
@@ -87,7 +100,7 @@ func (e *Engine) balance() {
 		case <-peersChanged:
 		}
 		queues := e.queues()
-		own := consumerpool.Claims{}
+		own := consumerpool.Claims{releaseClaim: {}}
 		for _, q := range queues {
 			q.addClaims(own)
 		}
@@ -151,6 +164,10 @@ func (q *Queue) addClaims(claims consumerpool.Claims) {
 		for _, f := range r.feeds {
 			if !r.group.Idle() {
 				claim := f.unit.Claim()
+				if f.leaving && f.shared {
+					// The feed that replaces it has the same consumers.
+					claim.Consumers = 0
+				}
 				claim.Load = f.loads
 				claims[f.unit.Key] = claim
 			}
@@ -184,15 +201,21 @@ func (q *Queue) peerClaims(visit func(generation string, claim consumerpool.Clai
 
 // Consumers counts the app consumers in the whole pool.
 func (q *Queue) Consumers() int {
-	total, current := 0, q.Layout().Generation.ID
-	q.peerClaims(func(generation string, claim consumerpool.Claim) {
-		if generation == current {
-			total += claim.Consumers
-		}
-	})
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return total + q.localConsumers()
+	return q.peerConsumers() + q.localConsumers()
+}
+
+func (q *Queue) peerConsumers() int {
+	total, prefix := 0, q.Layout().Generation.ID+"/"
+	for _, claims := range q.vhost.engine.pool.claims() {
+		for key, claim := range claims {
+			if strings.HasPrefix(key, prefix) {
+				total += claim.Consumers
+			}
+		}
+	}
+	return total
 }
 
 func (q *Queue) localConsumers() int {

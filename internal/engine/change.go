@@ -17,6 +17,10 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
+// streamNameRoom is what a partition's name has left for the names of the vhost and the
+// queue. The broker makes one folder name of both, and hangs when that passes 255 bytes.
+const streamNameRoom = 200
+
 // NewGeneration names a generation of the given backend, shards, weights, key,
 // prefetch and stream settings. With streamName it takes that name, and the
 // partitions too if such a super stream exists. It changes nothing.
@@ -24,8 +28,22 @@ func (v *VHost) NewGeneration(ctx context.Context, queue, streamName string, sha
 	if shape.Backend.Borrowed() {
 		return *borrow(newID(), shape.Backend, shape.Key, shape.Queues), nil
 	}
-	g := routing.Generation{ID: newID(), Backend: shape.Backend, Shards: shape.Shards, Weights: shape.Weights, Key: shape.Key}
-	g.Base = routing.Stem(queue) + g.ID
+	g := routing.Generation{Backend: shape.Backend, Shards: shape.Shards, Weights: shape.Weights, Key: shape.Key}
+	stem := routing.Stem(queue)
+	if g.Backend == routing.Stream {
+		stem = routing.Stem(queue[:min(len(queue), max(0, streamNameRoom-len(v.name)))])
+	}
+	name := func(mark routing.Mark) {
+		g.ID = markedID(mark)
+		g.Base = stem + g.ID
+	}
+	name(routing.MarkBare)
+	switch {
+	case g.Backend == routing.Quorum && v.needsGuard(ctx, queue, &g):
+		name(routing.MarkGuarded)
+	case shape.ID == string(routing.MarkRolled):
+		name(routing.MarkRolled)
+	}
 	if g.Backend == routing.Stream {
 		g.Stream = shape.Stream
 	}
@@ -45,7 +63,15 @@ func (v *VHost) NewGeneration(ctx context.Context, queue, streamName string, sha
 // Change proposes a generation, makes its shards and opens it. From then on the
 // pool finishes the change, whatever becomes of the caller.
 func (v *VHost) Change(ctx context.Context, p layout.Proposal) error {
+	return v.change(ctx, p, func(*layout.Proposal) error { return nil })
+}
+
+// change calls annotate once the proposal is in the log, for the notes that go with it.
+func (v *VHost) change(ctx context.Context, p layout.Proposal, annotate func(*layout.Proposal) error) error {
 	if err := p.Spec.Generation.Validate(); err != nil {
+		return err
+	}
+	if err := v.checkPolicies(ctx, &p.Spec); err != nil {
 		return err
 	}
 	p.At = time.Now().UTC().Truncate(time.Second)
@@ -58,7 +84,7 @@ func (v *VHost) Change(ctx context.Context, p layout.Proposal) error {
 		return err
 	}
 	g := p.Spec.Generation
-	if err = v.build(ctx, p.Queue, &p.Spec); err == nil {
+	if err = v.prepare(ctx, &p, annotate); err == nil {
 		err = v.log.Append(ctx, layout.Record{Type: layout.TypeOpen, Generation: g.ID})
 	}
 	if err != nil {
@@ -68,6 +94,47 @@ func (v *VHost) Change(ctx context.Context, p layout.Proposal) error {
 		q.Drive()
 	}
 	return nil
+}
+
+// prepare makes all that a proposal needs before it opens.
+func (v *VHost) prepare(ctx context.Context, p *layout.Proposal, annotate func(*layout.Proposal) error) error {
+	layoutID := p.Spec.Generation.ID
+	if q := v.Queue(p.Queue); q != nil {
+		layoutID = q.Layout().ID
+	}
+	err := annotate(p)
+	if err == nil {
+		err = v.build(ctx, p.Queue, layoutID, &p.Spec)
+	}
+	if err == nil && !p.Spec.Generation.Backend.Borrowed() {
+		channels, queues := needs(p)
+		err = v.topology.CheckRoom(ctx, channels, queues)
+	}
+	if limit := queuebackend.ReachedLimit(err); limit != "" {
+		return &Refusal{
+			Summary: fmt.Sprintf("the broker's limit %s leaves no room for this queue's shards and their readers: raise it, or use fewer shards", limit),
+			Detail:  err.Error(),
+		}
+	}
+	return err
+}
+
+// needs says how many more channels and queues it takes to read and write a new generation.
+func needs(p *layout.Proposal) (channels, queues int) {
+	g := &p.Spec.Generation
+	switch {
+	case g.Has(routing.MarkGuarded):
+		// Each reader has a fence, and one more channel to hold it.
+		channels, queues = 2*g.Shards, g.Shards
+	case g.Backend != routing.Stream:
+		channels = g.Shards
+	}
+	if p.From == "" {
+		// The inlet has a fenced reader, and the sidecar publishes what it forwards and dead-letters.
+		const perQueue = 5
+		return channels + perQueue, queues + 1
+	}
+	return channels, queues
 }
 
 // giveUp removes what was made for a proposal, unless it did open after all.
@@ -89,11 +156,11 @@ func (v *VHost) giveUp(ctx context.Context, p layout.Proposal, cause error) erro
 	return cause
 }
 
-func (v *VHost) build(ctx context.Context, name string, spec *layout.Spec) error {
+func (v *VHost) build(ctx context.Context, name, layoutID string, spec *layout.Spec) error {
 	if err := v.declareShards(ctx, &spec.Generation, spec.Arguments); err != nil {
 		return fmt.Errorf("making the shards: %w", err)
 	}
-	if err := v.bindInlets(ctx, name, spec); err != nil {
+	if err := v.bindInlets(ctx, name, layoutID, spec); err != nil {
 		return fmt.Errorf("making the inlet: %w", err)
 	}
 	return nil
@@ -115,81 +182,6 @@ func unlimitedQuorum() amqp.Table {
 	return amqp.Table{"x-queue-type": string(routing.Quorum), "x-delivery-limit": int64(math.MaxInt32)}
 }
 
-// bindInlets has the inlet of an exchange layout catch all that reaches the exchange.
-func (v *VHost) bindInlets(ctx context.Context, name string, spec *layout.Spec) error {
-	if spec.Kind != routing.KindExchange || spec.Generation.Backend == routing.Plain {
-		return nil
-	}
-	for _, inlet := range spec.Inlets {
-		if routing.IsPluginShard(inlet) {
-			continue
-		}
-		if inlet != name {
-			if err := v.DeclareInlet(ctx, inlet, spec.Generation.Backend); err != nil {
-				return err
-			}
-		} else if _, err := v.inspect(ctx, inlet); errors.Is(err, backend.ErrGone) {
-			continue
-		}
-		if err := v.bindInlet(ctx, inlet, name, spec.ExchangeType); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (v *VHost) bindInlet(ctx context.Context, inlet, exchange, exchangeType string) error {
-	return v.topology.Do(ctx, func(channel *amqp.Channel) error {
-		return channel.QueueBind(inlet, catchAll(exchangeType), exchange, false, nil)
-	})
-}
-
-// DeclareInlet makes an internal inlet that is missing, a quorum queue if the shards are.
-func (v *VHost) DeclareInlet(ctx context.Context, inlet string, shards routing.Backend) error {
-	arguments := amqp.Table{"x-queue-type": string(routing.Classic)}
-	if shards == routing.Quorum {
-		arguments = unlimitedQuorum()
-	}
-	return queuebackend.BesideRivals(ctx, func() error {
-		if _, err := v.inspect(ctx, inlet); !errors.Is(err, backend.ErrGone) {
-			return err
-		}
-		return v.topology.Do(ctx, func(channel *amqp.Channel) error {
-			_, err := channel.QueueDeclare(inlet, true, false, false, false, arguments)
-			return err
-		})
-	})
-}
-
-// bound is the layout's spec with only the inlets that should get bindings now.
-func bound(l *layout.Layout) *layout.Spec {
-	spec := l.Spec
-	if l.Swap != nil {
-		spec.Inlets = []string{l.Swap.To}
-	}
-	return &spec
-}
-
-// catchAll is the binding key that takes the most from a type of exchange.
-func catchAll(exchangeType string) string {
-	if exchangeType == "x-consistent-hash" {
-		return "1"
-	}
-	return "#"
-}
-
-// ExchangeDeclared binds the inlet again, as the exchange may be a new one.
-func (q *Queue) ExchangeDeclared(ctx context.Context, exchangeType string) error {
-	if q.Layout().ExchangeType != exchangeType {
-		if err := q.Amend(ctx, func(spec *layout.Spec) { spec.ExchangeType = exchangeType }); err != nil && !isVerdict(err) {
-			return err
-		}
-	}
-	spec := bound(q.Layout())
-	spec.ExchangeType = exchangeType
-	return q.vhost.bindInlets(ctx, q.name, spec)
-}
-
 // Amend edits the latest spec, and does so again when another record came first.
 func (q *Queue) Amend(ctx context.Context, edit func(*layout.Spec)) error {
 	for q.ctx.Err() == nil {
@@ -202,31 +194,34 @@ func (q *Queue) Amend(ctx context.Context, edit func(*layout.Spec)) error {
 	return layout.ErrNoQueue
 }
 
-// Bind applies an app's binding to the internal inlet, which stands in for a
-// queue of the logical name.
-func (q *Queue) Bind(ctx context.Context, bind bool, exchange, key string, arguments wire.Table) error {
-	l := bound(q.Layout())
-	if len(l.Inlets) == 0 || !bind && exchange == q.name && key == catchAll(l.ExchangeType) {
-		return nil
-	}
-	inlet := l.Inlets[len(l.Inlets)-1]
-	return q.vhost.topology.Do(ctx, func(channel *amqp.Channel) error {
-		if bind {
-			return channel.QueueBind(inlet, key, exchange, false, arguments.Decoded())
-		}
-		return channel.QueueUnbind(inlet, key, exchange, arguments.Decoded())
-	})
-}
-
 // Delete removes the layout, and with it the shards and their messages.
 func (q *Queue) Delete(ctx context.Context) error {
 	v := q.vhost
+	if err := q.deleteTakeOverFront(ctx, q.Layout()); err != nil {
+		return err
+	}
 	err := v.log.Append(ctx, layout.Record{Type: layout.TypeDelete, Queue: q.name, Generation: q.Layout().ID})
 	if err != nil && !errors.Is(err, layout.ErrNoQueue) {
 		return err
 	}
 	// Whatever this leaves is swept by the pool.
 	_ = v.SweepDiscarded(ctx)
+	return nil
+}
+
+// deleteTakeOverFront removes the real queue's front queue, which the control log does not track.
+func (q *Queue) deleteTakeOverFront(ctx context.Context, l *layout.Layout) error {
+	if l.Old == nil || !l.Old.Generation.Backend.Borrowed() {
+		return nil
+	}
+	for _, front := range frontsOf(l, &l.Old.Generation) {
+		if _, err := q.vhost.inspect(ctx, front); errors.Is(err, backend.ErrGone) {
+			continue
+		}
+		if _, err := q.vhost.topology.DeleteQueues(ctx, []string{front}); err != nil {
+			return err
+		}
+	}
 	return nil
 }
 
@@ -261,6 +256,6 @@ func (v *VHost) sweep(ctx context.Context, g routing.Generation) error {
 			return err
 		}
 	}
-	_, err := v.topology.DeleteQueues(ctx, g.ShardNames())
+	_, err := v.topology.DeleteQueues(ctx, append(g.ShardNames(), frontsOf(nil, &g)...))
 	return err
 }

@@ -3,6 +3,8 @@ package engine
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -16,7 +18,7 @@ import (
 const (
 	// A count is repeated until it holds still, since a message on its way to a
 	// reader shows nowhere.
-	maxCountSamples  = 5
+	maxCountSamples  = 7
 	countSampleDelay = 2 * time.Millisecond
 )
 
@@ -48,7 +50,8 @@ func (q *Queue) poll(ctx context.Context, l *layout.Layout, g *routing.Generatio
 	}
 	backlogs := make([]backlog, len(shards))
 	if isStreamed(l, g) {
-		positions, err := q.vhost.streams.Positions(ctx, *g, Position(l, g, group))
+		notes := q.vhost.log.State().Notes
+		positions, err := q.vhost.streams.Backlogs(ctx, *g, Position(l, g, group), func(key string) []byte { return notes[layout.NoteKey(g.ID, key)] })
 		if err != nil {
 			return nil, err
 		}
@@ -67,6 +70,16 @@ func (q *Queue) poll(ctx context.Context, l *layout.Layout, g *routing.Generatio
 	}
 	for i, count := range counts {
 		backlogs[i] = backlog{messages: int64(count.Messages), readers: count.Consumers}
+	}
+	if fronts := frontsOf(l, g); fronts != nil {
+		for i, shard := range shards {
+			count, err := q.vhost.CountInlets(ctx, fronts[shard:shard+1])
+			if err != nil {
+				return nil, err
+			}
+			backlogs[i].messages += int64(count.Messages)
+			backlogs[i].readers = max(backlogs[i].readers, count.Consumers)
+		}
 	}
 	return backlogs, nil
 }
@@ -115,31 +128,32 @@ func stores(l *layout.Layout) []*routing.Generation {
 // Messages counts, as queue.declare does, the messages that no app holds:
 // those on the broker and those that the pool's sidecars have buffered.
 func (q *Queue) Messages(ctx context.Context) (int, error) {
-	here, err := q.MessagesHere(ctx)
-	if err != nil {
-		return 0, err
-	}
-	return max(0, here+q.heldByPeers(q.peerReports(ctx, false))), nil
+	return q.count(ctx, func() []peerReport { return q.peerReports(ctx, false) })
 }
 
 // MessagesHere is Messages without what peers have buffered.
 func (q *Queue) MessagesHere(ctx context.Context) (int, error) {
+	return q.count(ctx, func() []peerReport { return nil })
+}
+
+func (q *Queue) count(ctx context.Context, askPeers func() []peerReport) (int, error) {
 	group, previous := q.defaultGroup().name, -1
 	for samples := 1; ; samples++ {
 		l := q.Layout()
-		count, moving, err := q.sample(ctx, l, group)
+		count, moving, err := q.sample(ctx, l, stores(l), group, askPeers())
 		if err != nil && q.Layout() == l || samples == maxCountSamples || err == nil && count == previous && !moving {
 			return count, err
 		}
-		if previous = count; moving {
+		previous = count
+		if moving {
 			wait.Sleep(ctx, countSampleDelay<<samples)
 		}
 	}
 }
 
-// sample also reports whether messages are on their way from an inlet.
-func (q *Queue) sample(ctx context.Context, l *layout.Layout, group string) (count int, moving bool, err error) {
-	for _, g := range stores(l) {
+// sample counts some generations, and reports whether messages are on their way from an inlet.
+func (q *Queue) sample(ctx context.Context, l *layout.Layout, generations []*routing.Generation, group string, peers []peerReport) (count int, moving bool, err error) {
+	for _, g := range generations {
 		backlogs, err := q.poll(ctx, l, g, group, everyShard(g))
 		if errors.Is(err, backend.ErrGone) && g.Backend == routing.Plain && g.ID != l.Generation.ID {
 			backlogs, err = q.pollRemaining(ctx, g)
@@ -147,36 +161,56 @@ func (q *Queue) sample(ctx context.Context, l *layout.Layout, group string) (cou
 		if err != nil {
 			return 0, false, err
 		}
-		q.mu.Lock()
-		f, before := q.feed(group, g.ID), count
-		for shard, b := range backlogs {
-			count += int(f.unread(shard, b))
-			if f == nil {
-				continue
-			}
-			holdings := f.unit.Shards[shard].Holdings()
-			if count += holdings.Buffered; f.reading.forwarder != nil {
-				count += holdings.Unacked
-			}
+		held := q.addHoldings(g, group, backlogs, peers)
+		ready := 0
+		for _, b := range backlogs {
+			ready += int(max(0, b.messages))
 		}
-		moving = moving || f != nil && f.reading.forwarder != nil && count > before
-		q.mu.Unlock()
+		count += ready + held
+		// A forwarder that has room leaves nothing in its inlet for long.
+		flowing := held > 0 || ready > 0 && backlogs[0].readers > 0
+		moving = moving || strings.HasSuffix(g.ID, inletSuffix) && flowing && !q.room.full.Load()
 	}
 	return count, moving, nil
 }
 
-// heldByPeers corrects the broker's counts for what peers' readers hold: a
-// queue leaves out what is buffered, and a stream includes what is unacked.
-func (q *Queue) heldByPeers(peers []peerReport) int {
-	held, group := 0, q.defaultGroup().name
-	q.eachPeerReport(peers, func(_ *peerReport, report *status.QueueReport) {
-		for _, g := range report.Generations {
-			for _, shard := range g.Shards {
-				if g.Backend != string(routing.Stream) {
-					held += shard.Buffered
-				} else if report.Group == group {
-					held -= shard.Unacked
-				}
+// addHoldings counts what the pool's readers have taken of a generation and no app
+// holds. A stream's backlog includes all that they have taken, so it is corrected.
+func (q *Queue) addHoldings(g *routing.Generation, group string, backlogs []backlog, peers []peerReport) (held int) {
+	isInlet := strings.HasSuffix(g.ID, inletSuffix)
+	q.mu.Lock()
+	if f := q.feed(group, g.ID); f != nil {
+		for shard := range backlogs {
+			backlogs[shard].messages = f.unread(shard, backlogs[shard])
+			if !isInlet {
+				held += f.unit.Shards[shard].Holdings().Buffered
+			}
+		}
+	}
+	if isInlet && q.forwarder != nil {
+		held += q.forwarder.holds()
+	}
+	q.mu.Unlock()
+	for i := range peers {
+		if isInlet {
+			held += peers[i].Forwarding[q.Layout().ID]
+		}
+	}
+	q.eachPeerReport(peers, func(peer *peerReport, report *status.QueueReport) {
+		at := slices.IndexFunc(report.Generations, func(other status.GenerationReport) bool { return other.ID == g.ID })
+		if at < 0 || g.Backend == routing.Stream && report.Group != group {
+			return
+		}
+		for i, shard := range report.Generations[at].Shards[:min(len(backlogs), len(report.Generations[at].Shards))] {
+			b, next := &backlogs[i], peer.Next[shard.Name+"/"+group]
+			switch {
+			case g.Backend != routing.Stream:
+				held += shard.Buffered
+			case next > 0:
+				b.messages = min(b.messages-int64(shard.Buffered+shard.Unacked), int64(b.position.End)-int64(next))
+				held += shard.Buffered
+			default:
+				b.messages -= int64(shard.Unacked)
 			}
 		}
 	})

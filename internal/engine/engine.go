@@ -24,6 +24,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/management"
 	"github.com/shardproxy/shardproxy/internal/observe"
 	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 const (
@@ -64,6 +65,8 @@ type Engine struct {
 	tasks    sync.WaitGroup
 	stopping atomic.Bool
 	polling  atomic.Bool
+	// pulse beats whenever the tick has been through every queue's lock.
+	pulse wait.Pulse
 
 	mu     sync.Mutex
 	vhosts map[string]*VHost
@@ -85,6 +88,8 @@ func New(options Options) *Engine {
 }
 
 func newID() string { return strings.ToLower(rand.Text()[:8]) }
+
+func markedID(mark routing.Mark) string { return string(mark) + newID()[len(mark):] }
 
 // signal wakes a loop. Wake-ups that it has not taken yet count as one.
 type signal chan struct{}
@@ -173,6 +178,7 @@ func (e *Engine) tick() {
 	for _, q := range e.queues() {
 		q.tick()
 	}
+	e.pulse.Beat()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for name, v := range e.vhosts {
@@ -195,6 +201,14 @@ func (e *Engine) Health() error {
 		if err := v.log.Health(); err != nil {
 			return fmt.Errorf("vhost %q: %w", v.name, err)
 		}
+	}
+	return nil
+}
+
+// Stuck is nil unless some queue's lock has not come free for a long time.
+func (e *Engine) Stuck() error {
+	if silence := e.pulse.Silence(); silence > wait.StuckAfter {
+		return fmt.Errorf("no queue has been served for %s", silence.Round(time.Second))
 	}
 	return nil
 }

@@ -4,9 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/bits"
 	"slices"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
@@ -29,29 +30,49 @@ var ErrNoShards = errors.New("the queue has no shards of shardproxy's to publish
 
 var errNotSent = errors.New("the message was not sent")
 
-// refusesWhenFull reports whether a shard can nack one publish and take the next.
-func refusesWhenFull(l *layout.Layout) bool {
-	return strings.HasPrefix(l.Arguments.Text("x-overflow"), "reject-publish")
-}
-
-func deadLettersWhenFull(l *layout.Layout) bool {
-	_, hasDeadLetters := l.Arguments.Get("x-dead-letter-exchange")
-	return hasDeadLetters && l.Kind == routing.KindQueue &&
-		l.Generation.Backend == routing.Classic && l.Arguments.Text("x-overflow") == "reject-publish-dlx"
-}
-
 // forwarder is the one consumer of a queue's inlets. It moves a batch at a
 // time, so that nothing overtakes a message that has to be sent again.
 type forwarder struct {
 	reading  *reading
 	consumer consumerpool.Consumer
-	// offered and working are under the queue's lock.
-	offered []*consumerpool.Message
-	working bool
+	// waitingSince is set while the shards have no room.
+	waitingSince atomic.Pointer[time.Time]
+	// The rest is under the queue's lock.
+	offered          []*consumerpool.Message
+	working, resting bool
+	prefetch         int
+}
+
+// review brings the forwarder in line with the queue's length limit and TTL, and
+// reports whether that changed anything.
+func (f *forwarder) review(now time.Time) bool {
+	resting, prefetch := f.rests(now), borrowedPrefetch
+	if allowance := f.reading.queue.allowance(); isTight(allowance) {
+		// Powers of two keep a limit in bytes from replacing the reader all the time.
+		prefetch = 1 << (bits.Len64(uint64(allowance)) - 1)
+	}
+	changed := resting != f.resting || prefetch != f.prefetch
+	f.resting, f.prefetch = resting, prefetch
+	return changed
+}
+
+func (f *forwarder) isActive() bool {
+	return slices.ContainsFunc(f.reading.feeds, func(feed *feed) bool { return len(feed.unit.Claim().Active) > 0 })
+}
+
+// holds counts the messages that are on their way from the inlets to the shards.
+func (f *forwarder) holds() (count int) {
+	for _, feed := range f.reading.feeds {
+		for _, shard := range feed.unit.Shards {
+			holdings := shard.Holdings()
+			count += holdings.Buffered + holdings.Unacked
+		}
+	}
+	return count
 }
 
 func newForwarder(q *Queue) *reading {
-	r := newReading(q, groupSpec{}, routing.OrderStrict)
+	r := newReading(q, groupSpec{forwards: true}, routing.OrderStrict)
 	r.forwarder = &forwarder{reading: r}
 	r.forwarder.consumer.Outlet = r.forwarder
 	r.group.Attach(&r.forwarder.consumer)
@@ -76,9 +97,9 @@ func (f *forwarder) forward() {
 	f.offered, f.working = nil, true
 	q.mu.Unlock()
 
-	deliveries := make([]*backend.Delivery, len(batch))
-	for i, m := range batch {
-		deliveries[i] = &m.Delivery
+	deliveries := make([]*backend.Delivery, f.awaitRoom(batch))
+	for i := range deliveries {
+		deliveries[i] = &batch[i].Delivery
 	}
 	verdicts, err := q.republish(q.ctx, deliveries)
 	if err == nil {
@@ -91,13 +112,12 @@ func (f *forwarder) forward() {
 		now := time.Now()
 		for i, m := range batch {
 			settlement := consumerpool.Settlement{Message: m, Outcome: consumerpool.Returned}
-			if verdicts[i] == nil {
+			switch {
+			case i >= len(verdicts), errors.Is(verdicts[i], errNotSent), errors.Is(verdicts[i], queuebackend.ErrNacked) && q.Layout().HasLimitsInShards():
+				settlement.Outcome = consumerpool.Unseen
+			case verdicts[i] == nil:
 				settlement.Outcome = consumerpool.Acked
 				q.counters.forwarded.Add(1)
-			} else if errors.Is(verdicts[i], queuebackend.ErrNacked) && deadLettersWhenFull(q.Layout()) {
-				// Each further try would dead-letter another copy. A nack can have other
-				// causes, so the inlet dead-letters the message rather than drop it.
-				settlement.Outcome = consumerpool.Rejected
 			}
 			f.reading.group.Settle(settlement, now)
 		}
@@ -118,14 +138,18 @@ func (q *Queue) Republish(ctx context.Context, messages []*backend.Delivery) (st
 
 // republish returns each message's verdict, and the first failure.
 func (q *Queue) republish(ctx context.Context, messages []*backend.Delivery) (verdicts []error, err error) {
+	route, err := q.holdRoute(ctx)
+	if err != nil {
+		return slices.Repeat([]error{errNotSent}, len(messages)), err
+	}
+	defer route.Release()
+	return q.sendBy(ctx, route, messages)
+}
+
+func (q *Queue) sendBy(ctx context.Context, route *Route, messages []*backend.Delivery) (verdicts []error, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	outcome := &batchOutcome{verdicts: slices.Repeat([]error{errNotSent}, len(messages)), fail: cancel}
-	route, err := q.holdRoute(ctx)
-	if err != nil {
-		return outcome.verdicts, err
-	}
-	defer route.Release()
 	if route.Generation == nil {
 		return outcome.verdicts, ErrNoShards
 	}
@@ -158,8 +182,12 @@ func (q *Queue) prepare(route *Route, messages []*backend.Delivery, fail func(er
 		}
 		p.shard = route.Shard(&p.Message, &p.properties)
 		// A stream keeps all the rest by itself, where native readers can see it.
-		if route.Generation.Backend != routing.Stream || m.Redelivered {
-			wrapForShard(carrier, &p.Message, &p.properties, m.Redelivered)
+		wrapped := route.Generation.Backend != routing.Stream || m.Redelivered
+		if wrapped {
+			wrap(carrier, &p.Message, &p.properties, m.Redelivered)
+		}
+		route.stamp(&p.properties, m.Expiry, time.Now())
+		if wrapped || m.Expiry.At != 0 {
 			p.Properties = p.properties.Append(nil)
 		}
 		if tried[p.shard] {
@@ -179,6 +207,7 @@ func (b *batchOutcome) send(ctx context.Context, writer backend.Writer, wave []p
 		err := writer.Write(ctx, p.shard, &p.Message, &p.properties, b, uint64(p.index))
 		if errors.Is(err, queuebackend.ErrUnfit) {
 			// Headers that fill a frame leave no room for ours, and must not block the inlet.
+			origin.Unstamp(&p.properties)
 			origin.Strip(&p.properties)
 			p.Properties = p.properties.Append(nil)
 			err = writer.Write(ctx, p.shard, &p.Message, &p.properties, b, uint64(p.index))

@@ -6,8 +6,6 @@ import (
 	"sync"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/wait"
 	"github.com/shardproxy/shardproxy/internal/wire"
@@ -38,25 +36,25 @@ func (v *VHost) rebindInlets(ctx context.Context) error {
 
 func (q *Queue) rebindInlets(ctx context.Context) error {
 	v, l := q.vhost, q.Layout()
-	if l.Swap != nil || l.Generation.Backend.Borrowed() || q.ctx.Err() != nil {
+	if l.Kind != routing.KindExchange || l.Swap != nil || l.Generation.Backend.Borrowed() || q.ctx.Err() != nil {
 		return nil
 	}
 	for _, inlet := range l.Inlets {
 		if routing.IsPluginShard(inlet) {
 			continue
 		}
-		if err := v.bindInlet(ctx, inlet, q.name, l.ExchangeType); err != nil && !wire.HasCode(err, wire.NotFound) {
+		if err := v.bindInlet(ctx, inlet, q.name, l.ID, l.ExchangeType); err != nil && !wire.HasCode(err, wire.NotFound) {
 			return err
 		}
 	}
 	return nil
 }
 
-// restoreRealQueue declares the inlet of a queue layout again, as the app did.
+// restoreRealQueue declares the real queue again, as the app did.
 // Without it, the broker confirms and drops what does not pass a sidecar's hash.
 func (q *Queue) restoreRealQueue() {
 	l := q.Layout()
-	if l.Kind != routing.KindQueue || l.Declared == nil || l.Unsharded() || q.restoring.Swap(true) {
+	if !l.HasRealQueue() || l.Declared == nil && !q.has(madeQueue) || l.Unsharded() || q.restoring.Swap(true) {
 		return
 	}
 	v := q.vhost
@@ -72,10 +70,14 @@ func (q *Queue) restoreRealQueue() {
 			return
 		}
 		// After a failure, the inlet's reader asks for another repair.
-		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
-			_, err := channel.QueueDeclare(q.name, l.Declared.Durable, false, false, false, l.Declared.Arguments.Decoded())
-			return err
-		})
+		durable, arguments := true, realQueueArguments(l)
+		if !q.has(madeQueue) {
+			durable, arguments = l.Declared.Durable, l.Declared.Arguments.Decoded()
+		}
+		err := v.declareMissing(ctx, q.name, durable, arguments)
+		if err == nil {
+			err = q.rebindInlets(ctx)
+		}
 		if err == nil {
 			v.engine.logger.Warn("the queue was deleted behind the sidecar and is declared again; bind it again if it had bindings",
 				"vhost", v.name, "queue", q.name)

@@ -26,23 +26,41 @@ type peerReport struct {
 	status.Report
 	// Sequences holds each reading's latest message, by layout id and group.
 	Sequences map[string]uint64 `json:"sequences"`
+	// Forwarding holds the number of messages on their way from the inlet, by layout id.
+	Forwarding map[string]int `json:"forwarding,omitempty"`
+	// Next holds the first offset that has not been read, by partition and group.
+	Next map[string]uint64 `json:"next,omitempty"`
 }
 
 // PeerReport answers a peer's request.
 func (e *Engine) PeerReport() []byte {
-	report := peerReport{Report: e.Report(), Sequences: map[string]uint64{}}
+	report := peerReport{Report: e.Report(), Sequences: map[string]uint64{}, Forwarding: map[string]int{}, Next: map[string]uint64{}}
 	for _, q := range e.queues() {
 		q.mu.Lock()
 		for _, r := range q.readings {
-			if r.forwarder == nil {
-				report.Sequences[q.Layout().ID+"/"+r.spec.name] = r.group.Sequence()
-			}
+			r.addToPeerReport(&report)
 		}
 		q.mu.Unlock()
 	}
 	// Nothing in a report can fail to encode.
 	encoded, _ := json.Marshal(report)
 	return encoded
+}
+
+func (r *reading) addToPeerReport(report *peerReport) {
+	id := r.queue.Layout().ID
+	if r.forwarder != nil {
+		report.Forwarding[id] = r.forwarder.holds()
+		return
+	}
+	report.Sequences[id+"/"+r.spec.name] = r.group.Sequence()
+	for _, f := range r.feeds {
+		for shard, next := range f.next {
+			if f.streamed && next > 0 {
+				report.Next[f.generation.ShardName(shard)+"/"+r.spec.name] = next
+			}
+		}
+	}
 }
 
 // collect asks the peers for their reports. The larger the pool, the longer an
@@ -74,9 +92,9 @@ func (e *Engine) collect(ctx context.Context, fresh bool) []peerReport {
 	return p.collected
 }
 
-// peerReports asks only when some peer reads the queue.
+// peerReports asks only when some peer reads the queue or forwards its inlet.
 func (q *Queue) peerReports(ctx context.Context, fresh bool) []peerReport {
-	read := false
+	read := q.isForwardedElsewhere()
 	q.peerClaims(func(string, consumerpool.Claim) { read = true })
 	if !read {
 		return nil

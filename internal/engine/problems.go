@@ -25,6 +25,12 @@ const (
 	problemBurial          = "dead-lettering-stalled"
 	problemRetention       = "retention-near"
 	problemNoGrant         = "slow-path"
+	problemRefused         = "sharding-refused"
+	problemPolicyConflict  = "policy-conflict"
+	problemDirectConsumers = "direct-consumers"
+	problemHeldBack        = "strict-order-waits"
+	problemNoRealQueue     = "no-real-queue"
+	problemDiskGrows       = "disk-grows"
 )
 
 // problems keeps what an operator should know, and logs each thing once.

@@ -43,8 +43,14 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 		if err != nil {
 			return 0, err
 		}
+		for _, front := range frontsOf(l, g) {
+			if _, err := q.vhost.topology.Purge(ctx, []string{front}); err != nil && !errors.Is(err, backend.ErrGone) {
+				return 0, err
+			}
+		}
 		if g.Backend == routing.Plain {
 			q.purgeForwarder(ctx, record)
+			q.awaitPeerForwarders(ctx)
 		}
 	}
 	// Counting again lets what was on its way to our readers arrive.
@@ -84,6 +90,24 @@ func (q *Queue) purgeForwarder(ctx context.Context, purge *layout.Purge) {
 	}
 }
 
+// awaitPeerForwarders lets what peers have read from the inlets land in the shards.
+func (q *Queue) awaitPeerForwarders(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, roomPatience+maxForwarderWaits*forwarderWait)
+	defer cancel()
+	id, goals, forwarded := q.Layout().ID, map[string]uint64{}, map[string]uint64{}
+	for busy := q.isForwardedElsewhere(); busy && wait.Sleep(ctx, forwarderWait); {
+		busy = false
+		q.eachPeerReport(q.peerReports(ctx, true), func(peer *peerReport, report *status.QueueReport) {
+			// Only a member's first report of the queue carries its counters.
+			if _, known := goals[peer.Member]; !known {
+				goals[peer.Member] = report.InletForwarded + uint64(peer.Forwarding[id])
+			}
+			forwarded[peer.Member] = max(forwarded[peer.Member], report.InletForwarded)
+			busy = busy || peer.Forwarding[id] > 0 && forwarded[peer.Member] < goals[peer.Member]
+		})
+	}
+}
+
 // discardAll drops what waits here for a consumer, up to a stream's purged end.
 func (r *reading) discardAll(purge *layout.Purge) int {
 	return r.group.Discard(func(m *consumerpool.Message) bool {
@@ -116,11 +140,15 @@ func (q *Queue) skipToEnd(ctx context.Context, l *layout.Layout, g *routing.Gene
 // wasPurged reports whether the last purge removed a stream's message. A reader that
 // was live during the purge has not seen the saved position move.
 func (f *feed) wasPurged(purge *layout.Purge, shard int, m *consumerpool.Message) bool {
-	if purge == nil || f.reading.spec.private || m.Written > purge.Written {
+	return !f.reading.spec.private && wasPurged(purge, f.generation.ID, shard, &m.Delivery)
+}
+
+func wasPurged(purge *layout.Purge, generation string, shard int, d *backend.Delivery) bool {
+	if purge == nil || d.Written > purge.Written {
 		return false
 	}
-	ends := purge.Offsets[f.generation.ID]
-	return shard < len(ends) && m.ID < ends[shard]
+	ends := purge.Offsets[generation]
+	return shard < len(ends) && d.ID < ends[shard]
 }
 
 func (q *Queue) discardPurged(purge *layout.Purge) {

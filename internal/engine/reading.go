@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,6 +20,8 @@ const (
 	borrowedPrefetch = 500
 	meterInterval    = time.Second
 	hotKeyHalfLife   = 10 * time.Second
+	// batchPatience is how long strict order may leave a consumer short before the status says so.
+	batchPatience = 5 * time.Second
 )
 
 // groupSpec is how one group reads a stream. Queues know one group only.
@@ -29,6 +32,8 @@ type groupSpec struct {
 	matchUnfiltered bool
 	// private marks the group of a single consumer that chose its own offset.
 	private bool
+	// forwards marks the stand-in group of the inlet's forwarder.
+	forwards bool
 	// history is where a private group starts out.
 	history []routing.Generation
 	// joined lists the generations that were under way when a new group came.
@@ -55,12 +60,14 @@ type reading struct {
 	hotKeys            *hotkeys.Sketch
 	meteredAt, decayed time.Time
 	pastHandovers      uint64
+	heldBack           bool
 }
 
 func newReading(q *Queue, spec groupSpec, order routing.Order) *reading {
 	e := q.vhost.engine
 	r := &reading{queue: q, spec: spec, trail: spec.history, logged: map[*consumerpool.Message]bool{}}
-	r.group = consumerpool.NewGroup(consumerpool.Settings{Self: e.member, Order: order, HandoverTimeout: e.config.HandoverTimeout}, r)
+	settings := consumerpool.Settings{Self: e.member, Order: order, HandoverTimeout: e.config.HandoverTimeout, KeepsExpired: spec.forwards}
+	r.group = consumerpool.NewGroup(settings, r)
 	return r
 }
 
@@ -70,11 +77,40 @@ func (r *reading) generations(l *layout.Layout) []*routing.Generation {
 	case r.spec.private:
 		return r.walkTrail(l)
 	case r.forwarder == nil:
-		return l.Generations()
+		return r.consumed(l)
 	case inletsOf(l) == nil:
 		return nil
 	}
-	return []*routing.Generation{inletsOf(l)}
+	// What the forwarder has read ahead does not count toward the real queue's length limit.
+	inlets := inletsOf(l)
+	inlets.Prefetch = r.forwarder.prefetch
+	return []*routing.Generation{inlets}
+}
+
+// consumed lists the generations that apps' consumers read.
+func (r *reading) consumed(l *layout.Layout) []*routing.Generation {
+	generations := l.Generations()
+	if isShared(l, &l.Generation) {
+		// Reading no further ahead than the apps would leaves the rest to other consumers.
+		shared := l.Generation
+		shared.Prefetch = r.appetite()
+		generations[len(generations)-1] = &shared
+	}
+	if l.Moving() {
+		return generations[1:]
+	}
+	return generations
+}
+
+// appetite adds up the prefetch of the group's consumers.
+func (r *reading) appetite() int {
+	total := 0
+	for s := range r.queue.subscribers {
+		if s.reading == r {
+			total += cmp.Or(s.subscription.Consumer.Prefetch, borrowedPrefetch)
+		}
+	}
+	return min(max(1, total), routing.MaxPrefetch)
 }
 
 // inletsOf describes the inlets that are forwarded now as a generation, or is nil.
@@ -95,12 +131,15 @@ func (r *reading) follow(l *layout.Layout) {
 	if q.ctx.Err() != nil {
 		return
 	}
-	lockedOut := r.forwarder == nil && l.Exclusive != "" && q.exclusive == nil
-	r.group.Suspend(q.vhost.engine.stopping.Load() || q.vhost.outdated.Load() || lockedOut)
+	idle := l.Exclusive != "" && q.exclusive == nil
 	if r.forwarder == nil {
 		r.group.Retries = consumerpool.Retries{MaxDeliveries: l.MaxDeliveries, Delay: l.RetryDelay}
 		r.group.SetOrder(l.Order)
+	} else {
+		r.forwarder.review(time.Now())
+		idle, r.group.Flushes = r.forwarder.resting, !l.Generation.Backend.Borrowed()
 	}
+	r.group.Suspend(q.vhost.engine.stopping.Load() || q.vhost.outdated.Load() || idle)
 	for _, f := range r.feeds {
 		f.leaving = true
 	}
@@ -181,11 +220,11 @@ func positionIn(group, epoch string) string {
 	return group + "#" + epoch
 }
 
-func (r *reading) position(l *layout.Layout, g *routing.Generation) string {
-	if r.spec.private {
-		return r.spec.name
+func (s *groupSpec) position(l *layout.Layout, g *routing.Generation) string {
+	if s.private {
+		return s.name
 	}
-	return Position(l, g, r.spec.name)
+	return Position(l, g, s.name)
 }
 
 func unitKey(l *layout.Layout, g *routing.Generation, group string) string {
@@ -199,6 +238,12 @@ func unitKey(l *layout.Layout, g *routing.Generation, group string) string {
 
 func (r *reading) feedFor(l *layout.Layout, g *routing.Generation) *feed {
 	key := unitKey(l, g, r.spec.name)
+	if isShared(l, g) {
+		key += "/" + r.queue.vhost.engine.member
+	}
+	if g.Backend.Borrowed() && g.Prefetch != borrowedPrefetch {
+		key += "/" + strconv.Itoa(g.Prefetch)
+	}
 	for _, f := range r.feeds {
 		if f.unit.Key == key {
 			return f
@@ -226,9 +271,14 @@ func (r *reading) tick(now time.Time) {
 	if r.spec.private {
 		r.moveOn()
 	}
+	if r.forwarder != nil && r.forwarder.review(now) {
+		r.follow(r.queue.Layout())
+	}
 	r.group.Tick(now)
 	if now.Sub(r.meteredAt) >= meterInterval && r.forwarder == nil {
 		r.meteredAt = now
+		r.refreshReaders(now)
+		r.heldBack = r.group.HeldBack(batchPatience, now)
 		for _, f := range r.feeds {
 			f.measure(now)
 		}
@@ -254,7 +304,14 @@ func (r *reading) Freed(m *consumerpool.Message, settled bool) {
 		r.recordFailures(m, 0)
 	}
 	delete(r.logged, m)
-	feedOf(m.Shard()).account.Add(-m.Weight)
+	f := feedOf(m.Shard())
+	if !settled && m.Redelivered {
+		f.sinks[m.Shard().Index].handedBack[fingerprint("", &m.Message)] = true
+	}
+	if !settled && m.Expiry.At != 0 && f.streamed {
+		r.queue.visitBy(m.Expiry.At)
+	}
+	f.account.Add(-m.Weight)
 	// Messages are allocated in batches, so one that stays must not keep the others' bytes.
 	m.Delivery = backend.Delivery{}
 }

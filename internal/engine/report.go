@@ -171,6 +171,9 @@ func (q *Queue) blockers(l *layout.Layout, report *status.QueueReport) []string 
 	if q.vhost.log.Blocked() || q.vhost.publisher.Blocked() {
 		blockers = append(blockers, "a memory or disk alarm on the broker blocks the control log and the end marks")
 	}
+	if failure := q.moveFailure.Load(); failure != nil {
+		blockers = append(blockers, "the old messages cannot be moved into the ordinary queue: "+*failure)
+	}
 	if writers := l.Old.Writers; len(writers) > 0 {
 		const named = 5
 		blockers = append(blockers, fmt.Sprintf("%d sidecars have unconfirmed publishes to the old shards, or do not answer: %s",
@@ -189,6 +192,9 @@ func (q *Queue) blockers(l *layout.Layout, report *status.QueueReport) []string 
 		if !shard.Drained && q.backlogs[backlogKey{l.Old.Generation.ID, report.Group, i}].readers == 0 {
 			unread += max(0, shard.Backlog)
 		}
+	}
+	if l.Unsharding() {
+		return blockers
 	}
 	if unread > 0 && consumers == 0 && l.Old.Generation.Backend != routing.Stream {
 		blockers = append(blockers, fmt.Sprintf("%d old messages wait for a consumer", unread))

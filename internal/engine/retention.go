@@ -50,7 +50,7 @@ func (q *Queue) watchRetention(ctx context.Context) error {
 				return err
 			}
 			for shard, position := range positions {
-				if nearRetention(maxAge(l, g), position, time.Now()) {
+				if nearRetention(q.maxAge(l, g), position, time.Now()) {
 					q.vhost.raise(problemRetention, q.name,
 						fmt.Sprintf("retention will soon remove messages of %q that group %q has not read", g.ShardName(shard), group),
 						"add consumers, or raise the stream's max-age and max-length-bytes with a broker policy")
@@ -64,11 +64,13 @@ func (q *Queue) watchRetention(ctx context.Context) error {
 }
 
 // maxAge is how long a stream keeps messages, or 0 when no such limit is known.
-func maxAge(l *layout.Layout, g *routing.Generation) time.Duration {
-	switch {
+func (q *Queue) maxAge(l *layout.Layout, g *routing.Generation) time.Duration {
+	switch byPolicy := q.shardPolicies.Load().maxAge; {
+	case byPolicy > 0:
+		return byPolicy
 	case g.Backend != routing.Stream:
 		return streamSettings(routing.StreamSettings{}, l.Arguments).MaxAge
-	case g.Stream.MaxAge == 0 && g.Stream.MaxBytes == 0 && !g.Attached:
+	case g.Stream.MaxAge == 0 && g.Stream.MaxBytes == 0 && !g.Attached && !g.Bare():
 		return streambackend.DefaultMaxAge
 	}
 	return g.Stream.MaxAge

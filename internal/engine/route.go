@@ -6,10 +6,13 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/origin"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -23,6 +26,7 @@ type Route struct {
 	Generation *routing.Generation
 
 	vhost     *VHost
+	made      time.Time
 	placement routing.Placement
 	names     []string
 	published []atomic.Uint64
@@ -36,7 +40,7 @@ type Route struct {
 }
 
 func newRoute(q *Queue, g *routing.Generation) *Route {
-	route := &Route{vhost: q.vhost, Queue: q}
+	route := &Route{vhost: q.vhost, Queue: q, made: time.Now()}
 	if !g.Backend.Borrowed() {
 		route.Generation, route.placement, route.names = g, g.Placement(), g.ShardNames()
 		route.published = make([]atomic.Uint64, g.Shards)
@@ -50,7 +54,7 @@ func newRoute(q *Queue, g *routing.Generation) *Route {
 func (v *VHost) Route(kind routing.Kind, name []byte, hasPolicy func() bool) *Route {
 	current := v.view.Load()
 	if q := current.queues[string(name)]; q != nil {
-		if l := q.Layout(); l.Kind == kind || kind == routing.KindQueue && !l.HasRealQueue() {
+		if l := q.Layout(); l.Kind == kind || kind == routing.KindQueue {
 			return q.route.Load()
 		}
 		return nil
@@ -68,7 +72,7 @@ func (r *Route) InletKey(exchange string) string {
 		return ""
 	}
 	switch l := r.Queue.Layout(); {
-	case exchange != "" && l.ExchangeType == amqp.ExchangeDirect:
+	case exchange != "" && l.ExchangeType == amqp.ExchangeDirect && r.vhost.catchesAll(l.ID):
 		return catchAll(l.ExchangeType)
 	case exchange != "", l.HasRealQueue():
 		return ""
@@ -79,6 +83,40 @@ func (r *Route) InletKey(exchange string) string {
 	default:
 		// The sharding plugin's queues are the shards.
 		return l.Generation.ShardName(0)
+	}
+}
+
+// IsStraight reports whether a publish to this exchange can go straight to a shard. A
+// shard keeps no record of the exchange, so only the layout's own leads there. And of
+// those, only one whose routing the sidecar can do for the broker.
+func (r *Route) IsStraight(exchange string) bool {
+	if r.Generation == nil {
+		return false
+	}
+	l := r.Queue.Layout()
+	return exchange == l.Exchange() && (l.Kind == routing.KindQueue || r.Queue.isHashed(l))
+}
+
+// IsHashed reports whether the route is of an exchange whose messages reach this queue
+// alone, or of one that has no layout yet and so may turn out to be.
+func (r *Route) IsHashed() bool { return r.Queue == nil || r.Queue.isHashed(r.Queue.Layout()) }
+
+// StartClock stamps a publish that can expire, and reports whether it did.
+func (r *Route) StartClock(properties *wire.Properties) bool {
+	ttl := r.Queue.Settings().TTL
+	if ttl == layout.Unlimited && properties[wire.Expiration] == nil || r.Queue.Layout().QueueType() == routing.Stream {
+		return false
+	}
+	now := time.Now()
+	r.stamp(properties, origin.ExpiryOf(properties, ttl, now), now)
+	return true
+}
+
+func (r *Route) stamp(properties *wire.Properties, expiry origin.Expiry, now time.Time) {
+	streamed := r.Generation.Backend == routing.Stream
+	expiry.Stamp(properties, !streamed && r.Generation.Bare(), now)
+	if streamed && expiry.At != 0 {
+		r.Queue.visitBy(expiry.At)
 	}
 }
 

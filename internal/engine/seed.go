@@ -1,10 +1,14 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -24,8 +28,8 @@ type FirstUse struct {
 	Declared *layout.Declaration
 	// ExchangeType is the type of the exchange, when the app just declared it.
 	ExchangeType string
-	// BrokerMajor is the first number of the broker's version.
-	BrokerMajor int
+	// Hashed says that the app asked for the sharding plugin's type of exchange.
+	Hashed bool
 }
 
 // ErrSingleActive refuses a declare that shards cannot honour, where an ordinary
@@ -51,7 +55,7 @@ func (v *VHost) Ensure(ctx context.Context, use FirstUse) (*Queue, error) {
 	if q := v.Queue(use.Name); q != nil {
 		return q, nil
 	}
-	proposal, err := v.firstProposal(ctx, use)
+	proposal, shape, err := v.firstProposal(ctx, use)
 	if reason := layout.Unshardable(""); errors.As(err, &reason) {
 		v.NotSharded(use.Name, reason)
 		return nil, nil
@@ -60,15 +64,36 @@ func (v *VHost) Ensure(ctx context.Context, use FirstUse) (*Queue, error) {
 		return nil, nil
 	}
 	if err == nil {
-		err = v.Change(ctx, *proposal)
+		err = v.change(ctx, *proposal, func(p *layout.Proposal) error { return v.annotateFirst(ctx, p, use, shape) })
 	}
 	q := v.Queue(use.Name)
 	if q == nil {
+		v.reportRefusal(use.Name, err)
 		return nil, err
 	}
 	q.Drive()
 	q.awaitSettled(ctx)
 	return q, nil
+}
+
+func (v *VHost) annotateFirst(ctx context.Context, p *layout.Proposal, use FirstUse, shape wantedShape) error {
+	id, spec := p.Spec.Generation.ID, &p.Spec
+	var err error
+	switch {
+	case spec.Kind != routing.KindExchange, hashes(spec.ExchangeType):
+	case use.Hashed:
+		err = v.setTrait(ctx, id, hashedExchange)
+	case slices.Contains(spec.Inlets, p.Queue):
+		// The queue was there before us, with the bindings that its app wanted.
+		err = v.setTrait(ctx, id, boundByApp)
+	}
+	return cmp.Or(err, v.saveShape(ctx, p, shape))
+}
+
+func (v *VHost) reportRefusal(name string, err error) {
+	if refusal, refused := errors.AsType[*Refusal](err); refused {
+		v.raise(problemRefused, name, refusal.Summary, refusal.Detail)
+	}
 }
 
 // NotSharded reports a name that matches a policy and stays an ordinary queue.
@@ -93,38 +118,67 @@ func (q *Queue) awaitSettled(ctx context.Context) {
 	})
 }
 
-func (v *VHost) firstProposal(ctx context.Context, use FirstUse) (*layout.Proposal, error) {
+// firstProposal also returns the shape of the shards, for a proposal that must wait to make them.
+func (v *VHost) firstProposal(ctx context.Context, use FirstUse) (*layout.Proposal, wantedShape, error) {
 	policy := use.Policy
 	proposal := &layout.Proposal{Queue: use.Name, Spec: layout.Spec{
 		Kind: policy.Kind, Order: policy.Order, RetryDelay: policy.RetryDelay, Declared: use.Declared, ExchangeType: use.ExchangeType,
 	}}
-	spec, id := &proposal.Spec, newID()
+	spec := &proposal.Spec
 	inlet, err := v.findInlet(ctx, use, spec)
+	if err == nil && inlet.Name != use.Name && use.wantsSingleActive() {
+		err = ErrSingleActive
+	}
+	if err == nil {
+		err = v.readFirstSettings(ctx, use, spec, routing.IsPluginShard(inlet.Name))
+	}
 	if err != nil {
-		return nil, err
+		return nil, wantedShape{}, err
 	}
-	if inlet != use.Name && use.wantsSingleActive() {
-		return nil, ErrSingleActive
-	}
-	if err := v.ReadSettings(ctx, use, spec); err != nil {
-		return nil, err
-	}
-	if routing.IsPluginShard(inlet) {
-		shards, err := v.pluginShards(ctx, use.Name, inlet)
-		spec.Generation = *borrow(id, routing.Plugin, policy.Key, shards)
-		return proposal, err
-	}
-	if inlet == "" {
-		inlet = InletName(use.Name)
-	} else if err := v.checkShardable(ctx, use.Name, spec); err != nil {
-		return nil, err
-	}
-	spec.Inlets, proposal.Before = []string{inlet}, borrow(id+".before", routing.Plain, policy.Key, []string{inlet})
-	spec.Generation, err = v.NewGeneration(ctx, use.Name, policy.StreamName, routing.Generation{
+	shape := wantedShape{StreamName: policy.StreamName, Generation: routing.Generation{
 		Backend: backendFor(policy, spec), Shards: policy.Shards, Weights: policy.Weights, Key: policy.Key,
 		Prefetch: policy.Prefetch, Stream: streamSettings(policy.Stream, spec.Arguments),
-	})
-	return proposal, err
+	}}
+	if routing.IsPluginShard(inlet.Name) {
+		shards, err := v.pluginShards(ctx, use.Name, inlet.Name)
+		spec.Generation = *borrow(newID(), routing.Plugin, policy.Key, shards)
+		return proposal, shape, err
+	}
+	spec.Inlets = []string{cmp.Or(inlet.Name, InletName(use.Name))}
+	if proposal.Before, err = v.findOrphans(ctx, use); err != nil {
+		return nil, shape, err
+	}
+	// A consumer of a stream takes nothing from the others.
+	if inlet.Consumers > 0 && spec.QueueType() != routing.Stream {
+		spec.Generation = awaitingGeneration(use.Name, policy.Key)
+		return proposal, shape, nil
+	}
+	if proposal.Before == nil {
+		proposal.Before = borrow(newID()+".before", routing.Plain, policy.Key, spec.Inlets)
+	}
+	spec.Generation, err = v.NewGeneration(ctx, use.Name, shape.StreamName, shape.Generation)
+	return proposal, shape, err
+}
+
+// readFirstSettings refuses a queue that cannot be sharded, or whose settings are
+// unknown. The sharding plugin's queues stay as they are, so theirs do not matter.
+func (v *VHost) readFirstSettings(ctx context.Context, use FirstUse, spec *layout.Spec, plugin bool) error {
+	if use.Declared != nil && use.Policy.Kind == routing.KindQueue {
+		if reason := layout.WhyUnshardable(false, false, use.Declared.Arguments); reason != "" {
+			return reason
+		}
+	}
+	found, err := v.readSettings(ctx, use, spec)
+	switch {
+	case err != nil || plugin:
+		return err
+	case spec.Unknown:
+		return v.unreadableSettings()
+	case found.unshardable != "":
+		return found.unshardable
+	}
+	spec.Declared = cmp.Or(spec.Declared, found.declared)
+	return nil
 }
 
 // InletName makes a name for the internal inlet of an exchange layout.
@@ -141,36 +195,31 @@ func backendFor(policy *routing.Policy, spec *layout.Spec) routing.Backend {
 }
 
 // findInlet returns the real queue behind the name: itself, the sharding
-// plugin's first shard, or "" for an exchange that has neither.
-func (v *VHost) findInlet(ctx context.Context, use FirstUse, spec *layout.Spec) (string, error) {
+// plugin's first shard, or one with no name for an exchange that has neither.
+func (v *VHost) findInlet(ctx context.Context, use FirstUse, spec *layout.Spec) (amqp.Queue, error) {
 	isExchange := use.Policy.Kind == routing.KindExchange
 	if isExchange {
 		if err := v.checkExchange(ctx, use.Name, spec); err != nil {
-			return "", err
+			return amqp.Queue{}, err
 		}
 	}
 	queue, err := v.inspect(ctx, use.Name)
-	hijacked := err == nil && queue.Name != use.Name
 	switch {
 	case wire.HasCode(err, wire.ResourceLocked):
-		return "", layout.IsExclusive
+		return queue, layout.IsExclusive
 	case isExchange && errors.Is(err, backend.ErrGone):
-		return "", nil
-	case err != nil:
-		return "", err
-	case hijacked && !isExchange:
-		return "", layout.Unshardable("the sharding plugin shards an exchange of that name, which needs an `exchange` policy")
-	case isExchange && !hijacked && queue.Consumers > 0:
-		return "", layout.Unshardable("an ordinary queue of the same name has consumers")
+		return amqp.Queue{}, nil
+	case err == nil && queue.Name != use.Name && !isExchange:
+		return queue, layout.Unshardable("the sharding plugin shards an exchange of that name, which needs an `exchange` policy")
 	}
-	return queue.Name, nil
+	return queue, err
 }
 
 // Redeclare follows an app's declare of a queue that has a layout. The app's
 // arguments are new to the layout when something else came first, or when the
 // real queue was deleted and declared again behind our back.
 func (q *Queue) Redeclare(ctx context.Context, use FirstUse) error {
-	if !q.Layout().HasRealQueue() && use.wantsSingleActive() {
+	if !q.AnswersDeclares() && use.wantsSingleActive() {
 		return ErrSingleActive
 	}
 	q.change(func() {
@@ -202,16 +251,21 @@ func (q *Queue) Redeclare(ctx context.Context, use FirstUse) error {
 func (q *Queue) adoptDeclaration(ctx context.Context, l *layout.Layout, use FirstUse) error {
 	v, spec := q.vhost, l.Spec
 	spec.Declared = use.Declared
+	if l.Declared != nil {
+		// The queue was made anew, so what the last one had says nothing about it.
+		spec.Arguments = nil
+	}
 	if err := v.ReadSettings(ctx, use, &spec); err != nil {
 		return err
 	}
-	if layout.Inequivalent(l.Arguments, spec.Arguments) == "" || l.Generation.Backend.Borrowed() || l.Generation.Backend == routing.Stream {
-		return v.log.Append(ctx, layout.Record{Type: layout.TypeAmend, Queue: q.name, Spec: &spec})
-	}
 	shape := l.Generation
-	if use.Policy != nil && l.Generation.ID == l.ID {
+	if use.Policy != nil && l.Generation.ID == l.ID && !shape.Backend.Borrowed() {
 		shape.Backend = backendFor(use.Policy, &spec)
 	}
+	if shape.Backend == l.Generation.Backend && !l.NeedsShardsFor(spec.Arguments) {
+		return v.log.Append(ctx, layout.Record{Type: layout.TypeAmend, Queue: q.name, Spec: &spec})
+	}
+	shape.ID = ""
 	var err error
 	if spec.Generation, err = v.NewGeneration(ctx, q.name, "", shape); err != nil {
 		return fmt.Errorf("applying the queue's arguments: %w", err)

@@ -1,230 +1,155 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"regexp"
-	"strconv"
-	"strings"
-	"time"
+	"math"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
-	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/management"
+	"github.com/shardproxy/shardproxy/internal/queuebackend"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-const (
-	// From RabbitMQ 4, a quorum queue gives up after this many redeliveries.
-	defaultDeliveryLimit = 20
-	exchangeTypeMemory   = time.Minute
-)
+// From RabbitMQ 4, a quorum queue gives up after this many redeliveries.
+const defaultDeliveryLimit = 20
 
-// ReadSettings fills in the arguments that the shards inherit, and what follows
-// from them. The broker's word counts first, then the app's, then the policy's.
-func (v *VHost) ReadSettings(ctx context.Context, use FirstUse, spec *layout.Spec) error {
-	var fromBroker, fromApp, fromPolicy wire.Table
-	client := v.engine.management.IfReachable(ctx)
-	if client != nil {
-		queue, err := client.QueueSettings(ctx, v.name, use.Name)
-		if err != nil {
-			return fmt.Errorf("reading the queue's settings: %w", err)
+// Refusal is a reason why a queue gets no shards until somebody acts. An AMQP
+// reply has room for 255 bytes, so users' text comes last in its Summary.
+type Refusal struct{ Summary, Detail string }
+
+func (r *Refusal) Error() string { return r.Summary }
+
+func (v *VHost) unreadableSettings() *Refusal {
+	return &Refusal{
+		Summary: "cannot read the broker's policies for this queue, and will not guess them: " +
+			"set `management` to the management API, or give the shardproxy policy `arguments` ({} if there are none)",
+		Detail: v.engine.management.WhyUnreachable(),
+	}
+}
+
+// realQueue is what the broker says of the queue that has the logical name.
+type realQueue struct {
+	// declared is nil when there is no such queue.
+	declared *layout.Declaration
+	// arguments hold its type and, if withPolicies is set, what its policies add.
+	arguments    wire.Table
+	withPolicies bool
+	unshardable  layout.Unshardable
+}
+
+// askManagement also serves a queue that does not exist, for which it goes by the spec.
+func (v *VHost) askManagement(ctx context.Context, policies []management.Policy, name string, spec *layout.Spec) (realQueue, error) {
+	queue, err := v.engine.management.QueueUnder(ctx, policies, v.name, name)
+	if err != nil {
+		return realQueue{}, err
+	}
+	found := realQueue{withPolicies: true}
+	if queue.Exists {
+		found.declared = &layout.Declaration{Durable: queue.Durable, Arguments: queue.Own}
+		found.unshardable = layout.WhyUnshardable(queue.Exclusive, queue.AutoDelete, queue.Own)
+	}
+	kind, own := queue.Type, queue.Own
+	if q := v.Queue(name); !queue.Exists || q != nil && q.has(madeQueue) {
+		// The broker does not have the queue that the app believes in.
+		if own = nil; spec.Declared != nil {
+			own = spec.Declared.Arguments
 		}
-		if fromBroker = queue.Arguments; queue.Exists {
-			fromBroker = fromBroker.With("x-queue-type", wire.String(queue.Type))
+		kind = cmp.Or(own.Text("x-queue-type"), spec.PolicyArguments.Text("x-queue-type"), string(spec.QueueType()), string(routing.Classic))
+		queue.Arguments, err = management.Effective(policies, name, kind, own)
+	}
+	found.arguments = queue.Arguments.With("x-queue-type", wire.String(kind))
+	return found, err
+}
+
+// brokerPolicies lists the vhost's policies, if the management API can be reached.
+func (v *VHost) brokerPolicies(ctx context.Context) ([]management.Policy, error) {
+	client := v.engine.management.IfReachable(ctx)
+	if client == nil {
+		return nil, errors.New(v.engine.management.WhyUnreachable())
+	}
+	return client.Policies(ctx, v.name)
+}
+
+// ReadSettings brings a spec's arguments up to date, and what follows from them.
+// With neither the management API nor the policy's arguments, it sets Unknown
+// and keeps what the spec knew.
+func (v *VHost) ReadSettings(ctx context.Context, use FirstUse, spec *layout.Spec) error {
+	_, err := v.readSettings(ctx, use, spec)
+	return err
+}
+
+func (v *VHost) readSettings(ctx context.Context, use FirstUse, spec *layout.Spec) (realQueue, error) {
+	given := use.Policy != nil && use.Policy.Arguments != nil
+	if given {
+		spec.PolicyArguments = use.Policy.Arguments
+	}
+	var found realQueue
+	policies, unreadable := v.brokerPolicies(ctx)
+	if unreadable == nil {
+		found, unreadable = v.askManagement(ctx, policies, use.Name, spec)
+	}
+	spec.Unknown = unreadable != nil && !given
+	if unreadable != nil && v.engine.management != nil {
+		v.engine.logger.Debug("cannot read a queue's settings", "vhost", v.name, "queue", use.Name, "cause", unreadable)
+	}
+	if unreadable != nil && given {
+		var err error
+		if found, err = v.probeQueue(ctx, use.Name, spec.Declared); err != nil {
+			return found, err
 		}
 	}
+	return found, v.applySettings(ctx, found, use.Policy, spec)
+}
+
+// applySettings lets the broker's word count first, then the app's, then the policy's.
+func (v *VHost) applySettings(ctx context.Context, found realQueue, policy *routing.Policy, spec *layout.Spec) error {
+	version, err := v.topology.Version(ctx)
+	if err != nil {
+		return err
+	}
+	// A limit that does not follow from the arguments came from a flag or a policy.
+	derived := spec.MaxDeliveries == 0 || spec.MaxDeliveries == deliveriesUnder(spec, version)
+	var fromApp wire.Table
 	if spec.Declared != nil {
 		fromApp = spec.Declared.Arguments
 	}
-	if use.Policy != nil {
-		fromPolicy = use.Policy.Arguments
-	}
-	if spec.Unknown = client == nil && fromPolicy == nil; spec.Unknown {
+	fallback := spec.PolicyArguments
+	if spec.Unknown {
 		// Whoever made the layout may have known more than we do.
-		fromPolicy = spec.Arguments
-	} else if fromPolicy == nil {
-		fromPolicy = spec.PolicyArguments
-	} else {
-		spec.PolicyArguments = fromPolicy
+		fallback = spec.Arguments
 	}
-	spec.Arguments = layout.Overlay(fromBroker, fromApp, fromPolicy)
+	if found.withPolicies {
+		spec.Arguments = layout.Overlay(found.arguments, fallback)
+	} else {
+		spec.Arguments = layout.Overlay(fromApp, found.arguments, fallback)
+	}
 	if _, deadLetters := spec.Arguments.Get("x-dead-letter-exchange"); !deadLetters {
 		// A broker policy may have the key alone, which a declare may not.
 		spec.Arguments = spec.Arguments.Without("x-dead-letter-routing-key")
 	}
+	switch {
+	case policy != nil && policy.MaxDeliveries > 0 && (derived || spec.MaxDeliveries == policy.MaxDeliveries):
+		spec.MaxDeliveries = policy.MaxDeliveries
+	case derived:
+		spec.MaxDeliveries = deliveriesUnder(spec, version)
+	}
+	return nil
+}
 
+// deliveriesUnder is how often the app's own queue would deliver a message, or 0 for no limit.
+func deliveriesUnder(spec *layout.Spec, version queuebackend.Version) int {
 	limit, limited := spec.Arguments.Integer("x-delivery-limit")
 	switch {
-	case use.Policy != nil && use.Policy.MaxDeliveries > 0:
-		spec.MaxDeliveries = use.Policy.MaxDeliveries
 	case limited:
-		spec.MaxDeliveries = int(max(0, limit+1))
-	case spec.QueueType() == routing.Quorum && use.BrokerMajor >= 4:
-		spec.MaxDeliveries = defaultDeliveryLimit + 1
+		return int(max(0, min(limit, math.MaxInt32-1)+1))
+	case spec.QueueType() == routing.Quorum && version.AtLeast(4, 0):
+		return defaultDeliveryLimit + 1
 	}
-	return nil
+	return 0
 }
 
-// checkShardable refuses a real queue whose life is tied to its consumers.
-func (v *VHost) checkShardable(ctx context.Context, name string, spec *layout.Spec) error {
-	if reason := layout.WhyUnshardable(false, false, spec.Arguments); reason != "" {
-		return reason
-	}
-	if spec.Declared != nil {
-		return nil
-	}
-	return v.probeShardable(ctx, name)
-}
-
-const (
-	singleActiveArgument = "x-single-active-consumer"
-	// maxProbes is more than the flags and arguments that the broker compares.
-	maxProbes = 16
-)
-
-var inequivalence = regexp.MustCompile(`inequivalent arg '([^']+)' for .* but current is (?:the value '(.*)' of type '(\w+)'|'(.*)'|none)$`)
-
-// probeShardable asks about a queue that was declared elsewhere. A declare with
-// an invalid argument creates nothing, and its refusal names the first way in
-// which the queue differs. Each answer goes into the next declare, until the
-// refusal is about that argument itself.
-func (v *VHost) probeShardable(ctx context.Context, name string) error {
-	durable, arguments := true, amqp.Table{singleActiveArgument: "shardproxy checks this queue"}
-	for range maxProbes {
-		var refusal *wire.Error
-		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
-			_, err := channel.QueueDeclare(name, durable, false, false, false, arguments)
-			return err
-		})
-		if !errors.As(err, &refusal) {
-			return err
-		}
-		match := inequivalence.FindStringSubmatch(refusal.Text)
-		if match == nil {
-			break
-		}
-		switch argument, value, kind := match[1], match[2]+match[4], match[3]; {
-		case argument == "durable":
-			durable = false
-		case argument == "auto_delete":
-			return layout.IsAutoDelete
-		case argument == "x-expires":
-			return layout.Expires
-		case argument == singleActiveArgument && value == "true":
-			return layout.IsSingleActive
-		case argument == singleActiveArgument:
-			return nil
-		case kind == "longstr":
-			arguments[argument] = value
-		default:
-			arguments[argument], _ = strconv.ParseInt(value, 10, 64)
-		}
-	}
-	return nil
-}
-
-// inspect declares passively. Only a queue that is surely absent is ErrGone:
-// the broker has the same code for one whose node is down.
-func (v *VHost) inspect(ctx context.Context, name string) (queue amqp.Queue, err error) {
-	err = v.topology.Do(ctx, func(channel *amqp.Channel) (err error) {
-		queue, err = channel.QueueDeclarePassive(name, false, false, false, false, nil)
-		return err
-	})
-	var refusal *wire.Error
-	if errors.As(err, &refusal) && refusal.Code == wire.NotFound {
-		if strings.HasPrefix(refusal.Text, "NOT_FOUND - no queue") {
-			return queue, backend.ErrGone
-		}
-		return queue, errors.New(refusal.Text)
-	}
-	return queue, err
-}
-
-func (v *VHost) checkExchange(ctx context.Context, name string, spec *layout.Spec) error {
-	if spec.ExchangeType != "" {
-		return nil
-	}
-	err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
-		return channel.ExchangeDeclarePassive(name, amqp.ExchangeFanout, false, false, false, false, nil)
-	})
-	if wire.HasCode(err, wire.NotFound) {
-		return backend.ErrGone
-	}
-	if client := v.engine.management.IfReachable(ctx); err == nil && client != nil {
-		exchange, err := client.Exchange(ctx, v.name, name)
-		spec.ExchangeType = exchange.Type
-		return err
-	}
-	if err == nil {
-		spec.ExchangeType, err = v.exchangeType(ctx, name)
-	}
-	return err
-}
-
-var currentType = regexp.MustCompile(`inequivalent arg 'type' .* but current is '*([^' ]+)'*$`)
-
-// exchangeType reads an exchange's type from the refusal of a declare that can
-// create nothing. Topic permissions hold only where the type is known.
-func (v *VHost) exchangeType(ctx context.Context, name string) (string, error) {
-	err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
-		return channel.ExchangeDeclare(name, amqp.ExchangeFanout, true, false, false, false, amqp.Table{"alternate-exchange": int64(0)})
-	})
-	var refusal *wire.Error
-	if !errors.As(err, &refusal) || refusal.Code != wire.PreconditionFailed {
-		return "", err
-	}
-	if match := currentType.FindStringSubmatch(refusal.Text); match != nil {
-		return match[1], nil
-	}
-	if strings.Contains(refusal.Text, "inequivalent arg") && !strings.Contains(refusal.Text, "inequivalent arg 'type'") {
-		return amqp.ExchangeFanout, nil
-	}
-	return "", fmt.Errorf("cannot tell the exchange's type; set `management`: %s", refusal.Text)
-}
-
-// pluginShards lists the sharding plugin's queues of an exchange. AMQP alone
-// shows only the node of first, the queue that the plugin answered with.
-func (v *VHost) pluginShards(ctx context.Context, name, first string) ([]string, error) {
-	if client := v.engine.management.IfReachable(ctx); client != nil {
-		return client.PluginShards(ctx, v.name, name)
-	}
-	v.raise(problemPluginNodes, name, "only the plugin's shards on one node were found: any on other nodes are NOT read",
-		"set `management`; they are then added without a restart of the apps")
-	var shards []string
-	for len(shards) < routing.MaxShards {
-		shard := strings.TrimSuffix(first, "0") + strconv.Itoa(len(shards))
-		if _, err := v.inspect(ctx, shard); errors.Is(err, backend.ErrGone) {
-			break
-		} else if err != nil {
-			return nil, err
-		}
-		shards = append(shards, shard)
-	}
-	return shards, nil
-}
-
-type knownType struct {
-	present bool
-	at      time.Time
-}
-
-// HasExchangeType reports whether the broker knows a type of exchange.
-func (v *VHost) HasExchangeType(ctx context.Context, kind string) (bool, error) {
-	v.mu.Lock()
-	known := v.exchangeTypes[kind]
-	v.mu.Unlock()
-	if time.Since(known.at) < exchangeTypeMemory {
-		return known.present, nil
-	}
-	present, err := v.topology.HasExchangeType(ctx, kind)
-	if err == nil {
-		v.mu.Lock()
-		v.exchangeTypes[kind] = knownType{present, time.Now()}
-		v.mu.Unlock()
-	}
-	return present, err
-}
+// Settings are the queue's own, as the control log has them.
+func (q *Queue) Settings() *layout.Settings { return q.settings.Load() }

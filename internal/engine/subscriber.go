@@ -54,6 +54,10 @@ func (q *Queue) Subscribe(ctx context.Context, subscription Subscription) (*Subs
 	if err := q.checkExclusive(ctx, subscription.Exclusive); err != nil {
 		return nil, err
 	}
+	if _, err := q.vhost.topology.Version(ctx); err != nil {
+		return nil, err
+	}
+	q.vhost.learning.Do(func() { q.vhost.tasks.Go(q.vhost.learnConsumerTimeout) })
 	s := &Subscriber{queue: q, subscription: subscription}
 	if subscription.Exclusive {
 		return s, q.admitExclusive(ctx, s, spec)
@@ -76,8 +80,8 @@ func (q *Queue) admit(s *Subscriber, spec groupSpec) error {
 	s.reading.subscribers++
 	if s.subscription.Exclusive {
 		q.exclusive = s
-		q.followLayout()
 	}
+	q.followLayout()
 	q.registerGroups()
 	return nil
 }
@@ -207,6 +211,9 @@ func (s *Subscriber) leave() bool {
 		q.exclusive = nil
 		q.unlock()
 	}
+	if l := q.Layout(); isShared(l, &l.Generation) && s.reading.subscribers > 0 {
+		s.reading.follow(l)
+	}
 	return true
 }
 
@@ -224,7 +231,7 @@ func OffsetOf(m *consumerpool.Message) (uint64, bool) { return m.ID, feedOf(m.Sh
 
 var outcomeNames = [...]string{
 	consumerpool.Acked: "ack", consumerpool.Rejected: "reject", consumerpool.Requeued: "requeue",
-	consumerpool.Crashed: "requeue", consumerpool.Returned: "requeue",
+	consumerpool.Nacked: "requeue", consumerpool.Crashed: "requeue", consumerpool.Returned: "requeue", consumerpool.Unseen: "requeue",
 }
 
 // Settle ends deliveries, which may be of several queues.

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -37,10 +38,16 @@ type keeper struct {
 	// waitingSince is when a change's writers were last found alive.
 	waitingSince map[string]time.Time
 	swaps        map[string]*swapWatch
+	realQueues   map[*Queue]*realQueueWatch
+	// renewAt leaves gossip the time to show the pool, and spaces the tries after a failure.
+	renewAt time.Time
 }
 
 func (v *VHost) keepUp() {
-	k := &keeper{vhost: v, surveyAt: time.Now().Add(stepInInterval), waitingSince: map[string]time.Time{}, swaps: map[string]*swapWatch{}}
+	k := &keeper{
+		vhost: v, surveyAt: time.Now().Add(stepInInterval), renewAt: time.Now().Add(policyInterval),
+		waitingSince: map[string]time.Time{}, swaps: map[string]*swapWatch{}, realQueues: map[*Queue]*realQueueWatch{},
+	}
 	repeat(v.ctx, v.upkeep, upkeepInterval, k.step)
 }
 
@@ -59,6 +66,9 @@ func (k *keeper) step() {
 			k.try("declare missing shards again", q.repair)
 			k.repairAt = time.Now().Add(stepInInterval)
 		}
+		if !v.engine.command {
+			k.watch(q)
+		}
 		if q.Layout().Swap == nil {
 			delete(k.swaps, q.name)
 		} else if stepIn || q.driven.Load() {
@@ -70,6 +80,7 @@ func (k *keeper) step() {
 			k.try("advance a layout change", func(ctx context.Context) error { return k.advance(ctx, q) })
 		}
 	}
+	maps.DeleteFunc(k.realQueues, func(q *Queue, _ *realQueueWatch) bool { return q.ctx.Err() != nil })
 	if stepIn {
 		k.try("remove old shards", v.SweepDiscarded)
 	}
@@ -79,13 +90,34 @@ func (k *keeper) step() {
 	}
 }
 
-func (k *keeper) try(what string, step func(context.Context) error) {
-	v := k.vhost
-	ctx, cancel := context.WithTimeout(v.ctx, callTimeout)
-	defer cancel()
-	if err := step(ctx); err != nil && !isVerdict(err) && v.ctx.Err() == nil {
-		v.engine.logger.Warn("could not "+what+"; it is tried again", "vhost", v.name, "cause", err)
+// watch does what every sidecar does for a queue, whoever drives its changes.
+func (k *keeper) watch(q *Queue) {
+	v, l := k.vhost, q.Layout()
+	if q.room.full.Load() {
+		k.try("count the shards' messages", q.CountRoom)
 	}
+	if v.engine.stopping.Load() {
+		return
+	}
+	k.try("follow the consumers that bypass the sidecars", func(ctx context.Context) error { return k.watchRealQueue(ctx, q) })
+	if len(l.Kept) > 0 && !v.log.Blocked() {
+		k.try("release a drained stream", q.releaseRolled)
+	}
+	if time.Now().After(k.renewAt) && q.needsNewShards(l) && !v.engine.pool.hasOlderPeers() && !v.log.Blocked() {
+		k.try("renew the shards", func(ctx context.Context) error {
+			err := q.renew(ctx, l, routing.MarkBare)
+			if err != nil {
+				k.renewAt = time.Now().Add(surveyInterval)
+			}
+			return err
+		})
+	}
+}
+
+func (k *keeper) try(what string, step func(context.Context) error) {
+	ctx, cancel := context.WithTimeout(k.vhost.ctx, callTimeout)
+	defer cancel()
+	k.vhost.warn(what, step(ctx))
 }
 
 func (k *keeper) advance(ctx context.Context, q *Queue) error {
@@ -106,6 +138,9 @@ func (k *keeper) advance(ctx context.Context, q *Queue) error {
 		}
 		return v.dropDeadWriters(ctx, old.Writers)
 	case layout.StepRetire:
+		if err := q.deleteTakeOverFront(ctx, l); err != nil {
+			return err
+		}
 		if err := record(layout.TypeRetire); err != nil {
 			return err
 		}
@@ -117,6 +152,10 @@ func (k *keeper) advance(ctx context.Context, q *Queue) error {
 			}
 		}
 		return record(layout.TypeCut)
+	}
+	q.startMoving()
+	if l.Moving() {
+		return nil
 	}
 	return q.finishUnread(ctx, l)
 }
@@ -178,7 +217,8 @@ func (q *Queue) emptyShards(ctx context.Context, l *layout.Layout, group string)
 	unfinished := l.Old.Unfinished(group)
 	backlogs, err := q.poll(ctx, l, &l.Old.Generation, group, unfinished)
 	for i, b := range backlogs {
-		if b.messages == 0 && b.readers == 0 {
+		// The real queue's readers may be consumers that bypass the sidecars.
+		if b.messages == 0 && (b.readers == 0 || l.Old.Generation.Backend == routing.Plain) {
 			empty = append(empty, unfinished[i])
 		}
 	}
@@ -230,7 +270,7 @@ func (q *Queue) repair(ctx context.Context) error {
 			return err
 		}
 	}
-	return v.build(ctx, q.name, bound(l))
+	return v.build(ctx, q.name, l.ID, bound(l))
 }
 
 // survey does the chores that nothing waits for.
@@ -239,7 +279,8 @@ func (v *VHost) survey(ctx context.Context) error {
 	failures := []error{v.rebindInlets(ctx)}
 	for _, q := range current.queues {
 		q.reviewSlowPath()
-		failures = append(failures, q.addPluginShards(ctx), q.watchRetention(ctx))
+		q.planVisit()
+		failures = append(failures, q.addPluginShards(ctx), q.watchRetention(ctx), q.rollOver(ctx))
 	}
 	if v.log.Blocked() {
 		return errors.Join(failures...)
@@ -248,6 +289,9 @@ func (v *VHost) survey(ctx context.Context) error {
 		if time.Since(p.At) > proposalLifetime {
 			failures = append(failures, v.log.Append(ctx, layout.Record{Type: layout.TypeAbandon, Generation: p.Spec.Generation.ID}))
 		}
+	}
+	for _, key := range orphanNotes(current.state) {
+		failures = append(failures, v.note(ctx, key, nil))
 	}
 	suspects := slices.DeleteFunc(slices.Clone(current.state.Writers), v.engine.pool.knowsWriter)
 	rand.Shuffle(len(suspects), func(i, j int) { suspects[i], suspects[j] = suspects[j], suspects[i] })

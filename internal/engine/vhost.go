@@ -39,7 +39,14 @@ type VHost struct {
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup
 	// announce and upkeep wake the loops of those names.
-	announce, upkeep signal
+	announce, upkeep, policiesDue signal
+	// consumerTimeout is the broker's own, once learning has found it.
+	learning        sync.Once
+	consumerTimeout atomic.Int64
+
+	globalQos        atomic.Pointer[bool]
+	otherDeadLetters recent[*layout.DeadLetters]
+	claimable        recent[bool]
 	// seeding lets one layout be made at a time, and sweeping one be removed: the
 	// broker closes a connection that deletes a quorum queue twice at once.
 	seeding, sweeping chan struct{}
@@ -70,7 +77,7 @@ func openVHost(e *Engine, name string) *VHost {
 			Dialer: e.dialer, Port: e.config.StreamPort, Addresses: e.config.StreamAddresses, VHost: name, Logger: e.logger,
 		}),
 		announce: make(signal, 1), upkeep: make(signal, 1), seeding: make(chan struct{}, 1), sweeping: make(chan struct{}, 1),
-		changed: make(chan struct{}), exchangeTypes: map[string]knownType{},
+		policiesDue: make(signal, 1), changed: make(chan struct{}), exchangeTypes: map[string]knownType{},
 	}
 	v.policies = slices.DeleteFunc(slices.Clone(e.config.Policies), func(p routing.Policy) bool { return !p.AppliesTo(name) })
 	v.ctx, v.cancel = context.WithCancel(context.Background())
@@ -79,6 +86,10 @@ func openVHost(e *Engine, name string) *VHost {
 	v.log.Start()
 	v.tasks.Go(func() { repeat(v.ctx, v.announce, upkeepInterval, v.sendAnnouncements) })
 	v.tasks.Go(v.keepUp)
+	if !e.command {
+		v.tasks.Go(v.followPolicies)
+		v.tasks.Go(v.tendDeadQueue)
+	}
 	return v
 }
 
@@ -170,6 +181,13 @@ func (v *VHost) apply(state *layout.State) {
 	v.engine.pool.dirty.raise()
 	v.announce.raise()
 	v.upkeep.raise()
+}
+
+// warn logs the failure of background work.
+func (v *VHost) warn(what string, err error) {
+	if err != nil && !isVerdict(err) && v.ctx.Err() == nil {
+		v.engine.logger.Warn("could not "+what+"; it is tried again", "vhost", v.name, "cause", err)
+	}
 }
 
 // setOutdated hands the shards to the sidecars that can still follow the log.

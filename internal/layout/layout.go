@@ -23,8 +23,8 @@ type Spec struct {
 	MaxDeliveries int           `json:"max_deliveries,omitempty"`
 	RetryDelay    time.Duration `json:"retry_delay,omitempty"`
 
-	// Arguments are the queue's settings as the shards inherit them. Unknown
-	// says that nothing told us them, so some may be missing.
+	// Arguments are the queue's own merged with its broker policies, as last read.
+	// Unknown says that nothing told us them, so some may be missing.
 	Arguments wire.Table `json:"arguments,omitempty"`
 	Unknown   bool       `json:"unknown,omitempty"`
 	// PolicyArguments are those that a policy gave, kept for whoever lacks its file.
@@ -213,7 +213,22 @@ func (l *Layout) Has(generation string) bool {
 }
 
 // Unsharded reports whether the queue is an ordinary one again.
-func (l *Layout) Unsharded() bool { return l.Generation.Backend == routing.Plain && l.Old == nil }
+func (l *Layout) Unsharded() bool {
+	return l.Generation.Backend == routing.Plain && l.Old == nil && !l.AwaitsTakeOver()
+}
+
+// AwaitsTakeOver reports whether the queue is an ordinary one only for as long
+// as it has consumers that bypass the sidecars.
+func (l *Layout) AwaitsTakeOver() bool { return l.Generation.Has(routing.MarkAwaiting) }
+
+// Unsharding reports whether shards are being left for the real queue.
+func (l *Layout) Unsharding() bool {
+	return l.Generation.Backend == routing.Plain && l.Old != nil && !l.Old.Generation.Backend.Borrowed()
+}
+
+// Moving reports whether the old shards' messages are being moved into the real
+// queue, in place of being delivered from the shards.
+func (l *Layout) Moving() bool { return l.Unsharding() && l.Old.Forced }
 
 // HasRealQueue reports whether the broker has a queue of the logical name, and
 // so can answer the app's calls about it.

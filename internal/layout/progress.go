@@ -31,6 +31,14 @@ func (o *Old) Unfinished(group string) []int {
 	return unfinished
 }
 
+// UnfinishedIn is Unfinished, unless the change is no longer from this generation.
+func (o *Old) UnfinishedIn(generation, group string) []int {
+	if o == nil || o.Generation.ID != generation {
+		return nil
+	}
+	return o.Unfinished(group)
+}
+
 // Step is what a layout change needs next. Any member may take it.
 type Step int
 

@@ -28,27 +28,34 @@ var policyArguments = map[string]precedence{
 	"overflow": argumentWins, "queue-mode": argumentWins, "queue-version": argumentWins, "queue-leader-locator": argumentWins,
 	"max-age": policyWins, "stream-max-segment-size-bytes": policyWins, "stream-filter-size-bytes": policyWins,
 	"initial-cluster-size": policyWins,
+	"delayed-retry-type":   policyWins, "delayed-retry-min": lowerWins, "delayed-retry-max": lowerWins,
 }
 
 // EffectiveArguments merges the arguments of a queue that need not exist with
 // the policies that its name and type would get.
 func (c *Client) EffectiveArguments(ctx context.Context, vhost, name, queueType string, own wire.Table) (wire.Table, error) {
-	return c.effective(ctx, vhost, target{name: name, kind: queueType}, own)
-}
-
-func (c *Client) effective(ctx context.Context, vhost string, queue target, own wire.Table) (wire.Table, error) {
 	policies, err := c.Policies(ctx, vhost)
 	if err != nil {
 		return nil, err
 	}
-	if policies, err = queue.allInForce(policies); err != nil {
+	return Effective(policies, name, queueType, own)
+}
+
+// Effective is EffectiveArguments for policies that have been read already.
+func Effective(policies []Policy, name, queueType string, own wire.Table) (wire.Table, error) {
+	return target{name: name, kind: queueType}.effective(policies, own)
+}
+
+func (t target) effective(policies []Policy, own wire.Table) (wire.Table, error) {
+	policies, err := t.allInForce(policies)
+	if err != nil {
 		return nil, err
 	}
 	var definition wire.Table
 	for _, policy := range policies {
 		definition = merge(definition, policy.Arguments(), operatorPrecedence)
 	}
-	return merge(own, definition, queue.precedence), nil
+	return merge(own, definition, t.precedence), nil
 }
 
 func operatorPrecedence(key string) precedence { return max(policyArguments[key], policyWins) }

@@ -60,7 +60,10 @@ func TestNewQueueHasItsEffectiveSettingsAtOnce(t *testing.T) {
 		equal(t, name, queue.Arguments.Decoded(), amqp.Table{
 			"x-queue-type": queueType, "x-dead-letter-exchange": "own", "x-dead-letter-routing-key": "dead", "x-message-ttl": int64(1000),
 			"x-max-length": int64(20), "x-max-length-bytes": int64(9000), "x-overflow": overflow})
-		queue.Arguments = nil
+		if length, _ := queue.Own.Integer("x-max-length"); length != 30 {
+			t.Errorf("%s was declared with %v", name, queue.Own.Decoded())
+		}
+		queue.Arguments, queue.Own = nil, nil
 		equal(t, name, queue, Queue{Exists: true, Type: queueType, Durable: true})
 	}
 

@@ -154,16 +154,19 @@ type target struct {
 
 // inForce picks the ordinary or the operator policy from a sorted list.
 func (t target) inForce(policies []Policy, operator bool) (*Policy, error) {
-	candidates := slices.DeleteFunc(slices.Clone(policies), func(p Policy) bool { return p.Operator != operator })
-	if i := slices.IndexFunc(candidates, func(p Policy) bool { return !operator && p.Name == t.reported }); i >= 0 {
-		return &candidates[i], nil
-	}
-	for _, policy := range candidates {
-		if matches, err := policy.Matches(t.name, t.kind); err != nil {
+	var best *Policy
+	for _, policy := range policies {
+		if policy.Operator != operator {
+			continue
+		}
+		matches, err := policy.Matches(t.name, t.kind)
+		if err != nil {
 			return nil, err
-		} else if matches {
-			return &policy, nil
+		}
+		winsTie := best != nil && !operator && policy.Priority == best.Priority && policy.Name == t.reported
+		if matches && (best == nil || winsTie) {
+			best = &policy
 		}
 	}
-	return nil, nil
+	return best, nil
 }

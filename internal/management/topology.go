@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/http"
 	"net/url"
 	"regexp"
 	"slices"
+	"strconv"
 
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 
@@ -20,6 +22,8 @@ type Queue struct {
 	// Type is classic, quorum or stream.
 	Type                           string
 	Durable, AutoDelete, Exclusive bool
+	// Own are the arguments that it was declared with.
+	Own wire.Table
 	// Arguments are the queue's own merged with its policies; never nil.
 	Arguments wire.Table
 }
@@ -27,17 +31,37 @@ type Queue struct {
 // QueueSettings reads a queue. For one that does not exist, Arguments are what
 // the policies would give a classic queue of the name.
 func (c *Client) QueueSettings(ctx context.Context, vhost, name string) (Queue, error) {
+	policies, err := c.Policies(ctx, vhost)
+	if err != nil {
+		return Queue{}, err
+	}
+	return c.QueueUnder(ctx, policies, vhost, name)
+}
+
+// QueueUnder is QueueSettings for policies that have been read already.
+func (c *Client) QueueUnder(ctx context.Context, policies []Policy, vhost, name string) (Queue, error) {
 	info, err := ask(ctx, c, fmt.Sprintf("queue %q", name), func(api *rabbithole.Client) (*rabbithole.DetailedQueueInfo, error) {
-		return api.GetQueueWithParameters(vhost, name, withoutStatistics())
+		if name != "." && name != ".." {
+			return api.GetQueueWithParameters(vhost, name, withoutStatistics())
+		}
+		// No URL can end in these names.
+		all, err := api.ListQueuesWithParametersIn(vhost, withoutStatistics())
+		if at := slices.IndexFunc(all, func(q rabbithole.QueueInfo) bool { return q.Name == name }); at >= 0 {
+			return new(rabbithole.DetailedQueueInfo(all[at])), nil
+		}
+		return nil, cmp.Or[error](err, rabbithole.ErrorResponse{StatusCode: http.StatusNotFound})
 	})
 	if notFound(err) {
-		arguments, err := c.EffectiveArguments(ctx, vhost, name, classic, nil)
+		arguments, err := Effective(policies, name, classic, nil)
 		return Queue{Arguments: arguments}, err
 	} else if err != nil {
 		return Queue{}, err
 	}
-	queue := Queue{Exists: true, Type: info.Type, Durable: info.Durable, AutoDelete: bool(info.AutoDelete), Exclusive: info.Exclusive}
-	queue.Arguments, err = c.effective(ctx, vhost, target{name: name, kind: info.Type, reported: info.Policy}, encodeTable(info.Arguments))
+	queue := Queue{
+		Exists: true, Type: info.Type, Durable: info.Durable, AutoDelete: bool(info.AutoDelete), Exclusive: info.Exclusive,
+		Own: encodeTable(info.Arguments),
+	}
+	queue.Arguments, err = target{name: name, kind: info.Type, reported: info.Policy}.effective(policies, queue.Own)
 	return queue, err
 }
 
@@ -131,4 +155,23 @@ func (c *Client) names(ctx context.Context, of, vhost string) ([]string, error) 
 	}
 	slices.Sort(names)
 	return names, err
+}
+
+// Listed is a queue in a list.
+type Listed struct{ Name, Type string }
+
+// QueuesContaining lists the queues whose names hold some text.
+func (c *Client) QueuesContaining(ctx context.Context, vhost, text string) ([]Listed, error) {
+	var queues []Listed
+	for page := 1; ; page++ {
+		query := url.Values{"disable_stats": {"true"}, "columns": {"name,type"}, "name": {text}, "page_size": {"500"}, "page": {strconv.Itoa(page)}}
+		answer, err := get[struct {
+			Items []Listed
+			Pages int `json:"page_count"`
+		}](ctx, c, fmt.Sprintf("the queues of vhost %q", vhost), "queues/"+url.PathEscape(vhost)+"?"+query.Encode())
+		queues = append(queues, answer.Items...)
+		if err != nil || page >= answer.Pages {
+			return queues, err
+		}
+	}
 }

@@ -154,7 +154,7 @@ func (m *Migrator) makeFanout(ctx context.Context, x pluginExchange, inlet strin
 		}
 		x.Type = amqp.ExchangeFanout
 	}
-	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.Queue.ExchangeDeclared(ctx, x.Type) })
+	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.Queue.ExchangeDeclared(ctx, x.Type, true) })
 }
 
 func (m *Migrator) replaceExchange(ctx context.Context, x pluginExchange, inlet string) error {

@@ -9,6 +9,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
 func (m *Migrator) onChannel(ctx context.Context, work func(*amqp.Channel) error) error {
@@ -22,13 +23,20 @@ func (m *Migrator) restoreQueue(ctx context.Context, screen *screen) error {
 	if declared == nil {
 		declared = &layout.Declaration{Durable: true, Arguments: l.Arguments}
 	}
-	err := m.onChannel(ctx, func(channel *amqp.Channel) error {
-		queue, err := channel.QueueDeclare(l.Name, declared.Durable, false, false, false, declared.Arguments.Decoded())
-		if err == nil && queue.Name != l.Name {
-			return errors.New("a policy of the sharding plugin has taken the name; clear it")
-		}
-		return err
-	})
+	declare := func(durable bool) error {
+		return m.onChannel(ctx, func(channel *amqp.Channel) error {
+			queue, err := channel.QueueDeclare(l.Name, durable, false, false, false, declared.Arguments.Decoded())
+			if err == nil && queue.Name != l.Name {
+				return errors.New("a policy of the sharding plugin has taken the name; clear it")
+			}
+			return err
+		})
+	}
+	err := declare(declared.Durable)
+	if wire.HasCode(err, wire.InternalError) && !declared.Durable {
+		// That is how a broker that denies transient queues says so, as RabbitMQ 4.3 does.
+		err = declare(true)
+	}
 	if err != nil {
 		return fmt.Errorf("declaring queue %q: %w", l.Name, err)
 	}

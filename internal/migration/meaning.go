@@ -1,13 +1,12 @@
 package migration
 
 import (
-	"cmp"
 	"fmt"
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/streambackend"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -53,8 +52,9 @@ func meaning(l *layout.Layout, r *Request, next *layout.Spec) []string {
 	note(from.Backend == routing.Stream, "stream: %q gets no more messages; native stream clients must move themselves", from.Base)
 	note(from.Backend == routing.Plugin, "plugin: its queues go on catching publishers that have no sidecar, until `migrate --finish`")
 	note(from.Backend == routing.Plugin, "plugin: broker policies on its queues' names do not reach the new shards; those on %q do", l.Name)
-	note(next.Unknown && !to.Backend.Borrowed(), "policies: broker policies on %q cannot be read without --management, and do not reach the shards", l.Name)
+	note(next.Unknown && !to.Backend.Borrowed(), "policies: broker policies on %q cannot be read without --management", l.Name)
 	note(to.Backend == routing.Plain, "order: an ordinary queue keeps a key's order only with a single consumer")
+	note(to.Backend == routing.Plain, "exchange: with no consumer to drain the shards, their messages are moved, and those from bindings then show an exchange of shardproxy's")
 	note(to.Backend == routing.Plain && !l.HasRealQueue(), "bindings: while they move, a message from a publisher without a sidecar can arrive twice")
 	note(to.Backend.Borrowed() && l.MaxDeliveries > 0, "max_deliveries: only the queue's own delivery limit applies")
 	return notes
@@ -63,10 +63,9 @@ func meaning(l *layout.Layout, r *Request, next *layout.Spec) []string {
 func backendChanges(from routing.Backend, next *layout.Spec) []string {
 	var notes []string
 	to := &next.Generation
-	has := func(arguments ...string) bool {
-		return slices.ContainsFunc(arguments, func(name string) bool { _, set := next.Arguments.Get(name); return set })
-	}
 	switch {
+	case to.KeepsAll():
+		notes = append(notes, "retention: messages stay until every group has read them, and for a while longer")
 	case to.Backend == routing.Stream && !to.Attached:
 		notes = append(notes, "retention: messages are removed, read or not, "+retention(to.Stream))
 	case from == routing.Stream && to.Backend != routing.Stream:
@@ -79,28 +78,25 @@ func backendChanges(from routing.Backend, next *layout.Spec) []string {
 	case routing.Stream:
 		notes = append(notes,
 			"fsync: a stream confirms before it syncs to disk, so a power cut on most replicas at once can lose confirmed messages",
-			"TTL: neither x-message-ttl nor a message's expiration applies on a stream", "priorities: a stream ignores them")
-		if has("x-max-length", "x-max-length-bytes") {
-			notes = append(notes, "length limit: it no longer applies, and no publish is refused")
-		}
+			"priorities: a stream ignores them")
 	case routing.Quorum:
 		notes = append(notes, "fsync: a confirm waits for the disks of most replicas",
 			"priorities: x-max-priority does not apply; from RabbitMQ 4.0 a high priority overtakes earlier messages of its key")
 	default:
 		notes = append(notes, "fsync: a classic shard has one copy, on one node, and only persistent messages outlive its restart")
 	}
-	if from == routing.Stream && has("x-message-ttl", "x-max-length", "x-max-length-bytes") {
-		notes = append(notes, "TTL and length limit: they apply again")
-	}
 	return notes
 }
 
 func retention(s routing.StreamSettings) string {
-	text := fmt.Sprintf("after %s", cmp.Or(s.MaxAge, streambackend.DefaultMaxAge))
-	if s.MaxBytes > 0 {
-		text += fmt.Sprintf(" or beyond %d bytes in a partition", s.MaxBytes)
+	var limits []string
+	if s.MaxAge > 0 {
+		limits = append(limits, fmt.Sprintf("after %s", s.MaxAge))
 	}
-	return text
+	if s.MaxBytes > 0 {
+		limits = append(limits, fmt.Sprintf("beyond %d bytes in a partition", s.MaxBytes))
+	}
+	return strings.Join(limits, " or ")
 }
 
 // settingsChanges lists the arguments and limits that differ.

@@ -76,13 +76,12 @@ func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
 // currentSettings reads the broker's policies again, where it can.
 func (m *Migrator) currentSettings(ctx context.Context, l *layout.Layout, policy *routing.Policy) (layout.Spec, error) {
 	spec := l.Spec
+	if policy != nil && policy.MaxDeliveries != l.MaxDeliveries {
+		// The layout's limit may have come from a flag or from another file.
+		policy = &routing.Policy{Arguments: policy.Arguments}
+	}
 	if err := m.VHost.ReadSettings(ctx, engine.FirstUse{Name: l.Name, Policy: policy}, &spec); err != nil || spec.Unknown {
 		return l.Spec, err
-	}
-	// The layout's limit may have come from a flag or from another file.
-	before, _ := l.Arguments.Integer("x-delivery-limit")
-	if after, _ := spec.Arguments.Integer("x-delivery-limit"); before == after {
-		spec.MaxDeliveries = l.MaxDeliveries
 	}
 	return spec, nil
 }
@@ -148,6 +147,11 @@ func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
 	}
 	if err := within(ctx, buildTimeout, m.VHost.SweepDiscarded); err != nil {
 		return fmt.Errorf("removing the old shards: %w", err)
+	}
+	if p.To.Backend == routing.Plain {
+		if err := within(ctx, stepTimeout, m.VHost.FlushDeadQueue); err != nil {
+			return fmt.Errorf("passing on the shards' dead letters: %w", err)
+		}
 	}
 	screen.say("Done: %q is %s.", p.Queue, p.To)
 	return nil

@@ -101,12 +101,12 @@ func decide(l *layout.Layout, r *Request, f *facts) (*Plan, error) {
 		proposal: layout.Proposal{Queue: l.Name, From: l.Generation.ID, Spec: f.spec, Finer: r.Finer, Forced: r.Force},
 	}
 	var err error
-	switch backend := l.Generation.Backend; {
+	switch {
 	case l.Old != nil && !f.same:
 		return nil, fmt.Errorf("%w, to %s; wait for it, or hurry it with --force alone", layout.ErrBusy, p.To)
 	case l.Old != nil:
 		p.follow(l, r, f)
-	case !f.same, (backend == routing.Classic || backend == routing.Quorum) && layout.Inequivalent(l.Arguments, f.spec.Arguments) != "":
+	case !f.same, l.NeedsShardsFor(f.spec.Arguments), r.renews(&l.Generation):
 		err = p.change(l, r, f)
 	default:
 		p.proposal.Spec.Generation = l.Generation

@@ -64,7 +64,7 @@ func TestPlans(t *testing.T) {
 			[]string{"42 messages", "orders.new-2", "removes  shardproxy.q.orders.old-0", "publishers: write", "all equal"}},
 		{"weights stay", layoutOn(routing.Classic, weighted), Request{Backend: routing.Quorum}, ActionChange, []string{"2 quorum shards by routing-key with weights [2 1]"}},
 		{"to a stream", layoutOn(routing.Classic, limited), Request{Backend: routing.Stream}, ActionChange,
-			[]string{"retention", "fsync", "TTL", "priorities", "length limit"}},
+			[]string{"retention", "fsync", "priorities"}},
 		{"from a stream", layoutOn(routing.Stream), Request{Backend: routing.Quorum}, ActionChange, []string{"keeps    shardproxy.q.orders.old", "no replay"}},
 		{"again", layoutOn(routing.Stream, changing), Request{}, ActionFollow, []string{"from     2 quorum", "under way"}},
 		{"force", layoutOn(routing.Stream, changing), Request{Force: true}, ActionForce, []string{"order:"}},

@@ -118,9 +118,17 @@ func pluginInlets(l *layout.Layout) []string {
 // has reports whether a generation already is what the request asks for.
 func (r *Request) has(g, shape *routing.Generation) bool {
 	if g.Backend.Borrowed() {
-		return g.Backend == shape.Backend
+		// Unsharding a queue that awaits its take-over calls that off.
+		return g.Backend == shape.Backend && (r.Backend != routing.Plain || !g.Has(routing.MarkAwaiting))
 	}
 	return g.Backend == shape.Backend && g.Shards == shape.Shards && slices.Equal(g.Weights, shape.Weights) &&
 		g.Key.Equal(shape.Key) && g.Prefetch == shape.Prefetch && reflect.DeepEqual(g.Stream, shape.Stream) &&
 		(r.StreamName == "" || r.StreamName == g.Base)
+}
+
+// renews reports whether a request that names nothing should move a queue to bare
+// shards. Others enforce settings of their own, or keep only seven days of a stream.
+func (r *Request) renews(g *routing.Generation) bool {
+	hasOwnRetention := g.Stream.MaxAge > 0 || g.Stream.MaxBytes > 0
+	return reflect.DeepEqual(*r, Request{}) && g.Disposable() && !g.Bare() && !hasOwnRetention
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/shardproxy/shardproxy/internal/wire"
 )
@@ -44,11 +43,10 @@ func withDeaths(headers wire.Table, deaths []wire.Table) wire.Table {
 
 // rename puts the app's names into the fields prefix+"queue" and prefix+"exchange".
 func (c Carrier) rename(fields wire.Table, prefix, exchange string) wire.Table {
-	if !c.owns(fields.Text(prefix + "queue")) {
-		return fields
+	if c.Owns(fields.Text(prefix + "queue")) {
+		fields = fields.With(prefix+"queue", wire.String(c.Queue))
 	}
-	fields = fields.With(prefix+"queue", wire.String(c.Queue))
-	if c.owns(fields.Text(prefix + "exchange")) {
+	if c.Owns(fields.Text(prefix + "exchange")) {
 		fields = fields.With(prefix+"exchange", wire.String(exchange))
 	}
 	return fields
@@ -57,10 +55,7 @@ func (c Carrier) rename(fields wire.Table, prefix, exchange string) wire.Table {
 // addDeath puts a death first, adding up the counts of one queue and reason.
 // As on the broker, the entry keeps the details of its first death.
 func addDeath(deaths []wire.Table, death wire.Table) []wire.Table {
-	at := slices.IndexFunc(deaths, func(known wire.Table) bool {
-		return known.Text("queue") == death.Text("queue") && known.Text("reason") == death.Text("reason")
-	})
-	if at >= 0 {
+	if at := indexOfAlike(deaths, death); at >= 0 {
 		before, _ := deaths[at].Integer("count")
 		added, _ := death.Integer("count")
 		death = deaths[at].With("count", wire.Long(before+added))
@@ -72,15 +67,44 @@ func addDeath(deaths []wire.Table, death wire.Table) []wire.Table {
 // maxDeaths bounds the work that a made-up x-death header can cause.
 const maxDeaths = 256
 
-// mergeHistory joins the carried history with what the broker has recorded
-// since, which starts from nothing at each republishing.
-func (c Carrier) mergeHistory(carried, headers wire.Table, counted bool) wire.Table {
+func indexOfAlike(deaths []wire.Table, death wire.Table) int {
+	return slices.IndexFunc(deaths, func(known wire.Table) bool {
+		return known.Text("queue") == death.Text("queue") && known.Text("reason") == death.Text("reason")
+	})
+}
+
+// continues reports whether the broker has kept a history that it was shown, as
+// RabbitMQ 3.13 does, and any version until the message dies again.
+func continues(fresh, shown []wire.Table) bool {
+	if len(shown) == 0 {
+		return false
+	}
+	at := indexOfAlike(fresh, shown[0])
+	if at < 0 {
+		return false
+	}
+	before, _ := shown[0].Integer("count")
+	now, _ := fresh[at].Integer("count")
+	return now >= before
+}
+
+// mergeHistory joins the carried history with what the broker has recorded since.
+func (c Carrier) mergeHistory(fields, headers wire.Table) wire.Table {
+	history, _ := fields.Get(fieldHistory)
+	carried := wire.Table(history.Data)
 	deaths, fresh := deathsIn(carried), deathsIn(headers)
 	if len(fresh) > maxDeaths {
 		return headers
 	}
+	var counted wire.Table
+	if fields.Flag(fieldCounted) && len(deaths) > 0 {
+		counted = deaths[0]
+	}
+	if fields.Flag(fieldShown) && continues(fresh, deaths) {
+		deaths = nil
+	}
 	for _, death := range slices.Backward(fresh) {
-		if !counted || death.Text("queue") != c.Queue {
+		if counted == nil || death.Text("queue") != counted.Text("queue") {
 			deaths = addDeath(deaths, c.rename(death, "", c.Exchange))
 		}
 	}
@@ -92,31 +116,4 @@ func (c Carrier) mergeHistory(carried, headers wire.Table, counted bool) wire.Ta
 		}
 	}
 	return withDeaths(headers, deaths)
-}
-
-// DeadLetter changes the properties as the broker does when it dead-letters a
-// message, and wraps them so that the counts survive a way back to the queue.
-func (c Carrier) DeadLetter(m *wire.Message, properties *wire.Properties, reason string, now time.Time) {
-	death := wire.Table{}.Append("count", wire.Long(1)).Append("reason", wire.String(reason)).
-		Append("queue", wire.String(c.Queue)).Append("time", wire.Timestamp(now.Unix())).
-		Append("exchange", wire.String(m.Exchange)).Append("routing-keys", wire.Array(wire.String(m.RoutingKey)))
-	if expiration := properties[wire.Expiration]; expiration != nil {
-		death = death.Append("original-expiration", wire.String(string(expiration)))
-		properties[wire.Expiration] = nil
-	}
-	deaths := addDeath(deathsIn(properties.Headers()), death)
-	headers := withDeaths(properties.Headers(), deaths)
-	for _, field := range []string{"queue", "reason", "exchange"} {
-		value, _ := death.Get(field)
-		if _, diedBefore := headers.Get(firstDeathPrefix + field); !diedBefore {
-			headers = headers.With(firstDeathPrefix+field, value)
-		}
-		headers = headers.With(lastDeathPrefix+field, value)
-	}
-	properties[wire.Headers] = headers
-	c.wrap(m, properties, wire.Table{}.Append(fieldCounted, wire.Bool(true)))
-	// Consumers of the dead letters see this queue's entry. The others stay under
-	// the seal alone, or RabbitMQ 3.13 would count them a second time.
-	visible := withDeaths(headers.Filter(isHistory), deaths[:1])
-	properties[wire.Headers] = append(properties[wire.Headers], visible...)
 }

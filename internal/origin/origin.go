@@ -30,6 +30,8 @@ const (
 	fieldHistory     = "history"
 	// fieldCounted says that the history already counts the queue's own rejection.
 	fieldCounted = "counted"
+	// fieldShown says that the history was also left in the message's own headers.
+	fieldShown = "shown"
 )
 
 // Carrier wraps and unwraps the messages of one sharded queue.
@@ -58,12 +60,12 @@ func (c Carrier) seal(fields wire.Table, properties *wire.Properties, body []byt
 }
 
 func (c Carrier) open(properties *wire.Properties, body []byte) wire.Table {
-	sealed, _ := properties.Headers().Get(Header)
-	if len(sealed.Data) < 1+sealSize || sealed.Data[0] != version {
+	sealed := sealedIn(properties)
+	if len(sealed) < 1+sealSize || sealed[0] != version {
 		return nil
 	}
-	fields := wire.Table(sealed.Data[1+sealSize:])
-	if !hmac.Equal(sealed.Data[1:1+sealSize], c.seal(fields, properties, body)) {
+	fields := wire.Table(sealed[1+sealSize:])
+	if !hmac.Equal(sealed[1:1+sealSize], c.seal(fields, properties, body)) {
 		return nil
 	}
 	return fields
@@ -71,10 +73,14 @@ func (c Carrier) open(properties *wire.Properties, body []byte) wire.Table {
 
 func isReserved(name []byte) bool { return bytes.HasPrefix(name, []byte(routing.HeaderPrefix)) }
 
-// Strip removes the reserved headers, and reports whether there were any.
+// Strip removes all that only a sidecar may set, and reports whether there was any.
 func Strip(properties *wire.Properties) bool {
+	pocketed := isPocket(properties[wire.ClusterID])
+	if pocketed {
+		properties[wire.ClusterID] = nil
+	}
 	if !properties.Headers().HasPrefixed(routing.HeaderPrefix) {
-		return false
+		return pocketed
 	}
 	properties.SetHeaders(properties.Headers().Filter(func(name []byte) bool { return !isReserved(name) }))
 	return true
@@ -92,7 +98,12 @@ func (c Carrier) wrap(m *wire.Message, properties *wire.Properties, fields wire.
 		fields = fields.Append(fieldUserID, wire.String(string(user)))
 		properties[wire.UserID] = nil
 	}
-	if history := properties.Headers().Filter(isHistory); len(history) > 0 {
+	history := properties.Headers().Filter(isHistory)
+	if fields.Flag(fieldShown) {
+		// The next death replaces these, and until then they are in the headers.
+		history = history.Filter(func(name []byte) bool { return !bytes.HasPrefix(name, []byte(lastDeathPrefix)) })
+	}
+	if len(history) > 0 {
 		fields = fields.Append(fieldHistory, wire.Nested(history))
 	}
 	sealed := append(append([]byte{version}, c.seal(fields, properties, m.Body)...), fields...)
@@ -117,14 +128,19 @@ func (c Carrier) Unwrap(m *wire.Message, properties *wire.Properties, fromInlet 
 	}
 	carried, _ := fields.Get(fieldHistory)
 	if _, died := properties.Headers().Get(deathsHeader); carried.Data != nil || died && fromInlet {
-		properties[wire.Headers] = c.mergeHistory(carried.Data, properties.Headers(), fields.Flag(fieldCounted))
+		properties[wire.Headers] = c.mergeHistory(fields, properties.Headers())
 		changed = true
 	}
 	return redelivered, changed
 }
 
-// owns reports whether a name is one of the queue's shards, or their exchanges.
-func (c Carrier) owns(name string) bool {
+// MayNeedUnwrap is false for the many messages that Unwrap would leave as they are.
+func MayNeedUnwrap(properties *wire.Properties) bool {
+	return bytes.Contains(properties.Headers(), []byte("x-")) || properties[wire.ClusterID] != nil
+}
+
+// Owns reports whether a name is one of the queue's shards, or their exchanges.
+func (c Carrier) Owns(name string) bool {
 	rest, found := strings.CutPrefix(name, routing.Stem(c.Queue))
 	return found && !strings.Contains(rest, ".")
 }

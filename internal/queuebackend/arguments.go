@@ -20,53 +20,53 @@ const (
 )
 
 var (
+	// neverInherited are the settings of the queue as a whole, which the sidecars
+	// apply, and those that are the shard's own business.
 	neverInherited = []string{
-		"x-expires", "x-queue-type", "x-single-active-consumer", "x-delivery-limit", consumerTimeoutArgument,
-		"x-queue-master-locator", "x-max-age", "x-initial-cluster-size",
+		"x-message-ttl", "x-max-length", "x-max-length-bytes", "x-overflow", "x-expires", "x-delivery-limit", consumerTimeoutArgument,
+		"x-queue-type", "x-single-active-consumer", "x-queue-master-locator", "x-queue-mode", "x-queue-version",
+		"x-max-age", "x-initial-cluster-size",
 	}
-	classicOnly = []string{"x-max-priority", "x-queue-mode", "x-queue-version"}
+	neverInheritedPrefixes = []string{"x-dead-letter-", "x-delayed-retry-", "x-max-in-memory-", "x-stream-"}
+
+	classicOnly = []string{"x-max-priority"}
 	quorumOnly  = []string{
-		"x-dead-letter-strategy", "x-max-in-memory-length", "x-max-in-memory-bytes", "x-queue-leader-locator",
-		"x-quorum-initial-group-size", "x-quorum-target-group-size",
+		"x-queue-leader-locator", "x-quorum-initial-group-size", "x-quorum-target-group-size", "x-consumer-disconnected-timeout",
 	}
 )
 
 // shardArguments derives a shard's queue arguments from the app's.
-func shardArguments(app wire.Table, g routing.Generation, shard int) wire.Table {
+func shardArguments(app wire.Table, kind routing.Backend) wire.Table {
 	foreign := quorumOnly
-	if g.Backend == routing.Quorum {
+	if kind == routing.Quorum {
 		foreign = classicOnly
 	}
-	arguments := app.Filter(func(field []byte) bool {
+	inherited := app.Filter(func(field []byte) bool {
 		name := string(field)
-		return !slices.Contains(neverInherited, name) && !slices.Contains(foreign, name) && !strings.HasPrefix(name, "x-stream-")
+		hasPrefix := func(prefix string) bool { return strings.HasPrefix(name, prefix) }
+		return !slices.Contains(neverInherited, name) && !slices.Contains(foreign, name) && !slices.ContainsFunc(neverInheritedPrefixes, hasPrefix)
 	})
-	for _, name := range []string{"x-max-length", "x-max-length-bytes"} {
-		if limit, set := arguments.Integer(name); set && limit >= 0 {
-			arguments = arguments.With(name, wire.Long(share(limit, g, shard)))
-		}
-	}
-	if g.Backend == routing.Quorum {
-		if arguments.Text("x-overflow") == "reject-publish-dlx" {
-			// A quorum queue would drop its oldest messages in place of this.
-			arguments = arguments.With("x-overflow", wire.String("reject-publish"))
-		}
-		arguments = arguments.Append("x-delivery-limit", wire.Long(deliveryLimit))
-	}
-	return arguments.
-		Append("x-queue-type", wire.String(string(g.Backend))).
-		Append("x-single-active-consumer", wire.Bool(true)).
-		Append(consumerTimeoutArgument, wire.Long(consumerTimeout))
+	return append(inherited, storeArguments(kind)...).Append("x-single-active-consumer", wire.Bool(true))
 }
 
-// share is a shard's part of limit, by weight and rounded up.
-func share(limit int64, g routing.Generation, shard int) int64 {
-	weight, total := int64(1), int64(g.Shards)
-	if len(g.Weights) > 0 {
-		weight, total = int64(g.Weights[shard]), 0
-		for _, each := range g.Weights {
-			total += int64(each)
-		}
+// storeArguments are for a queue of ours that holds apps' messages. Whatever a
+// broker policy removes from it goes to the dead queue, where a sidecar looks at it.
+func storeArguments(kind routing.Backend) wire.Table {
+	arguments := holdingArguments(kind).Append("x-dead-letter-exchange", wire.String(routing.DeadQueue))
+	if kind == routing.Quorum {
+		arguments = arguments.Append("x-dead-letter-strategy", wire.String("at-least-once"))
 	}
-	return max(1, limit/total*weight+(limit%total*weight+total-1)/total)
+	return arguments
+}
+
+// holdingArguments keep a queue from giving up on a message by itself.
+func holdingArguments(kind routing.Backend) wire.Table {
+	arguments := wire.Table{}.
+		Append("x-queue-type", wire.String(string(kind))).
+		Append("x-overflow", wire.String("reject-publish")).
+		Append(consumerTimeoutArgument, wire.Long(consumerTimeout))
+	if kind == routing.Quorum {
+		arguments = arguments.Append("x-delivery-limit", wire.Long(deliveryLimit))
+	}
+	return arguments
 }

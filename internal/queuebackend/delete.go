@@ -39,11 +39,11 @@ func deleteFenceName(queue string) string { return fenceName(queue, 0) + ".delet
 
 func (t *Topology) awaitTurn(ctx context.Context, fence string, patience time.Duration) error {
 	for giveUpAt := time.Now().Add(patience); time.Now().Before(giveUpAt); {
-		err := t.Do(ctx, func(channel *amqp.Channel) error {
-			const exclusive = true
-			_, err := channel.QueueDeclare(fence, false, false, exclusive, false, amqp.Table{"x-queue-type": string(routing.Classic)})
-			return err
-		})
+		err := t.Do(ctx, func(channel *amqp.Channel) error { return declareExclusive(channel, fence) })
+		if isQueueLimit(err) {
+			// A full vhost has no room for the fence, and only deleting makes any.
+			return nil
+		}
 		if !isTaken(err, fence) {
 			return err
 		}
@@ -52,4 +52,10 @@ func (t *Topology) awaitTurn(ctx context.Context, fence string, patience time.Du
 		}
 	}
 	return nil
+}
+
+func declareExclusive(channel *amqp.Channel, name string) error {
+	const exclusive = true
+	_, err := channel.QueueDeclare(name, false, false, exclusive, false, amqp.Table{"x-queue-type": string(routing.Classic)})
+	return err
 }

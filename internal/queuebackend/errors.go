@@ -47,3 +47,20 @@ func markGone(err error) error {
 	}
 	return err
 }
+
+func isChannelLimit(err error) bool {
+	return wire.HasCode(err, wire.NotAllowed) && mentions(err, "number of channels opened")
+}
+
+func isQueueLimit(err error) bool { return mentions(err, "queue limit") }
+
+// ReachedLimit names the broker's limit that a refusal is about, or returns "".
+func ReachedLimit(err error) string {
+	switch err = refusal(err); {
+	case isChannelLimit(err):
+		return "max-channels"
+	case isQueueLimit(err):
+		return "max-queues"
+	}
+	return ""
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"strconv"
 	"time"
 
@@ -20,6 +21,8 @@ const (
 	// fenceYield lets a standby elsewhere take a fence that was given up here.
 	fenceYield = 3 * fencePoll
 )
+
+var errFenceLost = errors.New("the reader's fence was deleted")
 
 // turn lets one reader of a source at a time at a shard's fence, since an
 // exclusive queue does not keep out its own connection.
@@ -52,6 +55,11 @@ func (r *reader) readFenced() error {
 		return err
 	}
 	defer r.dropFence(fence)
+	guard, err := r.guardFence(fence)
+	if err != nil {
+		return err
+	}
+	defer guard.Close()
 	if contested {
 		// A holder's fence can vanish just before its messages are back in the queue.
 		if !wait.Sleep(r.ctx, fencePoll) {
@@ -60,6 +68,16 @@ func (r *reader) readFenced() error {
 	}
 	r.tell(func(sink backend.Sink) { sink.Deliver(nil) })
 	return r.read()
+}
+
+// guardFence consumes from the fence, so that no policy's `expires` removes it.
+// If it goes all the same, another reader may start, so this one must end.
+func (r *reader) guardFence(fence string) (*amqpconn.Channel, error) {
+	guard, err := r.link.conn.Open(amqpconn.Handler{Cancel: func() { r.stop(errFenceLost) }})
+	if err != nil {
+		return nil, err
+	}
+	return guard, guard.Call(&wire.BasicConsume{Queue: fence, NoAck: true}, wire.BasicConsumeOKID)
 }
 
 // takeFence waits for a fence, and says whether the queue had consumers then.
@@ -89,9 +107,7 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 // of this one that had leaked and has been removed since.
 func (r *reader) claim(slot int, contested bool) (taken bool, err error) {
 	fence := fenceName(r.queue, slot)
-	err = r.declareFence(&wire.QueueDeclare{
-		Queue: fence, Exclusive: true, Arguments: wire.Table{}.Append("x-queue-type", wire.String("classic")),
-	})
+	err = r.declareFence(&wire.QueueDeclare{Queue: fence, Exclusive: true, Arguments: classicQueue()})
 	if isTaken(err, fence) {
 		return false, nil
 	}
@@ -117,6 +133,11 @@ func (r *reader) awaitChance(watch *fenceWatch) (contested bool, err error) {
 	err = r.onSideChannel(func(channel *amqpconn.Channel) error {
 		for {
 			shown, err := count(channel, r.queue)
+			if err == nil && shown.Consumers == 0 && r.source.Front != nil {
+				// A holder that is busy with the front queue has not come to this one yet.
+				front, _ := r.countFront()
+				shown.Consumers = front.Consumers
+			}
 			if contested = shown.Consumers > 0; err != nil || watch.worthTrying(shown, time.Now()) {
 				return err
 			}
@@ -147,4 +168,18 @@ func (r *reader) onSideChannel(work func(*amqpconn.Channel) error) error {
 	}
 	defer channel.Close()
 	return work(channel)
+}
+
+// IsFenced reports whether some sidecar holds a queue's fence. The broker logs an error either way.
+func (t *Topology) IsFenced(ctx context.Context, queue string) (bool, error) {
+	for slot := range fenceSlots {
+		_, err := t.Count(ctx, []string{fenceName(queue, slot)})
+		if !errors.Is(err, backend.ErrGone) {
+			if wire.HasCode(err, wire.ResourceLocked) {
+				return true, nil
+			}
+			return false, err
+		}
+	}
+	return false, nil
 }

@@ -49,12 +49,19 @@ func newBed(t *testing.T, g routing.Generation, arguments wire.Table) *bed {
 	return b
 }
 
+// limitedBed has one shard with limits of its own, as a broker policy or the first release gives it.
+func limitedBed(t *testing.T, kind routing.Backend, limits wire.Table) *bed {
+	b := emptyBed(t, rig.Shared(t), generation(kind, 1, 1))
+	arguments := slices.Clone(limits).Append("x-queue-type", wire.String(string(kind))).Append("x-single-active-consumer", wire.Bool(true))
+	rig.Check(t, "declare", b.topology.declareFed(t.Context(), b.g.ShardName(0), arguments, false))
+	return b
+}
+
 // plainBed has an app's own queue, which is not single-active.
 func plainBed(t *testing.T, queueType routing.Backend, prefetch int) *bed {
 	b := emptyBed(t, rig.Shared(t), routing.Generation{Backend: routing.Plain, Shards: 1, Prefetch: prefetch, Queues: []string{"orders"}})
-	b.do(func(channel *amqp.Channel) error {
-		return declareShard(channel, "orders", wire.Table{}.Append("x-queue-type", wire.String(string(queueType))), false)
-	})
+	arguments := wire.Table{}.Append("x-queue-type", wire.String(string(queueType)))
+	rig.Check(t, "declare", b.topology.declareFed(t.Context(), "orders", arguments, false))
 	return b
 }
 

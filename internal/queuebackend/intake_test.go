@@ -34,11 +34,11 @@ func TestShedMessagesComeAgainInOrderAndHideNoEnd(t *testing.T) {
 		first.ackUpTo(kept - 1)
 		b.fill(0, messages, messages+1, nil)
 		rig.Eventually(b, "a later message is shed although there is room", func() bool { return kept+shedBy(first) == messages+1 })
-		rig.Eventually(b, "a mark has come", func() bool {
+		rig.Eventually(b, "a mark has come, where the queue is ours", func() bool {
 			r := first.Reader.(*reader)
 			r.mu.Lock()
 			defer r.mu.Unlock()
-			return r.search.received > messages+1
+			return r.search.received > messages+1 || b.g.Backend.Borrowed()
 		})
 		if h := first.now(); h.closed || len(h.ends) > 0 || !slices.Equal(h.numbers(), span(0, kept)) {
 			b.Fatalf("with one message held: closed %t, ends %v, got %v", h.closed, h.ends, h.numbers())

@@ -40,16 +40,18 @@ func markNonce(m *wire.Message) (nonce string, isMark bool) {
 type search struct {
 	// nonce is in the marks of the latest FindEnd, and empty once one arrived.
 	nonce string
-	// sealed says that a plain queue has ended: what follows is not ours.
-	sealed   bool
+	// sealed says that what still arrives is not passed on.
+	sealed bool
+	// stop says that the end is wherever the reader has got to.
+	stop     bool
 	received int
 }
 
-func (s *search) arrived(nonce string, kind routing.Backend) bool {
+func (s *search) arrived(nonce string) bool {
 	if nonce != s.nonce {
 		return false
 	}
-	s.nonce, s.sealed = "", kind == routing.Plain
+	s.nonce = ""
 	return true
 }
 
@@ -65,11 +67,11 @@ func (r *reader) FindEnd() {
 // marker is the sending side of FindEnd, on the reader's own goroutine.
 type marker struct {
 	*reader
-	// nonce and sentAt describe the last mark, which is overdue once the reader
-	// has received that many messages.
-	nonce   string
-	sentAt  time.Time
-	overdue int
+	// nonce and sentAt describe the last mark.
+	nonce  string
+	sentAt time.Time
+	// borrowed is the state of a search that uses no mark.
+	borrowed borrowedSearch
 	// pending is nil unless the last mark is unconfirmed; failure is its outcome.
 	pending outcome
 	failure error
@@ -106,14 +108,18 @@ func (m *marker) step() (searching bool) {
 	switch {
 	case now.nonce == "":
 		m.report("")
-		return false
+		return m.resumeIfLate()
 	case now.sealed:
 		m.tell(backend.Sink.ReachedEnd)
 		return false
+	case now.stop:
+		m.stopTaking(now)
+	case m.source.Generation.Backend.Borrowed():
+		m.probeBorrowed(now)
 	case m.source.Publisher.Blocked():
 		m.report(blockedByAlarm)
 	case m.pending != nil, now.nonce == m.nonce && time.Since(m.sentAt) < markRepeat:
-	case m.source.Generation.Backend != routing.Plain && m.windowIsFull():
+	case m.windowIsFull():
 		m.report("")
 	default:
 		m.probe(now)
@@ -122,20 +128,12 @@ func (m *marker) step() (searching bool) {
 }
 
 func (m *marker) probe(now search) {
-	g := &m.source.Generation
 	shown, err := count(m.channel, m.queue)
 	if err != nil {
 		return
 	}
-	if others := shown.Consumers - 1; others > 0 && (g.Backend.Borrowed() || m.source.Fenced) {
-		m.report(fmt.Sprintf("queue %q has consumers that bypass the sidecars (%d)", m.queue, others))
-		return
-	}
-	// A plain queue may never run empty. Its mark waits behind the backlog, and
-	// counts as eaten only when more than that backlog has come.
-	missing := now.nonce != m.nonce || m.failure != nil || now.received > m.overdue
-	if shown.Messages == 0 || g.Backend == routing.Plain && missing {
-		m.nonce, m.sentAt, m.overdue = now.nonce, time.Now(), now.received+shown.Messages+g.Prefetch
+	if shown.Messages == 0 {
+		m.nonce, m.sentAt = now.nonce, time.Now()
 		m.sendMark()
 	}
 	if m.failure != nil {

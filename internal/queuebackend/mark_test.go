@@ -51,7 +51,7 @@ func TestStandbyFindsTheEndOncePromoted(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			bothTypes(t, func(t *testing.T, kind routing.Backend) {
-				b := newBed(t, generation(kind, 1, 1), test.arguments)
+				b := limitedBed(t, kind, test.arguments)
 				stuck := b.member().subscribe(0)
 				b.fill(0, 0, 1, nil)
 				stuck.awaitDeliveries(1)
@@ -75,24 +75,31 @@ func TestStandbyFindsTheEndOncePromoted(t *testing.T) {
 	}
 }
 
-func TestPlainQueueEndsAtTheMarkWhileStillBusy(t *testing.T) {
+func TestPlainQueueEndsBehindItsBacklogWhileStillBusy(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
 		b := plainBed(t, kind, 10)
 		b.fill(0, 0, 30, nil)
 		reader := b.member().open(0)
 		reader.awaitDeliveries(10)
 		reader.FindEnd()
-		rig.Eventually(t, "the mark", func() bool { return b.count(0).Messages == 21 })
-		b.fill(0, 30, 60, nil)
-		reader.ackUpTo(30)
-		reader.awaitEnds(1)
+		// The queue never runs empty: a message follows for each that is acked.
+		acked := 0
+		rig.Eventually(t, "the end", func() bool {
+			b.fill(0, 30+acked, 31+acked, nil)
+			acked++
+			reader.await("a delivery or the end", func(h heard) bool { return len(h.deliveries) >= acked || len(h.ends) > 0 })
+			reader.ackUpTo(min(acked, len(reader.now().deliveries)))
+			return len(reader.now().ends) > 0
+		})
+		end := reader.now().ends[0]
+		reader.ackUpTo(end)
 		reader.FindEnd()
 		reader.awaitEnds(2)
 		reader.release()
-		if got := reader.now().numbers(); !slices.Equal(got, span(0, 30)) {
-			t.Errorf("delivered %v", got)
+		if got := reader.now().numbers(); end < 30 || !slices.Equal(got, span(0, end)) {
+			t.Errorf("delivered %v, with the end after %d", got, end)
 		}
-		b.member().open(0).expect(span(30, 40))
+		b.member().open(0).expect(span(end, end+10))
 	})
 }
 

@@ -2,6 +2,8 @@ package queuebackend
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -64,25 +66,44 @@ func (p *Publisher) Publish(ctx context.Context, exchange string, m *wire.Messag
 
 // PublishAndWait returns the outcome of one publish.
 func (p *Publisher) PublishAndWait(ctx context.Context, exchange string, m *wire.Message) error {
+	return p.PublishAll(ctx, exchange, []wire.Message{*m})[0]
+}
+
+// PublishAll sends messages in order, and returns the outcome of each.
+func (p *Publisher) PublishAll(ctx context.Context, exchange string, messages []wire.Message) []error {
 	var own *lane
 	select {
 	case own = <-p.spare:
 	case <-ctx.Done():
-		return ctx.Err()
+		return slices.Repeat([]error{ctx.Err()}, len(messages))
 	}
 	defer func() { p.spare <- own }()
-	result := make(outcome, 1)
-	if err := own.publish(ctx, exchange, m, result, 0); err != nil {
-		return err
+	results := make([]outcome, len(messages))
+	var failure error
+	for i := range messages {
+		results[i] = make(outcome, 1)
+		err := failure
+		if err == nil {
+			err = own.publish(ctx, exchange, &messages[i], results[i], 0)
+		}
+		if err != nil {
+			results[i] <- err
+		}
+		if !errors.Is(err, ErrUnfit) {
+			failure = err
+		}
 	}
 	p.Flush()
-	select {
-	case err := <-result:
-		return err
-	case <-ctx.Done():
-		own.detach()
-		return ctx.Err()
+	verdicts := make([]error, len(messages))
+	for i, result := range results {
+		select {
+		case verdicts[i] = <-result:
+		case <-ctx.Done():
+			own.detach()
+			verdicts[i] = ctx.Err()
+		}
 	}
+	return verdicts
 }
 
 // outcome is the confirmer of a single message.

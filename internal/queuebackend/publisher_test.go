@@ -38,8 +38,8 @@ func TestEachPublishGetsItsOwnOutcome(t *testing.T) {
 
 func TestFullQueueNacks(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
-		b := newBed(t, generation(kind, 1, 1), wire.Table{}.
-			Append("x-max-length", wire.Long(2)).Append("x-overflow", wire.String("reject-publish-dlx")))
+		b := limitedBed(t, kind, wire.Table{}.
+			Append("x-max-length", wire.Long(2)).Append("x-overflow", wire.String("reject-publish")))
 		var err error
 		accepted := -1
 		rig.Eventually(t, "a refusal", func() bool {

@@ -37,7 +37,9 @@ type reader struct {
 	link   *link
 	shard  int
 	queue  string
-	turn   *turn
+	// frontName is "" unless the source has a Front.
+	frontName string
+	turn      *turn
 	// ctx ends when the reader should; its cause says why.
 	ctx  context.Context
 	stop context.CancelCauseFunc
@@ -63,12 +65,21 @@ type reader struct {
 	search    search
 	// shed counts the deliveries that were read and forgotten.
 	shed int
+	// withheld is not nil while acks must wait, so that they bring no more deliveries.
+	withheld []wire.Settle
+
+	// These belong to the reader's own goroutine.
+	consuming bool
+	front     frontState
 }
 
 func newReader(s *source, l *link, shard int, turn *turn, sink backend.Sink) *reader {
 	r := &reader{
 		source: s, link: l, shard: shard, queue: s.Generation.ShardName(shard), turn: turn,
 		sink: sink, wake: make(chan struct{}, 1), spent: make(chan struct{}, 1),
+	}
+	if s.Front != nil {
+		r.frontName = FrontName(&s.Generation, shard)
 	}
 	r.ctx, r.stop = context.WithCancelCause(l.ctx)
 	return r
@@ -88,7 +99,9 @@ func (r *reader) Reject(id uint64) {
 
 func (r *reader) send(settles []wire.Settle) {
 	r.settles = settles
-	if len(settles) > 0 && r.ctx.Err() == nil {
+	if r.withheld != nil {
+		r.withheld = append(r.withheld, settles...)
+	} else if len(settles) > 0 && r.ctx.Err() == nil {
 		r.settledAt = time.Now()
 		r.channel.Settle(settles)
 		r.noteSettled()
@@ -164,13 +177,46 @@ func (r *reader) read() error {
 	r.mu.Lock()
 	r.channel = channel
 	r.mu.Unlock()
-	channel.Cast(&wire.BasicQos{PrefetchCount: uint16(r.source.Generation.Prefetch)})
-	if err := channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: readerTag}, wire.BasicConsumeOKID); err != nil {
+	if err := r.start(); err != nil {
 		r.stop(err)
 	}
 	r.tell(nil)
+	if r.source.Roll != "" {
+		defer r.answerRoll()()
+	}
 	r.answerFindEnd()
 	return r.release()
+}
+
+func (r *reader) start() error {
+	if r.source.Front != nil {
+		if err := r.readFront(); err != nil || r.ctx.Err() != nil {
+			return err
+		}
+	}
+	r.channel.Cast(&wire.BasicQos{PrefetchCount: uint16(r.source.Generation.Prefetch)})
+	return r.consume()
+}
+
+func (r *reader) consume() error {
+	r.consuming = true
+	return r.channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: readerTag}, wire.BasicConsumeOKID)
+}
+
+// answerRoll counts the reader among the sidecars' own. If that fails, it passes
+// for a consumer that bypasses them, which only delays a take-over.
+func (r *reader) answerRoll() (leave func()) {
+	channel, err := r.link.conn.Open(amqpconn.Handler{})
+	if err != nil {
+		return func() {}
+	}
+	channel.Cast(&wire.QueueDeclare{Queue: r.source.Roll, Durable: true, AutoDelete: true, Arguments: classicQueue()})
+	channel.Cast(&wire.BasicConsume{Queue: r.source.Roll, NoAck: true})
+	return channel.Abandon
+}
+
+func classicQueue() wire.Table {
+	return wire.Table{}.Append("x-queue-type", wire.String(string(routing.Classic)))
 }
 
 // release closes the channel. A step that fails ends the channel too, so Close
@@ -181,7 +227,11 @@ func (r *reader) release() error {
 		// This fails when the reason is that the queue was deleted.
 		_, _ = count(r.channel, r.queue)
 	} else {
+		r.copyToFront()
 		r.flushAcks()
+		if leaver, ok := r.sink.(backend.Leaver); ok && errors.Is(reason, errReleased) && r.queueAnswers() {
+			leaver.Leaving()
+		}
 	}
 	if err := r.channel.Close(); err != nil {
 		return err
@@ -189,15 +239,15 @@ func (r *reader) release() error {
 	return reason
 }
 
-// flushAcks waits for the acks to reach the queue. It never cancels the reader: that
-// promotes a standby past the unacked messages, and reorders those in flight.
+// flushAcks waits for the acks to reach the queue. It does not cancel the reader:
+// that promotes a standby past the unacked messages, and reorders those in flight.
 func (r *reader) flushAcks() {
 	r.mu.Lock()
 	settledAt := r.settledAt
 	r.mu.Unlock()
 	switch {
 	case settledAt.IsZero():
-	case r.source.Fenced:
+	case r.source.Fenced, r.source.Generation.Backend.Borrowed():
 		// A spare consumer would get messages here, and return them out of order.
 		// A window that is full again proves the acks; else only time is left.
 		for !r.windowIsFull() && time.Since(settledAt) < ackGrace {
@@ -210,11 +260,26 @@ func (r *reader) flushAcks() {
 	}
 }
 
-func (r *reader) windowIsFull() bool {
+// queueAnswers makes a round trip behind the acks. A quorum queue that has lost its
+// leader, and with it perhaps the last acks, shows no consumer.
+func (r *reader) queueAnswers() bool {
+	r.mu.Lock()
+	settled := !r.settledAt.IsZero()
+	r.mu.Unlock()
+	if !settled {
+		return r.channel.Err() == nil
+	}
+	shown, err := count(r.channel, r.queue)
+	return err == nil && (shown.Consumers > 0 || !r.consuming)
+}
+
+func (r *reader) unsettled() int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.window.unsettled >= r.source.Generation.Prefetch
+	return r.window.unsettled
 }
+
+func (r *reader) windowIsFull() bool { return r.unsettled() >= r.source.Generation.Prefetch }
 
 // tell calls the sink, after Subscribed if that is still due. A reader that is
 // ending says nothing but Closed.
@@ -236,12 +301,22 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	defer r.mu.Unlock()
 	r.window.add(tag)
 	r.search.received++
-	switch {
-	case isMark:
+	if isMark {
 		r.marks = append(r.marks, tag)
-		r.reached = r.shed == 0 && r.search.arrived(nonce, r.source.Generation.Backend) || r.reached
-	case !r.search.sealed && r.ctx.Err() == nil && r.keeps(m.Size()):
-		r.batch = append(r.batch, backend.Delivery{Message: m, ID: tag, Redelivered: redelivered})
+		r.reached = r.shed == 0 && r.search.arrived(nonce) || r.reached
+		return
+	}
+	passesOn, mayCopy := !r.search.sealed && r.ctx.Err() == nil, r.source.Front != nil
+	if !passesOn && !mayCopy || !r.keeps(m.Size()) {
+		return
+	}
+	copied := mayCopy && m.Exchange == r.frontName
+	if mayCopy {
+		r.window.keep(m)
+	}
+	if passesOn {
+		// The broker flags all that it takes back from a reader, and so do we.
+		r.batch = append(r.batch, backend.Delivery{Message: m, ID: tag, Redelivered: redelivered || copied, Copied: copied})
 	}
 }
 

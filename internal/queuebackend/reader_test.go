@@ -6,8 +6,6 @@ import (
 	"testing"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/budget"
@@ -75,9 +73,7 @@ func TestBurstOfAcksOnAnEmptyQueueSurvivesClose(t *testing.T) {
 
 func TestAcksBeyondAGapLeaveTheGap(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
-		b := newBed(t, generation(kind, 1, 10), wire.Table{}.
-			Append("x-dead-letter-exchange", wire.String("")).Append("x-dead-letter-routing-key", wire.String("dead")))
-		b.do(func(channel *amqp.Channel) error { return declareShard(channel, "dead", nil, false) })
+		b := newBed(t, generation(kind, 1, 10), nil)
 		b.fill(0, 0, 8, nil)
 		first := b.member().open(0)
 		got := first.awaitDeliveries(8).deliveries
@@ -87,7 +83,7 @@ func TestAcksBeyondAGapLeaveTheGap(t *testing.T) {
 		first.release()
 		b.member().open(0).expect([]int{3, 5, 7})
 		rig.Eventually(t, "one dead letter", func() bool {
-			counts, err := b.topology.Count(t.Context(), []string{"dead"})
+			counts, err := b.topology.Count(t.Context(), []string{routing.DeadQueue})
 			return err == nil && counts[0].Messages == 1
 		})
 	})

@@ -22,8 +22,12 @@ type SourceOptions struct {
 	Account *budget.Account
 	// Publisher sends the marks of FindEnd.
 	Publisher *Publisher
-	// Fenced is for queues that cannot be single-active.
+	// Fenced is for queues that cannot be single-active, and for those with a Front.
 	Fenced bool
+	// Front is nil unless the queues have a delivery limit that a reader's closing would count against.
+	Front *Front
+	// Roll, when set, names a queue whose consumers count the readers.
+	Roll string
 	// Blocked hears why FindEnd cannot go on, and "" when it can again.
 	Blocked func(shard int, reason string)
 	Logger  *slog.Logger

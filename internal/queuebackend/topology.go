@@ -11,7 +11,6 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/broker"
-	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -37,8 +36,13 @@ type Topology struct {
 
 	turnPatience time.Duration
 
+	// narrow is set once the account has run out of channels. Calls then take turns at one.
+	narrow     atomic.Bool
+	oneChannel semaphore
+
 	connecting semaphore
 	connection *broker.Connection
+	version    atomic.Pointer[Version]
 }
 
 // Count is what a queue shows: ready messages, and consumers.
@@ -46,7 +50,10 @@ type Count struct{ Messages, Consumers int }
 
 // NewTopology does not connect yet.
 func NewTopology(dialer *broker.Dialer, vhost string) *Topology {
-	t := &Topology{dialer: dialer, vhost: vhost, calls: make(semaphore, maxTopologyCalls), connecting: make(semaphore, 1), turnPatience: turnPatience}
+	t := &Topology{
+		dialer: dialer, vhost: vhost, turnPatience: turnPatience,
+		calls: make(semaphore, maxTopologyCalls), oneChannel: make(semaphore, 1), connecting: make(semaphore, 1),
+	}
 	t.ctx, t.cancel = context.WithCancelCause(context.Background())
 	return t
 }
@@ -71,11 +78,20 @@ func (t *Topology) Do(ctx context.Context, work func(*amqp.Channel) error) error
 	}
 	defer t.calls.release()
 	return repeat(ctx, func() (again bool, err error) {
+		if t.narrow.Load() {
+			if err := t.oneChannel.acquire(ctx); err != nil {
+				return false, err
+			}
+			defer t.oneChannel.release()
+		}
 		connection, err := t.connect(ctx)
 		if err != nil {
 			return false, err
 		}
 		err = onChannel(ctx, connection, work)
+		if isChannelLimit(err) {
+			return !t.narrow.Swap(true), err
+		}
 		return wasCutShort(connection, err), err
 	})
 }
@@ -93,6 +109,8 @@ func (t *Topology) connect(ctx context.Context) (*broker.Connection, error) {
 			return nil, errors.Join(err, context.Cause(ctx))
 		}
 		t.connection = connection
+		text, _ := connection.Properties["version"].(string)
+		t.version.Store(new(ParseVersion(text)))
 	}
 	return t.connection, nil
 }
@@ -148,57 +166,6 @@ func (t *Topology) each(ctx context.Context, n int, step func(channel *amqp.Chan
 		return markGone(*err)
 	}
 	return nil
-}
-
-// DeclareShards makes each shard's queue and the fanout exchange that feeds it.
-// The arguments are the app's; see shardArguments. It can be repeated.
-func (t *Topology) DeclareShards(ctx context.Context, g routing.Generation, arguments wire.Table) error {
-	return t.declareShards(ctx, g, arguments, false)
-}
-
-// RestoreShards is DeclareShards for shards that are being published to. An
-// exchange confirms and drops what comes before it is bound, so each first gets
-// an alternate exchange that is bound already.
-func (t *Topology) RestoreShards(ctx context.Context, g routing.Generation, arguments wire.Table) error {
-	return t.declareShards(ctx, g, arguments, true)
-}
-
-func (t *Topology) declareShards(ctx context.Context, g routing.Generation, arguments wire.Table, inUse bool) error {
-	declare := func(omitted string) error {
-		return BesideRivals(ctx, func() error {
-			return t.each(ctx, g.Shards, func(channel *amqp.Channel, shard int) error {
-				return declareShard(channel, g.ShardName(shard), shardArguments(arguments, g, shard).Without(omitted), inUse)
-			})
-		})
-	}
-	err := declare("")
-	if mentions(err, "invalid arg '"+consumerTimeoutArgument+"'") {
-		// A broker whose queues of this type never time out refuses the argument.
-		return declare(consumerTimeoutArgument)
-	}
-	return err
-}
-
-func declareShard(channel *amqp.Channel, name string, arguments wire.Table, inUse bool) error {
-	if _, err := channel.QueueDeclare(name, true, false, false, false, arguments.Decoded()); err != nil {
-		return err
-	}
-	alternate := name + ".alt"
-	if inUse {
-		if err := declareFeeder(channel, alternate, name, nil); err != nil {
-			return err
-		}
-	}
-	return declareFeeder(channel, name, name, amqp.Table{"alternate-exchange": alternate})
-}
-
-func declareFeeder(channel *amqp.Channel, exchange, queue string, arguments amqp.Table) error {
-	// The exchange goes with its queue. Left behind, it would confirm publishes and drop them.
-	const autoDelete = true
-	if err := channel.ExchangeDeclare(exchange, amqp.ExchangeFanout, true, autoDelete, false, false, arguments); err != nil {
-		return err
-	}
-	return channel.QueueBind(queue, "", exchange, false, nil)
 }
 
 // DeleteExchanges removes the shards' exchanges, so that nothing more arrives.

@@ -3,7 +3,6 @@ package queuebackend
 import (
 	"context"
 	"errors"
-	"math"
 	"slices"
 	"sync"
 	"testing"
@@ -34,10 +33,7 @@ func TestShardsFromDeclareToDelete(t *testing.T) {
 		ctx, names := t.Context(), b.g.ShardNames()
 		b.fill(9, 0, 3, nil)
 		rig.Check(t, "declare again", b.topology.DeclareShards(ctx, b.g, mixed))
-		var refused *wire.Error
-		if err := b.topology.DeclareShards(ctx, b.g, nil); !errors.As(err, &refused) || refused.Code != wire.PreconditionFailed {
-			t.Errorf("with other arguments: %v", err)
-		}
+		rig.Check(t, "declare with other arguments", b.topology.DeclareShards(ctx, b.g, nil))
 		if counts, err := b.topology.Count(ctx, names); !slices.Equal(counts, append(make([]Count, 9), Count{Messages: 3})) {
 			t.Errorf("counted %v, %v", counts, err)
 		}
@@ -157,18 +153,23 @@ func TestStepsGoOnAfterALostConnection(t *testing.T) {
 	}
 }
 
-func TestLengthLimitsAreSharedByWeight(t *testing.T) {
-	g := generation(routing.Classic, 3, 1)
-	g.Weights = []int{2, 1, 1}
-	for limit, want := range map[int64][]int64{
-		1000: {500, 250, 250}, 5: {3, 2, 2}, 0: {1, 1, 1}, math.MaxInt64: {1 << 62, 1 << 61, 1 << 61},
-	} {
-		for _, name := range []string{"x-max-length", "x-max-length-bytes"} {
-			for shard := range want {
-				if got, _ := shardArguments(wire.Table{}.Append(name, wire.Long(limit)), g, shard).Integer(name); got != want[shard] {
-					t.Errorf("%s %d gives shard %d %d, want %d", name, limit, shard, got, want[shard])
-				}
+func TestShardsGetNoneOfTheQueuesLimits(t *testing.T) {
+	app := wire.Table{}.Append("x-max-priority", wire.Long(5))
+	kept := []string{"x-message-ttl", "x-max-length", "x-max-length-bytes", "x-dead-letter-routing-key", "x-queue-version", "x-delayed-retry-min"}
+	for _, name := range kept {
+		app = app.Append(name, wire.Long(1))
+	}
+	app = app.Append("x-dead-letter-exchange", wire.String("dlx"))
+	for kind, wantPriority := range map[routing.Backend]int64{routing.Classic: 5, routing.Quorum: 0} {
+		arguments := shardArguments(app, kind)
+		for _, name := range kept {
+			if _, inherited := arguments.Get(name); inherited {
+				t.Errorf("a %s shard inherits %s", kind, name)
 			}
+		}
+		priority, _ := arguments.Integer("x-max-priority")
+		if priority != wantPriority || arguments.Text("x-dead-letter-exchange") != routing.DeadQueue {
+			t.Errorf("a %s shard gets %v", kind, arguments.Decoded())
 		}
 	}
 }

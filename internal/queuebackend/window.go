@@ -19,6 +19,8 @@ type window struct {
 type slot struct {
 	tag     uint64
 	settled bool
+	// message is kept only by a reader that may have to copy it to the front queue.
+	message *wire.Message
 }
 
 func (w *window) add(tag uint64) {
@@ -26,12 +28,15 @@ func (w *window) add(tag uint64) {
 	w.unsettled++
 }
 
+// keep remembers the message of the latest delivery.
+func (w *window) keep(m wire.Message) { w.slots[len(w.slots)-1].message = &m }
+
 func (w *window) settle(tag uint64) bool {
 	i, found := slices.BinarySearchFunc(w.slots, tag, func(s slot, tag uint64) int { return cmp.Compare(s.tag, tag) })
 	if !found || w.slots[i].settled {
 		return false
 	}
-	w.slots[i].settled = true
+	w.slots[i].settled, w.slots[i].message = true, nil
 	w.unsettled--
 	return true
 }

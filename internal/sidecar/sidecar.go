@@ -2,10 +2,12 @@
 package sidecar
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/buildinfo"
@@ -57,11 +59,13 @@ func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidec
 	logger, silence := quietlog.New(logger)
 	e := engine.New(engine.Options{Config: cfg, Logger: logger})
 	s := &Sidecar{config: cfg, logger: logger, silence: silence, engine: e}
+	// The admin address is served before the apps are.
+	var serving atomic.Pointer[proxy.Server]
 	var err error
 	s.telemetry, err = telemetry.Start(ctx, telemetry.Options{
 		Admin: cfg.Admin, Version: buildinfo.Version(), Member: e.Member(), Logger: logger, Pool: e.PoolReports,
 		Password: cfg.AdminPassword, DistrustLoopback: cfg.AdminLogin == config.LoginAlways,
-		Readiness: e.Report, Stuck: nil,
+		Readiness: e.Report, Stuck: func() error { return cmp.Or(e.Stuck(), serving.Load().Stuck()) },
 		Local: func() status.Report {
 			e.PollBacklogs(false)
 			return e.Report()
@@ -77,6 +81,7 @@ func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidec
 		silence()
 		return nil, fmt.Errorf("listen: %w", err)
 	}
+	serving.Store(s.server)
 	e.Start()
 	var pool context.Context
 	pool, s.leavePool = context.WithCancel(context.WithoutCancel(ctx))

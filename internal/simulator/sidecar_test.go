@@ -188,9 +188,12 @@ func (s *sidecar) Open(subscription *consumerpool.Subscription) backend.Reader {
 	return s.parts.reader(r)
 }
 
-func (s *sidecar) Failed(m *consumerpool.Message, _ consumerpool.Outcome) { m.Failures++ }
+func (s *sidecar) Failed(m *consumerpool.Message, _ consumerpool.Outcome) time.Duration {
+	m.Failures++
+	return 0
+}
 
-func (s *sidecar) Bury(*consumerpool.Message, bool) bool { return false }
+func (s *sidecar) Bury(*consumerpool.Message) bool { return false }
 
 func (s *sidecar) Freed(m *consumerpool.Message, _ bool) { delete(s.read, m) }
 

@@ -38,6 +38,8 @@ var errNotStored = errors.New("the broker did not store the position")
 
 // bookmark is a group's place in one partition, as the stream itself holds it.
 type bookmark struct {
+	// acked lists what was acked beyond the position, for counting.
+	acked  []span
 	link   *link
 	stream string
 	name   string

@@ -116,6 +116,11 @@ type ackedNote struct {
 	spans    []span
 }
 
+// appliesTo is false when somebody has moved the position back since the note was left.
+func (n ackedNote) appliesTo(position, seen uint64) bool {
+	return len(n.spans) > 0 && n.position <= position && n.spans[len(n.spans)-1].to <= seen
+}
+
 // encode writes a version, the time, the position, and for each span its
 // distance from the one before and its length.
 func (n ackedNote) encode() []byte {

@@ -3,6 +3,7 @@ package streambackend
 import (
 	"cmp"
 	"context"
+	"sort"
 	"sync"
 	"time"
 
@@ -32,8 +33,10 @@ type Position struct {
 	// Backlog counts the messages from Next to End. A large one includes the
 	// offsets that saved positions took.
 	Backlog uint64
+	// Bytes estimates the partition's size from its first and last chunks.
+	Bytes uint64
 	// FirstTime and NextTime say when the oldest message and the one at Next
-	// were written. They are zero when there is no backlog.
+	// were written. They are zero when there is none.
 	FirstTime, NextTime time.Time
 	// LastTime says when the newest message was written.
 	LastTime time.Time
@@ -41,8 +44,17 @@ type Position struct {
 
 // Positions describes each partition, and writes nothing.
 func (c *Client) Positions(ctx context.Context, g routing.Generation, group string) ([]Position, error) {
+	return c.Backlogs(ctx, g, group, func(string) []byte { return nil })
+}
+
+// Backlogs is Positions with what the group has acked beyond a gap left out of each
+// backlog. The function returns a note as it was last seen.
+func (c *Client) Backlogs(ctx context.Context, g routing.Generation, group string, note func(key string) []byte) ([]Position, error) {
 	positions := make([]Position, g.Shards)
 	err := c.eachBookmark(ctx, &g, group, func(ctx context.Context, shard int, b *bookmark) (err error) {
+		if acked, err := decodeAcked(note(b.note)); err == nil && acked.appliesTo(b.next, b.seen) {
+			b.acked = acked.spans
+		}
 		positions[shard], err = b.position(ctx)
 		return err
 	})
@@ -160,14 +172,15 @@ func (b *bookmark) position(ctx context.Context) (Position, error) {
 	if !found {
 		return p, err
 	}
-	if p.End, p.LastTime = last.End(), last.Written; p.Next >= p.End {
-		return p, nil
-	}
 	oldest, _, err := b.link.peek(ctx, b.stream, streamwire.First)
 	if err != nil {
 		return p, err
 	}
-	p.FirstTime = oldest.Written
+	p.End, p.LastTime, p.FirstTime = last.End(), last.Written, oldest.Written
+	p.Bytes = (p.End - min(p.First, p.End)) * uint64(oldest.Size+last.Size) / max(1, oldest.Records+last.Records)
+	if p.Next >= p.End {
+		return p, nil
+	}
 	return p, b.count(ctx, &p)
 }
 
@@ -180,7 +193,7 @@ func (b *bookmark) count(ctx context.Context, p *Position) error {
 				if p.Backlog == 0 {
 					p.NextTime = h.Written
 				}
-				p.Backlog, reached = p.Backlog+to-from, to
+				p.Backlog, reached = p.Backlog+b.unacked(from, to), to
 			}
 			chunks, size = chunks+1, size+h.Size
 		}
@@ -189,8 +202,21 @@ func (b *bookmark) count(ctx context.Context, p *Position) error {
 		}
 		return min(chunks, maxCountedChunks-chunks, (maxCountedBytes-size)*chunks/max(1, size))
 	})
-	p.Backlog += p.End - reached
+	p.Backlog += b.unacked(reached, p.End)
 	return err
+}
+
+// unacked counts the offsets of a range that no acked span covers.
+func (b *bookmark) unacked(from, to uint64) uint64 {
+	count := to - from
+	first := sort.Search(len(b.acked), func(i int) bool { return b.acked[i].to > from })
+	for _, s := range b.acked[first:] {
+		if s.from >= to {
+			break
+		}
+		count -= min(s.to, to) - max(s.from, from)
+	}
+	return count
 }
 
 // headerList is a subscriber that skips the data.

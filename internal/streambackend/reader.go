@@ -150,8 +150,7 @@ func (r *reader) loadNote(ctx context.Context) {
 		var acked ackedNote
 		acked, err = decodeAcked(note)
 		r.noteEnd = 1
-		// It does not count when somebody has moved the position back since.
-		if spans := acked.spans; len(spans) > 0 && acked.position <= r.ledger.next && spans[len(spans)-1].to <= r.inherited {
+		if spans := acked.spans; acked.appliesTo(r.ledger.next, r.inherited) {
 			r.ledger.ahead, r.ledger.newest, r.noteEnd = spans, acked.newest, spans[len(spans)-1].to
 		}
 	}
@@ -239,5 +238,11 @@ func (r *reader) handOver(ctx context.Context, firstUnseen uint64) error {
 	if seen != b.seen {
 		b.storeSeen(seen)
 	}
-	return cmp.Or(b.saveNext(ctx, position), noteErr)
+	if err := cmp.Or(b.saveNext(ctx, position), noteErr); err != nil {
+		return err
+	}
+	if leaver, ok := r.sink.(backend.Leaver); ok {
+		leaver.Leaving()
+	}
+	return nil
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// DefaultMaxAge is the retention of a stream that names none.
+// DefaultMaxAge is the retention of a stream that names none and is not bare; see routing.Mark.
 const DefaultMaxAge = 7 * 24 * time.Hour
 
 // Declare makes the generation's super stream, or finishes making it. One that
@@ -52,7 +52,7 @@ func (c *Client) Declare(ctx context.Context, g routing.Generation) error {
 // declare leaves the exchange until the slow part is done, so that others
 // hardly ever see a super stream with partitions missing.
 func declare(channel *amqp.Channel, g routing.Generation) error {
-	arguments := streamArguments(g.Stream)
+	arguments := streamArguments(&g)
 	for _, name := range g.ShardNames() {
 		if _, err := channel.QueueDeclare(name, true, false, false, false, arguments); err != nil {
 			return err
@@ -73,9 +73,10 @@ func declare(channel *amqp.Channel, g routing.Generation) error {
 	return nil
 }
 
-func streamArguments(s routing.StreamSettings) amqp.Table {
+func streamArguments(g *routing.Generation) amqp.Table {
+	s := g.Stream
 	arguments := amqp.Table{"x-queue-type": "stream", "x-queue-leader-locator": cmp.Or(s.LeaderLocator, "balanced")}
-	if s.MaxAge > 0 || s.MaxBytes == 0 {
+	if s.MaxAge > 0 || s.MaxBytes == 0 && !g.Bare() {
 		arguments["x-max-age"] = fmt.Sprintf("%ds", int64((cmp.Or(s.MaxAge, DefaultMaxAge)+time.Second-1)/time.Second))
 	}
 	for name, value := range map[string]int64{
