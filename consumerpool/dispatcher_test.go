@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -293,4 +294,53 @@ func TestHeldTaskDelaysAKeyThatWasToMoveOnlyBriefly(t *testing.T) {
 	b.send(7)
 	w.expect(7)
 	idle.expect()
+}
+
+func TestExpiredMessagesAreBuriedAndNeverOffered(t *testing.T) {
+	b := newBench(t, routing.OrderStrict, 1)
+	w := b.attach(1, 0)
+	for _, ttl := range []time.Duration{time.Second, time.Second, time.Hour, 3 * time.Second} {
+		b.nextID++
+		m := &Message{Delivery: backend.Delivery{ID: b.nextID}, Key: 7}
+		m.Expiry.At = b.now.Add(ttl).UnixMilli()
+		b.readers[0].Activated()
+		b.readers[0].Receive(m, b.now)
+	}
+	b.Advance(b.now)
+	w.expect(1)
+	b.wait(2 * time.Second)
+	if len(b.buried) != 1 || b.buried[0].ID != 2 || b.buried[0].Fate != FateExpired {
+		t.Fatalf("buried %+v, but an app holds the first and only the second is due", b.buried)
+	}
+	b.Buried(b.buried[0])
+	w.settle(Acked, 1)
+	w.expect(3)
+	// No tick comes between its expiry and its turn.
+	b.now = b.now.Add(2 * time.Second)
+	w.settle(Acked, 3)
+	if w.expect(); len(b.buried) != 2 || b.buried[1].ID != 4 {
+		t.Errorf("buried %+v", b.buried)
+	}
+}
+
+func TestStrictOrderSaysWhenItKeepsAConsumerShort(t *testing.T) {
+	const patience = 5 * time.Second
+	for _, c := range []struct {
+		order    routing.Order
+		prefetch int
+		keys     []uint64
+		want     bool
+	}{
+		{routing.OrderStrict, 10, []uint64{7, 7}, true},
+		{routing.OrderStrict, 10, []uint64{7, 8}, false},
+		{routing.OrderStrict, 1, []uint64{7, 7}, false},
+		{routing.OrderKey, 10, []uint64{7, 7}, false},
+	} {
+		b := newBench(t, c.order, 1)
+		b.attach(c.prefetch, 0)
+		b.send(c.keys...)
+		if b.HeldBack(patience, b.now) || b.HeldBack(patience, b.now.Add(2*patience)) != c.want {
+			t.Errorf("wrong for %+v", c)
+		}
+	}
 }

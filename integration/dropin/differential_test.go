@@ -17,10 +17,8 @@ import (
 
 // The rows of docs/compatibility.md for which the differential test allows.
 const (
-	rowRedelivered   = "redelivered"
 	rowKeyOrder      = "order-across-keys"
 	rowKeyHolder     = "one-holder"
-	rowRoutes        = "two-routes"
 	rowGlobalQos     = "global-qos"
 	rowExclusive     = "get-while-exclusive"
 	rowCounts        = "counts"
@@ -28,7 +26,7 @@ const (
 	rowStreamPurge   = "stream-purge"
 )
 
-var allowances = []string{rowRedelivered, rowKeyOrder, rowKeyHolder, rowRoutes, rowGlobalQos, rowExclusive, rowCounts, rowCommitRouting, rowStreamPurge}
+var allowances = []string{rowKeyOrder, rowKeyHolder, rowGlobalQos, rowExclusive, rowCounts, rowCommitRouting, rowStreamPurge}
 
 func TestAllowancesAreDocumented(t *testing.T) {
 	page, err := os.ReadFile("../../docs/compatibility.md")
@@ -180,10 +178,8 @@ func (s *side) applyConfirms() {
 	s.confirms = nil
 }
 
-// matches makes the allowance rowRedelivered: the flag may be set in excess.
 func (v view) matches(reference view) bool {
-	return slices.Equal(v.lines, reference.lines) &&
-		slices.EqualFunc(v.redelivered, reference.redelivered, func(got, want bool) bool { return got || !want })
+	return slices.Equal(v.lines, reference.lines) && slices.Equal(v.redelivered, reference.redelivered)
 }
 
 // rest waits until the broker has done all that a step asked for. A count
@@ -211,7 +207,7 @@ type run struct {
 func newRun(s *site, seed uint64) *run {
 	r := &run{site: s, random: rand.New(rand.NewPCG(seed, 0))}
 	r.plain, r.sharded = newSide(s.T, s.vhost.URL(), fmt.Sprint("plain-", seed)), newSide(s.T, s.sidecar.URL(), fmt.Sprint("orders-", seed))
-	r.manyKeys, r.routed, r.sharesQos = seed%2 == 0, seed%4 == 3, seed%3 == 0
+	r.manyKeys, r.sharesQos = seed%2 == 0, seed%3 == 0
 	r.newChannel()
 	r.declare()
 	r.both("bind", func(s *side) {

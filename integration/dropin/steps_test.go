@@ -18,8 +18,6 @@ type state struct {
 	// window or answer a get is then open (rowKeyOrder), so only runs with one
 	// key have those.
 	manyKeys bool
-	// routed sends that one key through the exchange, never by both ways (rowRoutes).
-	routed bool
 	// sharesQos has global qos, and so no deliveries but to sharded consumers (rowGlobalQos).
 	sharesQos bool
 
@@ -89,10 +87,9 @@ func (r *run) declare() {
 func (r *run) publish() {
 	for range 1 + r.random.IntN(3) {
 		r.messages, r.uncommitted = r.messages+1, r.transactional
-		key, routed, toOther, count := "k", r.routed, r.oneIn(5), 1+r.random.IntN(3)
+		key, routed, toOther, count := "k", r.oneIn(3), r.oneIn(5), 1+r.random.IntN(3)
 		if r.manyKeys {
-			routed = r.oneIn(3)
-			key = fmt.Sprint("k", r.random.IntN(5), routed)
+			key = fmt.Sprint("k", r.random.IntN(5))
 		}
 		more := pick(r, with(wire.UserID, r.vhost.Broker.Admin.Name), with(wire.MessageID, "id"), with(wire.DeliveryMode, "\x02"))
 		r.both(fmt.Sprintf("publish %d of %s, routed %t, to the other queue %t", count, key, routed, toOther), func(s *side) {

@@ -82,7 +82,7 @@ func TestExchangePolicyHasTheQueueSurface(t *testing.T) {
 		app.publishMany("events", "any", 5)
 		app.publishMany("amq.direct", "more", 3)
 		app.awaitCounts("events", 8, 0)
-		// The row other-bindings.
+		// This type of exchange gives each message to one queue.
 		app.awaitCounts("audit", 0, 0)
 
 		app.must(&wire.QueueUnbind{Queue: "events", Exchange: "amq.direct", RoutingKey: "more"})

@@ -2,6 +2,7 @@ package origin
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/hex"
 	"os"
 	"reflect"
@@ -32,17 +33,45 @@ func wrapped() (wire.Message, wire.Properties) {
 	return m, properties
 }
 
-// Wrapped messages wait in shards while sidecars are upgraded.
-func TestGoldenSample(t *testing.T) {
-	text, err := os.ReadFile("testdata/wrapped-v1.hex")
-	if err != nil {
+// golden returns the stored sample. With properties, it checks that they are written just so.
+func golden(t *testing.T, file string, properties *wire.Properties) *wire.Properties {
+	t.Helper()
+	text, err := os.ReadFile("testdata/" + file)
+	encoded, _ := hex.DecodeString(strings.TrimSpace(string(text)))
+	if properties != nil && !bytes.Equal(properties.Append(nil), encoded) {
+		t.Fatalf("the format has changed to %x", properties.Append(nil))
+	}
+	var stored wire.Properties
+	if err := cmp.Or(err, wire.ParseProperties(encoded, &stored)); err != nil {
 		t.Fatal(err)
 	}
-	golden, _ := hex.DecodeString(strings.TrimSpace(string(text)))
-	m, properties := wrapped()
-	if got := properties.Append(nil); !bytes.Equal(got, golden) {
-		t.Fatalf("the format has changed to %x", got)
+	return &stored
+}
+
+// Dead letters wait in retry queues while sidecars are upgraded. Only their reading is
+// pinned, since another release of Go may deflate the same bytes differently.
+func TestGoldenDeadLetter(t *testing.T) {
+	m, fresh := sample()
+	carrier.Show(&m, &fresh, false)
+	if fresh.Headers().HasPrefixed(routing.HeaderPrefix) || len(deathsIn(fresh.Headers())) != 1 {
+		t.Errorf("a reader with no sidecar sees %q", fresh.Headers())
 	}
+	for _, properties := range []*wire.Properties{&fresh, golden(t, "shown-v1.hex", nil)} {
+		// RabbitMQ 4 starts the history afresh when the retry queue lets the message go.
+		properties.SetHeaders(properties.Headers().With(deathsHeader, wire.Array(death("wait", "expired", 1))))
+		carrier.Unwrap(&m, properties, true)
+		got, _ := properties.Headers().Get(deathsHeader)
+		want := wire.Array(death("wait", "expired", 1), death("orders", "rejected", 2))
+		if !reflect.DeepEqual(got, want) || string(properties[wire.UserID]) != "till" || properties[wire.ClusterID] != nil {
+			t.Errorf("restored %q", *properties)
+		}
+	}
+}
+
+// Wrapped messages wait in shards while sidecars are upgraded.
+func TestGoldenSample(t *testing.T) {
+	m, properties := wrapped()
+	properties = *golden(t, "wrapped-v1.hex", &properties)
 	redelivered, _ := carrier.Unwrap(&m, &properties, false)
 	if want, wantProperties := sample(); !redelivered || !reflect.DeepEqual(m, want) || !reflect.DeepEqual(properties, wantProperties) {
 		t.Errorf("restored %+v with %q, redelivered %t", m, properties, redelivered)
