@@ -14,7 +14,6 @@ import (
 	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/controllog"
-	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/management"
 )
@@ -29,8 +28,10 @@ type visit struct {
 	vhost  string
 
 	connection *broker.Connection
-	layouts    map[string]*layout.Layout
-	subjects   []*subject
+	// state is empty when the control log cannot be read, which logRead tells.
+	state    *layout.State
+	logRead  bool
+	subjects []*subject
 
 	// api is nil when the management API cannot be used, and the rest is then empty.
 	api               *management.Client
@@ -49,7 +50,7 @@ func Examine(ctx context.Context, cfg *config.Config) *Report {
 	}
 	var visits []*visit
 	for _, vhost := range report.VHosts {
-		v := &visit{cfg: cfg, report: report, vhost: vhost}
+		v := &visit{cfg: cfg, report: report, vhost: vhost, state: &layout.State{}}
 		if v.run(ctx) {
 			visits = append(visits, v)
 		} else if len(visits) == 0 {
@@ -74,11 +75,12 @@ func (v *visit) run(ctx context.Context) bool {
 	}
 	defer v.connection.Shutdown()
 	defer context.AfterFunc(ctx, v.connection.Abort)()
+	v.checkRelease(v.connection.Properties)
 	v.readLog(ctx)
 	v.readDefinitions(ctx)
 	for _, check := range []func(context.Context) error{
-		v.findSubjects, v.checkOwnGrants, v.checkAppGrants, v.checkStreams, v.checkLayouts,
-		v.checkBrokerPolicies, v.checkBindings, v.checkBypass,
+		v.checkStreamFlag, v.findSubjects, v.checkSettingsKnown, v.checkOwnGrants, v.checkAppGrants, v.checkStreams,
+		v.checkLayouts, v.checkOrphans, v.checkBrokerPolicies, v.checkBindings, v.checkBypass,
 	} {
 		if err := check(ctx); err != nil {
 			v.find(Fault, "check-failed", "", "a check could not finish: "+err.Error(), "remove the cause, and run doctor again")
@@ -123,7 +125,7 @@ func (v *visit) readLog(ctx context.Context) {
 	state, err := controllog.Peek(ctx, v.connection)
 	switch {
 	case err == nil:
-		v.layouts = state.Layouts
+		v.state, v.logRead = state, true
 	case errors.Is(err, layout.ErrNewer):
 		v.find(Fault, "control-log", "", err.Error(), "use the newest release of shardproxy that runs in this vhost")
 	default:
@@ -135,7 +137,7 @@ func (v *visit) readLog(ctx context.Context) {
 func (v *visit) readDefinitions(ctx context.Context) {
 	api := management.New(v.cfg).IfReachable(ctx)
 	if api == nil {
-		v.find(Warning, "no-management", "", "without `management`, sidecars cannot see broker policies or plugin shards on other nodes, and most checks are skipped",
+		v.find(Warning, "no-management", "", "without `management`, sidecars cannot follow broker policies or see plugin shards on other nodes, and most checks are skipped",
 			"rabbitmq-plugins enable rabbitmq_management, and set `management` to its URL")
 		return
 	}
@@ -148,7 +150,7 @@ func (v *visit) readDefinitions(ctx context.Context) {
 		err = cmp.Or(failures[:]...)
 	}
 	if err != nil {
-		v.find(Fault, "management-unusable", "", "no queue can be given a layout: "+err.Error(),
+		v.find(Fault, "management-unusable", "", "sidecars cannot follow broker policies: "+err.Error(),
 			"check the URL, run rabbitmq-plugins enable rabbitmq_management, and give the account the tag management (rabbitmqctl set_user_tags)")
 		return
 	}
@@ -156,9 +158,4 @@ func (v *visit) readDefinitions(ctx context.Context) {
 		v.find(Note, "limited-view", "", "the grants and connections of other users were not checked",
 			"run doctor once with an administrator in --management-user and --management-password-file")
 	}
-}
-
-// command is a shardproxy command line for one queue of the vhost.
-func (v *visit) command(verb, name string) string {
-	return fmt.Sprintf("shardproxy %s %s (with a broker URL for vhost %s)", verb, display.ShellWord(name), display.ShellWord(v.vhost))
 }

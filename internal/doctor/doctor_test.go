@@ -2,6 +2,9 @@ package doctor
 
 import (
 	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"os/exec"
 	"slices"
@@ -13,8 +16,11 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/management"
 	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 func TestMain(m *testing.M) { rig.Main(m) }
@@ -106,14 +112,14 @@ func TestAHealthyQueueHasNoFindings(t *testing.T) {
 	for _, backend := range []string{"classic", "quorum", "stream"} {
 		t.Run(backend, func(t *testing.T) {
 			p := newPatient(t, orders, backend)
-			p.setPolicy("all", ".*", "queues", map[string]any{"message-ttl": 600_000})
-			p.shardOrders(amqp.Table{"x-max-length": int32(1000), "x-dead-letter-exchange": "dead"})
-			report := p.examine()
-			// The policy is harmless to the shards, which inherit it anyway.
-			expect(t, report, "warning harmful-policy: parked")
-			rig.Check(t, "narrow", rig.Done(p.Management.PutPolicy(p.Name, "all", rabbithole.Policy{
-				Pattern: sparing(".*", absent), ApplyTo: "queues", Definition: map[string]any{"message-ttl": 600_000},
+			// The queue has the same TTL and expiry, and sidecars withstand the rest.
+			p.setPolicy("all", ".*", "queues", map[string]any{"message-ttl": 600_000, "expires": 600_000})
+			rig.Check(t, "set an operator policy", rig.Done(p.Management.PutOperatorPolicy(p.Name, "limits", rabbithole.OperatorPolicy{
+				Pattern: ownPattern, ApplyTo: "quorum_queues", Definition: map[string]any{"delivery-limit": 3, "max-length": 100},
 			})))
+			rig.DeclareQueue(t, p.Dial(t), "orders", nil)
+			expect(t, p.examine())
+			p.shardOrders(nil)
 			expect(t, p.examine())
 		})
 	}
@@ -143,11 +149,11 @@ func TestWaysIn(t *testing.T) {
 		t.Errorf("the password shows: %v", refused)
 	}
 	expect(t, p.examine("--broker", p.URL()+"-missing"), "fault vhost-refused: %2F")
-	expect(t, p.examine("--management", "off"), "warning no-management")
-	expect(t, p.examine("--management", "http://"+closed), "fault management-unusable: enable rabbitmq_management")
+	expect(t, p.examine("--management", "off"), "warning no-management", "fault settings-unknown")
+	expect(t, p.examine("--management", "http://"+closed), "fault management-unusable: enable rabbitmq_management", "fault settings-unknown")
 	untagged := p.NewUser(t, ".*", ".*", ".*")
 	rig.Check(t, "remove the tags", rig.Done(p.Management.PutUser(untagged.Name, rabbithole.UserSettings{Password: untagged.Password})))
-	expect(t, p.examine("--broker", p.URLAs(untagged)), "fault management-unusable: Not management user")
+	expect(t, p.examine("--broker", p.URLAs(untagged)), "fault management-unusable: Not management user", "fault settings-unknown")
 	expect(t, p.examine("--stream-port", strconv.Itoa(rig.FreePort(t))), "fault stream-unreachable: enable rabbitmq_stream")
 	expect(t, p.examine("--stream-addresses", fmt.Sprintf("%s,127.0.0.1:%d", closed, p.StreamPort())), "warning stream-unreachable: "+closed)
 }
@@ -183,15 +189,22 @@ func TestThePrintedGrantIsAllThatASidecarNeeds(t *testing.T) {
 			asAdmin := []string{"--broker", p.URLAs(account), "--management", p.managementAsAdmin()}
 			expect(t, p.examine(asAdmin...), "fault control-log", `fault sidecar-grant: '^it'\''s$|`)
 			report := p.examine("--broker", p.URLAs(account))
-			expect(t, report, "fault control-log", "note limited-view", `fault sidecar-grant: read "orders", write "dead"`)
+			expect(t, report, "fault control-log", "note limited-view", `fault sidecar-grant: write "orders", read "orders", write "dead"`)
 			p.applyGrant(report.Findings[2].Fix)
 			expect(t, p.examine(asAdmin...))
 
-			app := p.sidecar(p.URLAs(account)).Dial(t)
+			sidecar := p.sidecar(p.URLAs(account))
+			app := sidecar.Dial(t)
 			history.Consume(t, app, traffic.ConsumerOptions{Queue: "orders"})
 			history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Publish(t, 20)
 			history.AwaitAll(t)
 			history.Check(t)
+
+			rig.Check(t, "close", app.Close())
+			history.NewPublisher(t, sidecar.Dial(t), traffic.PublisherOptions{Queue: "orders"}).Publish(t, 20)
+			rig.CLI(t, "unshard", "orders", "--config", sidecar.ConfigFile)
+			history.Consume(t, direct, traffic.ConsumerOptions{Queue: "orders"})
+			history.AwaitAll(t)
 		})
 	}
 }
@@ -207,56 +220,141 @@ func TestAppGrant(t *testing.T) {
 	expect(t, p.examine())
 }
 
-func TestLayoutsThatAreOutOfDate(t *testing.T) {
+func TestOnlyOurOwnPolicyCanBeAtOddsWithALayout(t *testing.T) {
 	p := newPatient(t, orders, "classic")
-	sidecar := p.shardOrders(nil)
+	p.shardOrders(nil)
 	p.policies = fmt.Sprintf(orders, "quorum")
 	p.setPolicy("dead", "^orders$", "queues", map[string]any{"dead-letter-exchange": "dead"})
-	expect(t, p.examine(), "warning policy-differs: backend quorum", `fault settings-missed: x-dead-letter-exchange is now "dead"`)
-	rig.CLI(t, "reshard", "orders", "--config", sidecar.ConfigFile)
-	expect(t, p.examine(), "warning policy-differs")
+	expect(t, p.examine(), "warning policy-differs: backend quorum")
 }
 
-func TestALayoutMadeWithoutManagement(t *testing.T) {
+func TestSettingsThatCannotBeRead(t *testing.T) {
 	p := newPatient(t, orders, "classic")
-	rig.DeclareQueue(t, rig.StartSidecar(t, p.VHost, rig.SidecarOptions{Policies: p.policies, Settings: map[string]any{"management": "off"}}).Dial(t), "orders", nil)
-	expect(t, p.examine("--management", "off"), "warning no-management", "warning settings-unknown: shardproxy reshard orders")
+	expect(t, p.examine("--management", "off"), "warning no-management", "fault settings-unknown: `arguments`")
+	p.shardOrders(nil)
+	expect(t, p.examine("--management", "off"), "warning no-management")
+	p.policies = `[{queue: ^orders.*, key: "header:key", shards: 2}, {queue: ^jobs$, order: none, arguments: {}}]`
+	expect(t, p.examine("--management", "off"), "warning no-management", "warning settings-unknown: policy 1")
 }
 
-func TestHarmfulPolicies(t *testing.T) {
+func TestTheForecastOfARefusalComesTrue(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct {
-		backend, pattern, key string
-		value                 any
-		want                  string
-	}{
-		{"classic", `-\d$`, "expires", 600_000, "fault harmful-policy: expires to 600000 on each shard"},
-		{"classic", `-\d$`, "message-ttl", 5, "fault harmful-policy: message-ttl to 5 on each shard"},
-		{"quorum", `^shardproxy`, "delivery-limit", 3, "fault harmful-policy: each hand-over"},
-		{"classic", `control`, "max-age", "1h", "fault harmful-policy: on the control log"},
-		{"stream", `orders.`, "max-age", "1h", "warning harmful-policy: on each partition"},
-	} {
-		t.Run(c.backend+" "+c.key, func(t *testing.T) {
-			p := newPatient(t, orders, c.backend)
+	for _, key := range []string{"expires", "message-ttl"} {
+		t.Run(key, func(t *testing.T) {
+			p := newPatient(t, orders, "classic")
 			rig.DeclareQueue(t, p.Dial(t), "orders", nil)
-			p.setPolicy("harm", c.pattern, "all", map[string]any{c.key: c.value})
-			expect(t, p.examine(), c.want)
-			p.shardOrders(nil)
-			expect(t, p.examine(), c.want)
-			p.setPolicy("harm", sparing(c.pattern, absent), "all", map[string]any{c.key: c.value})
+			app := p.sidecar(p.URL()).Dial(t)
+			set := func(pattern string, limit int) { p.setPolicy("harm", pattern, "queues", map[string]any{key: limit}) }
+			p.setPolicy("own", "^orders$", "queues", map[string]any{key: 600_000})
+
+			set(ownPattern, 599_999)
+			expect(t, p.examine(), "fault harmful-policy: refuse its first use")
+			if _, err := rig.Channel(t, app).QueueDeclare("orders", true, false, false, false, nil); err == nil || !strings.Contains(err.Error(), key) {
+				t.Fatalf("the declare ended with %v", err)
+			}
+			set(ownPattern, 600_000)
+			expect(t, p.examine())
+			rig.DeclareQueue(t, app, "orders", nil)
+
+			set(ownPattern, 599_999)
+			expect(t, p.examine(), "fault harmful-policy: "+key+" to 599999 on each shard")
+			set(sparing(ownPattern, absent), 599_999)
 			expect(t, p.examine())
 		})
 	}
 }
 
-func TestOtherBindings(t *testing.T) {
+func TestPoliciesThatDeserveAWarning(t *testing.T) {
+	t.Parallel()
+	smallSegments := map[string]any{"max-age": "1h", "stream-max-segment-size-bytes": 1000}
+	for _, c := range []struct {
+		backend, pattern string
+		definition       map[string]any
+		want             []string
+	}{
+		{"classic", ".*", map[string]any{"max-age": "1h"}, nil},
+		{"classic", ".*", smallSegments, []string{"warning harmful-policy: backup", "warning harmful-policy: parked"}},
+		{"quorum", ".*", map[string]any{"max-length": 10}, []string{"warning harmful-policy: on the queue " + routing.DeadQueue}},
+		{"stream", "orders.", map[string]any{"max-age": "1h"}, []string{"warning harmful-policy: on each partition"}},
+	} {
+		t.Run(c.backend, func(t *testing.T) {
+			p := newPatient(t, orders, c.backend)
+			rig.DeclareQueue(t, p.Dial(t), "orders", amqp.Table{"x-dead-letter-exchange": "dead"})
+			p.setPolicy("harm", c.pattern, "all", c.definition)
+			expect(t, p.examine(), c.want...)
+			p.setPolicy("harm", sparing(c.pattern, absent), "all", c.definition)
+			expect(t, p.examine())
+		})
+	}
+}
+
+func TestALimitOnAnInternalInlet(t *testing.T) {
 	p := newPatient(t, events)
-	app := p.sidecar(p.URL()).Dial(t)
-	p.declareExchange(app, "events", "x-modulus-hash")
-	expect(t, p.examine())
-	rig.DeclareQueue(t, app, "audit", nil)
-	rig.Check(t, "bind", rig.Channel(t, app).QueueBind("audit", "", "events", false, nil))
-	expect(t, p.examine(), `fault other-binding: queue "audit"`)
+	p.declareExchange(p.sidecar(p.URL()).Dial(t), "events", "topic")
+	p.setPolicy("harm", ownPattern, "queues", map[string]any{"max-length": 10})
+	expect(t, p.examine(), "fault harmful-policy: on the inlet")
+}
+
+func TestOtherBindings(t *testing.T) {
+	t.Parallel()
+	for kind, want := range map[string][]string{"x-modulus-hash": {`fault other-binding: queue "audit"`}, "fanout": nil} {
+		t.Run(kind, func(t *testing.T) {
+			p := newPatient(t, events)
+			app := p.sidecar(p.URL()).Dial(t)
+			p.declareExchange(app, "events", kind)
+			expect(t, p.examine())
+			rig.DeclareQueue(t, app, "audit", nil)
+			rig.Check(t, "bind", rig.Channel(t, app).QueueBind("audit", "", "events", false, nil))
+			expect(t, p.examine(), want...)
+		})
+	}
+}
+
+func TestShardsThatBelongToNoLayout(t *testing.T) {
+	t.Parallel()
+	for _, backend := range []string{"classic", "stream"} {
+		t.Run(backend, func(t *testing.T) {
+			p := newPatient(t, orders, backend)
+			sidecar := p.shardOrders(nil)
+			var history traffic.History
+			history.NewPublisher(t, sidecar.Dial(t), traffic.PublisherOptions{Queue: "orders"}).Publish(t, 20)
+			expect(t, p.examine())
+			sidecar.Kill()
+			for _, name := range []string{controllog.Name, controllog.BackupName} {
+				_, err := rig.Channel(t, p.Dial(t)).QueueDelete(name, false, false, false)
+				rig.Check(t, "delete "+name, err)
+			}
+			// A stream's count lags behind.
+			rig.Eventually(t, "the shards are found", func() bool { return matches(p.examine(), "warning orphan-shards: declare or consume") })
+			p.policies = "[]"
+			expect(t, p.examine(), "fault orphan-shards: "+routing.Stem("orders"))
+		})
+	}
+}
+
+func TestABrokerWithoutStreams(t *testing.T) {
+	for _, c := range []struct {
+		product, version string
+		want             []string
+	}{
+		{"RabbitMQ", "3.8.34", []string{"fault no-streams: 3.8.34"}},
+		{"RabbitMQ", "3.13.7", nil},
+		{"Other", "9.0", []string{"warning no-streams: cannot tell"}},
+	} {
+		v := &visit{report: &Report{}}
+		v.checkRelease(amqp.Table{"product": c.product, "version": c.version})
+		expect(t, v.report, c.want...)
+	}
+
+	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, `[{"name": "quorum_queue", "state": "enabled"}, {"name": "stream_queue", "state": "disabled"}]`)
+	}))
+	defer api.Close()
+	cfg, err := config.FromArgs("--broker", "amqp://"+rig.FreeAddress(t), "--management", api.URL)
+	rig.Check(t, "settings", err)
+	v := &visit{report: &Report{}, api: management.New(cfg), administrator: true}
+	rig.Check(t, "check", v.checkStreamFlag(t.Context()))
+	expect(t, v.report, "fault no-streams: enable_feature_flag")
 }
 
 func TestAppsThatBypassTheSidecar(t *testing.T) {
@@ -267,22 +365,31 @@ func TestAppsThatBypassTheSidecar(t *testing.T) {
 	history.NewPublisher(t, sidecar.Dial(t), traffic.PublisherOptions{Queue: "orders"}).Start(t, 20)
 	producer, worker := p.NewUser(t, ".*", ".*", ".*"), p.NewUser(t, ".*", ".*", ".*")
 	history.NewPublisher(t, rig.Dial(t, p.URLAs(producer)), traffic.PublisherOptions{Queue: "orders"}).Start(t, 20)
-	history.Consume(t, rig.Dial(t, p.URLAs(worker)), traffic.ConsumerOptions{Queue: "orders"})
 	var report *Report
 	defer func() {
 		if t.Failed() {
 			t.Log(report)
 		}
 	}()
-	rig.Eventually(t, "the statistics show both", func() bool {
-		report = p.examine()
-		return matches(report, "fault consumer-bypass: "+worker.Name, "warning publisher-bypass: "+producer.Name)
-	})
-	for _, finding := range report.Findings {
-		if strings.Count(finding.Problem, "user ") != 1 {
-			t.Errorf("a sidecar or its app is blamed too: %s", finding.Problem)
+	await := func(texts ...string) {
+		rig.Eventually(t, "the statistics show the apps", func() bool {
+			report = p.examine()
+			return matches(report, texts...)
+		})
+		for _, finding := range report.Findings {
+			if strings.Count(finding.Problem, "user ") != 1 {
+				t.Errorf("a sidecar or its app is blamed too: %s", finding.Problem)
+			}
 		}
 	}
+	direct := rig.Dial(t, p.URLAs(worker))
+	_, err := rig.Channel(t, direct).Consume(sidecar.Shards(t, "orders")[0].Name, "", false, false, false, false, nil)
+	rig.Check(t, "consume a shard", err)
+	await("fault consumer-bypass: "+worker.Name, "warning publisher-bypass: "+producer.Name)
+	rig.Check(t, "close", direct.Close())
+
+	history.Consume(t, rig.Dial(t, p.URLAs(worker)), traffic.ConsumerOptions{Queue: "orders"})
+	await("warning direct-consumers: " + worker.Name)
 }
 
 func TestWithoutStatisticsTheRestIsChecked(t *testing.T) {
@@ -328,5 +435,5 @@ func TestOnABrokerWithThePluginAndAWrongAdvertisedPort(t *testing.T) {
 	expect(t, p.examine())
 
 	p.setPolicy("plain", "hot", "exchanges", map[string]any{"shards-per-node": 3})
-	expect(t, p.examine(), "fault plugin-matches-ours: each shard's exchange")
+	expect(t, p.examine(), "fault plugin-matches-ours: each shard's exchange", "fault plugin-matches-ours: parked")
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/management"
+	"github.com/shardproxy/shardproxy/internal/parking"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -46,13 +47,13 @@ func allRights(pattern string, names ...string) (needs []need) {
 }
 
 func (v *visit) needs() []need {
-	needs := allRights(ownPattern, controllog.Name, controllog.LifeQueue(forecastID), routing.Prefix+"fence."+forecastID)
-	// A reader finds a queue's end by sending itself a mark.
+	needs := allRights(ownPattern, controllog.Name, controllog.BackupName, routing.DeadQueue, controllog.LifeQueue(forecastID), routing.Prefix+"fence."+forecastID)
+	// A reader finds a queue's end by sending itself a mark. This also covers a dead-letter exchange of "".
 	needs = append(needs, need{write, management.DefaultExchange, exactly(management.DefaultExchange)})
 	for _, s := range v.subjects {
-		// It inspects and reads the real queue, or binds an inlet to the exchange.
-		needs = append(needs, need{configure, s.name, exactly(s.name)}, need{read, s.name, exactly(s.name)})
-		needs = append(needs, allRights(ownPattern, routing.Stem(s.name)+forecastID)...)
+		// It inspects and reads the real queue, and binds exchanges of its own to it for rejects and for unshard.
+		needs = append(needs, allRights(exactly(s.name), s.name)...)
+		needs = append(needs, allRights(ownPattern, routing.Stem(s.name)+forecastID, parking.StreamName(s.name, 0))...)
 		if g := s.layout.Generation; g.Backend == routing.Stream && !routing.IsReserved(g.Base) {
 			needs = append(needs, allRights("^"+regexp.QuoteMeta(g.Base)+"(-|$)", g.Base, g.ShardName(0))...)
 		}
@@ -156,7 +157,7 @@ func (v *visit) checkAppGrants(ctx context.Context) error {
 		var names, patterns []string
 		for _, s := range v.subjects {
 			g := &s.layout.Generation
-			if g.Backend == routing.Stream || g.Backend.Borrowed() || grant.User == v.cfg.Brokers[0].User {
+			if g.Backend == routing.Stream || g.Backend.Borrowed() || !s.straight || grant.User == v.cfg.Brokers[0].User {
 				continue
 			}
 			publishes, first := grant.MayWrite(s.layout.Exchange())

@@ -88,7 +88,7 @@ func (v *visit) translate(policy management.Policy) []equivalent {
 }
 
 func (v *visit) checkAdopted(exchange string, policy management.Policy) {
-	if v.layouts[exchange] == nil && v.cfg.Policies.Match(v.vhost, routing.KindExchange, exchange) == nil {
+	if v.state.Layouts[exchange] == nil && v.cfg.Policies.Match(v.vhost, routing.KindExchange, exchange) == nil {
 		v.find(Note, "plugin-not-adopted", exchange, fmt.Sprintf("the sharding plugin shards this exchange under its policy %q, and no policy of ours matches it", policy.Name),
 			"to adopt its shards, add the configuration that equals the plugin's policies")
 	}

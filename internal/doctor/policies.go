@@ -9,6 +9,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/management"
+	"github.com/shardproxy/shardproxy/internal/parking"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -17,36 +18,60 @@ import (
 type harm struct {
 	severity Severity
 	effect   string
-	// inherited harms are none when the logical name has the same setting.
-	inherited bool
+	// applies is nil for a key that always harms. It gets the policy's arguments and the queue's own.
+	applies func(key string, policy, queue wire.Table) bool
+}
+
+// isStricter holds for a limit that removes messages which the queue itself would keep.
+func isStricter(key string, policy, queue wire.Table) bool {
+	limit, _ := policy.Integer(key)
+	own, set := queue.Integer(key)
+	// A stream's limits are its retention, which no queue of another type shares.
+	return !set || own < 0 || limit < own || queue.Text(queueType) == string(routing.Stream)
+}
+
+func differs(key string, policy, queue wire.Table) bool { return show(policy, key) != show(queue, key) }
+
+// shrinksSegments matters because retention spares the segment that is being written, and ours are large.
+func shrinksSegments(_ string, policy, _ wire.Table) bool {
+	_, set := policy.Get("x-stream-max-segment-size-bytes")
+	return set
+}
+
+func each(h harm, keys ...string) map[string]harm {
+	harms := map[string]harm{}
+	for _, key := range keys {
+		harms[key] = h
+	}
+	return harms
 }
 
 var (
-	drops = harm{Fault, "drops messages", true}
+	retentionKeys = []string{"x-max-age", "x-max-length-bytes"}
+	droppingKeys  = []string{"x-message-ttl", "x-expires", "x-max-length", "x-max-length-bytes"}
 
-	harmsToQueues = map[string]harm{
-		"x-expires":          {Fault, "deletes it, messages and all, while it has no reader", false},
-		"x-message-ttl":      drops,
-		"x-max-length":       drops,
-		"x-max-length-bytes": drops,
-		"x-delivery-limit":   {Fault, "drops messages that no app has seen, since each hand-over counts as a delivery", false},
-		"x-consumer-timeout": {Warning, "also times the messages that only wait in a sidecar", false},
+	timesOut = harm{Warning, "also times the messages that only wait in a sidecar", nil}
+	refuses  = harm{Fault, "is stricter than the queue's own setting, so sidecars will refuse its first use", isStricter}
+
+	// Sidecars withstand length limits and delivery limits on shards.
+	harmsToNewShards = map[string]harm{"x-expires": refuses, "x-message-ttl": refuses, "x-consumer-timeout": timesOut}
+	harmsToShards    = map[string]harm{
+		"x-expires":          {Fault, "deletes it, messages and all, when the queue itself would stay", isStricter},
+		"x-message-ttl":      {Fault, "expires messages that the queue would keep; sidecars put them back, out of order", isStricter},
+		"x-consumer-timeout": timesOut,
 	}
-	harmsToStreams = map[string]harm{
-		"x-max-age":          {Warning, "replaces its retention, which also removes unread messages", true},
-		"x-max-length-bytes": {Warning, "replaces its retention, which also removes unread messages", true},
-	}
-	harmsToLog = map[string]harm{
-		"x-max-age":          {Fault, "can remove the record of every layout", false},
-		"x-max-length-bytes": {Warning, "replaces its retention; too little loses the record of every layout", false},
-	}
+	harmsToInlet      = each(harm{Fault, "drops messages that the queue would keep", isStricter}, droppingKeys...)
+	harmsToDeadQueue  = each(harm{Warning, "can drop expired messages that wait there to be dead-lettered while no sidecar runs", nil}, droppingKeys...)
+	harmsToPartitions = each(harm{Warning, "replaces its retention, which also removes unread messages", differs}, retentionKeys...)
+	harmsToBackup     = each(harm{Warning, "with the policy's segment size can remove the last record of the layouts", shrinksSegments}, retentionKeys...)
+	harmsToParked     = each(harm{Warning, "with the policy's segment size removes them, unless somebody looks in time", shrinksSegments}, retentionKeys...)
 )
 
 // part is something that sidecars keep on the broker.
 type part struct {
-	// owner is the sharded queue, if any, and inherited are its arguments.
-	owner     string
-	inherited wire.Table
+	// owner is the sharded queue, if any, and own are its arguments.
+	owner string
+	own   wire.Table
 	// what describes it; kind is a queue type, or exchange.
 	what, name, kind string
 	harms            map[string]harm
@@ -56,32 +81,57 @@ const exchangeKind = string(routing.KindExchange)
 
 func (v *visit) parts() []part {
 	parts := []part{
-		{what: "the control log", name: controllog.Name, kind: string(routing.Stream), harms: harmsToLog},
 		{what: "the control log's exchange", name: controllog.Name, kind: exchangeKind},
+		// A log that retention has cut is put back from its backup.
+		{what: "the control log's backup", name: controllog.BackupName, kind: string(routing.Stream), harms: harmsToBackup},
+		{what: "the exchange of the control log's backup", name: controllog.BackupName, kind: exchangeKind},
+		{what: "the exchange " + routing.DeadQueue, name: routing.DeadQueue, kind: exchangeKind},
 	}
 	for _, s := range v.subjects {
-		add := func(what, name string, kind routing.Backend, harms map[string]harm) {
-			parts = append(parts, part{s.name, s.arguments, what, name, string(kind), harms})
-		}
-		for _, g := range s.layout.Generations() {
-			for _, shard := range g.ShardNames() {
-				if g.Backend == routing.Stream && !g.Attached {
-					add("each partition", shard, g.Backend, harmsToStreams)
-					add("the super stream's exchange", g.Base, routing.Backend(exchangeKind), nil)
-				} else if !g.Backend.Borrowed() && !g.Attached {
-					add("each shard", shard, g.Backend, harmsToQueues)
-					add("each shard's exchange", shard, routing.Backend(exchangeKind), nil)
-				}
-			}
-		}
-		parts = append(parts, part{owner: s.name, what: "the queue of parked messages", name: layout.ParkingQueue(s.name), kind: string(routing.Quorum), harms: harmsToParked})
+		parts = append(parts, s.parts()...)
 	}
 	return parts
 }
 
-var harmsToParked = map[string]harm{
-	"x-expires":     {Warning, "deletes it, messages and all, unless somebody looks in time", false},
-	"x-message-ttl": {Warning, "drops its messages, unless somebody looks in time", false},
+func (s *subject) parts() (parts []part) {
+	add := func(what, name, kind string, harms map[string]harm) {
+		parts = append(parts, part{s.name, s.arguments, what, name, kind, harms})
+	}
+	onShards := harmsToShards
+	if !s.logged {
+		onShards = harmsToNewShards
+	}
+	for _, g := range s.layout.Generations() {
+		if g.Attached || g.Backend.Borrowed() {
+			continue
+		}
+		for _, shard := range g.ShardNames() {
+			if g.Backend == routing.Stream {
+				add("each partition", shard, string(g.Backend), harmsToPartitions)
+				add("the super stream's exchange", g.Base, exchangeKind, nil)
+			} else {
+				add("each shard", shard, string(g.Backend), onShards)
+				add("each shard's exchange", shard, exchangeKind, nil)
+			}
+		}
+		if g.Backend != routing.Stream && layout.SettingsOf(s.arguments).DeadLetters != nil {
+			parts = append(parts, part{what: "the queue " + routing.DeadQueue, name: routing.DeadQueue, kind: string(routing.Quorum), harms: harmsToDeadQueue})
+		}
+	}
+	for _, inlet := range s.layout.Inlets {
+		kind := routing.Classic
+		if s.layout.Generation.Backend == routing.Quorum {
+			kind = routing.Quorum
+		}
+		if strings.HasPrefix(inlet, routing.Prefix) {
+			add("the inlet", inlet, string(kind), harmsToInlet)
+		}
+	}
+	for turn := range 2 {
+		add("the stream of parked messages", parking.StreamName(s.name, turn), string(routing.Stream), harmsToParked)
+		add("the exchange for parked messages", parking.StreamName(s.name, turn), exchangeKind, nil)
+	}
+	return parts
 }
 
 func (v *visit) checkBrokerPolicies(context.Context) error {
@@ -110,7 +160,7 @@ func (v *visit) checkPart(p part, policy management.Policy) {
 	for field := range arguments.All() {
 		key := string(field)
 		harm, harmful := p.harms[key]
-		if limit, isNumber := arguments.Integer(key); !harmful || isNumber && limit < 0 || harm.inherited && show(arguments, key) == show(p.inherited, key) {
+		if limit, isNumber := arguments.Integer(key); !harmful || isNumber && limit < 0 || harm.applies != nil && !harm.applies(key, arguments, p.own) {
 			continue
 		}
 		v.find(harm.severity, "harmful-policy", p.owner,

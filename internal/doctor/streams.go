@@ -8,13 +8,43 @@ import (
 	"slices"
 	"strconv"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/internal/queuebackend"
 	"github.com/shardproxy/shardproxy/internal/streamwire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
 // balancerDials is how often each of stream_addresses is tried, to meet every node behind it.
 const balancerDials = 12
+
+const noStreams = "so no queue can be sharded on any backend: the control log is a stream"
+
+// checkRelease goes by what the broker says of itself, since declaring a stream would change it.
+func (v *visit) checkRelease(server amqp.Table) {
+	product, _ := server["product"].(string)
+	version, _ := server["version"].(string)
+	switch release := queuebackend.ParseVersion(version); {
+	case product != "RabbitMQ" || release == queuebackend.Version{}:
+		v.find(Warning, "no-streams", "", fmt.Sprintf("cannot tell whether the broker (%q, version %q) has RabbitMQ's streams, and the control log is one", product, version),
+			"use RabbitMQ 3.13 or later")
+	case !release.AtLeast(3, 9):
+		v.find(Fault, "no-streams", "", fmt.Sprintf("RabbitMQ %s has no streams, %s", version, noStreams), "upgrade to RabbitMQ 3.13 or later")
+	}
+}
+
+// checkStreamFlag is for a broker that was upgraded from a release without streams.
+func (v *visit) checkStreamFlag(ctx context.Context) error {
+	if v.api == nil || !v.administrator {
+		return nil
+	}
+	disabled, err := v.api.IsFeatureDisabled(ctx, "stream_queue")
+	if disabled {
+		v.find(Fault, "no-streams", "", "the broker's feature flag for streams is off, "+noStreams, "rabbitmqctl enable_feature_flag stream_queue")
+	}
+	return err
+}
 
 func (v *visit) usesStreams() bool {
 	return slices.ContainsFunc(v.cfg.Policies, func(p routing.Policy) bool { return p.Backend == routing.Stream && p.AppliesTo(v.vhost) }) ||

@@ -7,7 +7,9 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/management"
 	"github.com/shardproxy/shardproxy/internal/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -20,15 +22,19 @@ type subject struct {
 	// layout is the logged one, or else a forecast from the policy.
 	layout *layout.Layout
 	logged bool
-	// arguments are those that shards made now would inherit.
+	// arguments are the queue's own, merged with its broker policies.
 	arguments wire.Table
+	// straight says that sidecars publish to the shards, and not by the broker's routing.
+	straight bool
 }
 
 // forecastID stands in for the random id of a generation that does not exist yet.
 const forecastID = "forecast"
 
+const queueType = "x-queue-type"
+
 func (v *visit) findSubjects(ctx context.Context) error {
-	names := slices.Concat(slices.Collect(maps.Keys(v.layouts)), v.queues, v.exchanges)
+	names := slices.Concat(slices.Collect(maps.Keys(v.state.Layouts)), v.queues, v.exchanges)
 	for _, policy := range v.cfg.Policies {
 		if name, whole := policy.Pattern.LiteralPrefix(); whole {
 			names = append(names, name)
@@ -36,7 +42,7 @@ func (v *visit) findSubjects(ctx context.Context) error {
 	}
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
-		s := &subject{name: name, layout: v.layouts[name]}
+		s := &subject{name: name, layout: v.state.Layouts[name]}
 		if s.logged = s.layout != nil; s.logged {
 			s.policy = v.cfg.Policies.Match(v.vhost, s.layout.Kind, name)
 		} else if s.policy = v.policyFor(name); s.policy != nil {
@@ -51,8 +57,23 @@ func (v *visit) findSubjects(ctx context.Context) error {
 			v.find(Warning, "not-sharded", name, reason.Error(), reason.Remedy())
 			continue
 		}
+		if err := v.readRouting(ctx, s); err != nil {
+			return err
+		}
 		v.subjects = append(v.subjects, s)
 	}
+	return nil
+}
+
+func (v *visit) readRouting(ctx context.Context, s *subject) error {
+	if !s.logged && s.layout.Kind == routing.KindExchange && v.api != nil {
+		exchange, err := v.api.Exchange(ctx, v.vhost, s.name)
+		if err != nil {
+			return err
+		}
+		s.layout.ExchangeType = exchange.Type
+	}
+	s.straight = s.layout.Kind == routing.KindQueue || engine.IsHashed(v.state, s.layout)
 	return nil
 }
 
@@ -76,43 +97,63 @@ func forecast(name string, policy *routing.Policy) *layout.Layout {
 }
 
 // readArguments also says why the queue must stay whole, if it must.
-func (v *visit) readArguments(ctx context.Context, s *subject) (unshardable layout.Unshardable, err error) {
-	if s.layout.Declared != nil {
-		s.arguments = s.layout.Declared.Arguments
-	}
-	if s.policy != nil {
-		s.arguments = layout.Overlay(s.arguments, s.policy.Arguments)
+func (v *visit) readArguments(ctx context.Context, s *subject) (layout.Unshardable, error) {
+	given := s.layout.PolicyArguments
+	if !s.logged {
+		given = s.policy.Arguments
 	}
 	if v.api == nil {
+		s.arguments = layout.Overlay(s.layout.Arguments, given)
 		return "", nil
 	}
-	queue, err := v.api.QueueSettings(ctx, v.vhost, s.name)
-	s.arguments = layout.Overlay(queue.Arguments, s.arguments)
-	if !s.logged && s.policy.Backend == "" && queue.Exists {
+	queue, err := v.api.QueueUnder(ctx, v.policies, v.vhost, s.name)
+	if err != nil {
+		return "", err
+	}
+	if !queue.Exists {
+		if s.layout.Declared != nil {
+			queue.Own = s.layout.Declared.Arguments
+		}
+		queue.Type = cmp.Or(layout.Overlay(queue.Own, given, s.layout.Arguments).Text(queueType), string(routing.Classic))
+		queue.Arguments, err = management.Effective(v.policies, s.name, queue.Type, queue.Own)
+	}
+	s.arguments = layout.Overlay(queue.Arguments.With(queueType, wire.String(queue.Type)), given)
+	if !s.logged && s.policy.Backend == "" {
 		s.layout.Generation.Backend = routing.Backend(queue.Type)
 	}
-	return layout.WhyUnshardable(queue.Exclusive, queue.AutoDelete, s.arguments), err
+	return layout.WhyUnshardable(queue.Exclusive, queue.AutoDelete, queue.Own), err
+}
+
+// checkSettingsKnown forecasts the refusal of a first use whose settings nothing tells.
+func (v *visit) checkSettingsKnown(context.Context) error {
+	if v.api != nil || !v.logRead {
+		return nil
+	}
+	for i := range v.cfg.Policies {
+		policy := &v.cfg.Policies[i]
+		if !policy.AppliesTo(v.vhost) || policy.Arguments != nil {
+			continue
+		}
+		inUse := slices.ContainsFunc(v.subjects, func(s *subject) bool { return s.logged && s.policy == policy })
+		name, whole := policy.Pattern.LiteralPrefix()
+		if whole && (v.state.Layouts[name] != nil || v.cfg.Policies.Match(v.vhost, policy.Kind, name) != policy) {
+			continue
+		}
+		problem := fmt.Sprintf("the first use of a name under policy %d (%s: %s) is refused, since its broker policies cannot be read", i+1, policy.Kind, policy.Pattern)
+		if policy.Kind == routing.KindExchange {
+			problem += ", unless the sharding plugin shards it"
+		}
+		v.find(faultIf(!inUse && policy.Kind == routing.KindQueue), "settings-unknown", "", problem,
+			"set `management` to the management API, or give the policy `arguments` ({} if there are none)")
+	}
+	return nil
 }
 
 func (v *visit) checkLayouts(context.Context) error {
 	for _, s := range v.subjects {
-		if !s.logged || s.layout.Generation.Backend.Borrowed() {
-			continue
-		}
-		if difference := s.layout.Difference(s.policy); difference != "" {
+		if difference := s.layout.Difference(s.policy); s.logged && difference != "" {
 			v.find(Warning, "policy-differs", s.name, difference,
 				"the control log rules: bring the policy up to date, or change the layout with shardproxy reshard or shardproxy migrate")
-		}
-		// The type is the layout's choice, and so no setting that could be missed.
-		const queueType = "x-queue-type"
-		key := layout.Inequivalent(s.layout.Arguments.Without(queueType), s.arguments.Without(queueType))
-		if v.api != nil && key != "" {
-			v.find(Fault, "settings-missed", s.name,
-				fmt.Sprintf("%s is now %s for this name, but the shards were made with %s", key, show(s.arguments, key), show(s.layout.Arguments, key)),
-				v.command("reshard", s.name))
-		} else if v.api == nil && s.layout.Unknown {
-			v.find(Warning, "settings-unknown", s.name, "any dead-lettering, TTL or length limit that a broker policy sets on this name does not reach the shards",
-				"set `management`, or give the policy `arguments` ({} if there are none), then run: "+v.command("reshard", s.name))
 		}
 	}
 	return nil

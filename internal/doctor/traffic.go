@@ -16,7 +16,7 @@ const maxNamed = 5
 // checkBindings finds what a sidecar's publishes pass by, as they go straight to a shard.
 func (v *visit) checkBindings(ctx context.Context) error {
 	for _, s := range v.subjects {
-		if v.api == nil || s.layout.Kind != routing.KindExchange {
+		if v.api == nil || s.layout.Kind != routing.KindExchange || !s.straight {
 			continue
 		}
 		bindings, err := v.api.BindingsFrom(ctx, v.vhost, s.name)
@@ -30,7 +30,7 @@ func (v *visit) checkBindings(ctx context.Context) error {
 					continue
 				}
 			}
-			v.find(Fault, "other-binding", s.name, fmt.Sprintf("%s %q is bound to the exchange, and misses what sidecars publish straight to the shards", kind, name),
+			v.find(Fault, "other-binding", s.name, fmt.Sprintf("%s %q is bound to a hashing exchange, and misses what sidecars publish straight to the shards", kind, name),
 				"unbind it, or shard the queue with a `queue` policy, which leaves the exchange's routing to the broker")
 		}
 	}
@@ -67,25 +67,44 @@ func (v *visit) checkBypass(ctx context.Context) error {
 		if !s.logged {
 			continue
 		}
-		queues := slices.Clone(s.layout.Inlets)
-		for _, g := range s.layout.Generations() {
-			// Reading a stream takes nothing from its other readers.
-			if g.Backend != routing.Stream {
-				queues = append(queues, g.ShardNames()...)
-			}
-		}
-		if consumers := describe(connections, func(c *management.Connection) bool {
-			return slices.ContainsFunc(c.Consumes, func(queue string) bool { return slices.Contains(queues, queue) })
-		}); consumers != "" {
-			v.find(Fault, "consumer-bypass", s.name, "consumers with no sidecar take its messages out of order: "+consumers, "point those apps at a sidecar")
-		}
-		if publishers != "" {
+		v.checkConsumers(s, connections)
+		// Where the broker routes, the sidecars' publishes take the inlet too.
+		if publishers != "" && s.straight {
 			if err := v.checkInlets(ctx, s, publishers); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+func (v *visit) checkConsumers(s *subject, connections []*management.Connection) {
+	const fix = "point those apps at a sidecar"
+	consumersOf := func(queues []string) string {
+		return describe(connections, func(c *management.Connection) bool {
+			return slices.ContainsFunc(c.Consumes, func(queue string) bool { return slices.Contains(queues, queue) })
+		})
+	}
+	l := s.layout
+	queues := slices.Clone(l.Inlets)
+	for _, g := range l.Generations() {
+		// Reading a stream takes nothing from its other readers.
+		if g.Backend != routing.Stream {
+			queues = append(queues, g.ShardNames()...)
+		}
+	}
+	// The pool makes way for consumers of the real queue, unless several groups must each get its messages.
+	makesWay := slices.Equal(l.Inlets, []string{s.name}) && (l.Generation.Backend != routing.Stream || len(l.Groups) <= 1)
+	if makesWay || l.QueueType() == routing.Stream {
+		queues = slices.DeleteFunc(queues, func(queue string) bool { return queue == s.name })
+	}
+	if consumers := consumersOf(queues); consumers != "" {
+		v.find(Fault, "consumer-bypass", s.name, "consumers with no sidecar take its messages out of order: "+consumers, fix)
+	}
+	if consumers := consumersOf([]string{s.name}); consumers != "" && makesWay && l.QueueType() != routing.Stream {
+		v.find(Warning, "direct-consumers", s.name, "it stays an ordinary queue, with no order by key, while these consume with no sidecar: "+consumers,
+			fix+"; it is sharded when they have left, and nothing is lost meanwhile")
+	}
 }
 
 // checkInlets can only name suspects: by default the broker does not record who publishes where.

@@ -136,6 +136,11 @@ func (q *Queue) isHashed(l *layout.Layout) bool {
 	return hashes(l.ExchangeType) || l.ExchangeType == amqp.ExchangeFanout && len(q.vhost.log.State().Notes[q.hashedNote]) > 0
 }
 
+// IsHashed is Queue.isHashed for a layout that no running engine follows.
+func IsHashed(state *layout.State, l *layout.Layout) bool {
+	return hashes(l.ExchangeType) || l.ExchangeType == amqp.ExchangeFanout && len(state.Notes[layoutNote(l.ID, string(hashedExchange))]) > 0
+}
+
 // Bind applies an app's binding to the internal inlet, which stands in for a
 // queue of the logical name.
 func (q *Queue) Bind(ctx context.Context, bind bool, exchange, key string, arguments wire.Table) error {

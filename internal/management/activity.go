@@ -16,6 +16,13 @@ func (c *Client) IsAdministrator(ctx context.Context) (bool, error) {
 	return err == nil && slices.Contains(who.Tags, "administrator"), err
 }
 
+// IsFeatureDisabled reports whether the broker has a feature flag, and it is off. It needs an administrator.
+func (c *Client) IsFeatureDisabled(ctx context.Context, name string) (bool, error) {
+	type flag struct{ Name, State string }
+	flags, err := get[[]flag](ctx, c, "the feature flags", "feature-flags")
+	return slices.Contains(flags, flag{name, "disabled"}), err
+}
+
 // Grant is one user's permission patterns in a vhost.
 type Grant struct{ User, Configure, Write, Read string }
 
