@@ -69,7 +69,7 @@ func (v *VHost) readDeadQueue(ctx context.Context, toEnd bool) error {
 	}
 	account := v.engine.budget.Account()
 	source := queuebackend.NewSource(queuebackend.SourceOptions{
-		Dialer: v.engine.dialer, VHost: v.name, Account: account, Publisher: v.publisher, Logger: v.engine.logger,
+		Dialer: v.engine.dialer, VHost: v.name, Account: account, Publisher: v.publisher, Logger: v.engine.logger, Quorum: true,
 		Generation: routing.Generation{Backend: routing.Quorum, Shards: 1, Queues: []string{routing.DeadQueue}, Prefetch: deadQueuePrefetch},
 	})
 	defer source.Close()

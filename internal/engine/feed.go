@@ -99,6 +99,7 @@ func (q *Queue) newSource(l *layout.Layout, g *routing.Generation, group groupSp
 	options := queuebackend.SourceOptions{
 		Dialer: v.engine.dialer, VHost: v.name, Generation: *g, Account: account, Publisher: v.publisher,
 		Fenced: g.Backend.Borrowed() && !isShared(l, g) || g.Has(routing.MarkGuarded), Logger: v.engine.logger, Blocked: blocked,
+		Quorum: g.Backend == routing.Quorum || g.Backend == routing.Plain && l.QueueType() == routing.Quorum,
 	}
 	if isShared(l, g) && l.AwaitsTakeOver() {
 		options.Roll = rollName(q.name, g)

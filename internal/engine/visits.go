@@ -65,6 +65,10 @@ func (q *Queue) visit(now time.Time) {
 // over a message that they have only read ahead. That would count as a delivery.
 func (r *reading) refreshReaders(now time.Time) {
 	q := r.queue
+	if q.vhost.topology.LastVersion().AtLeast(4, 3) {
+		// Readers set a timeout of their own there.
+		return
+	}
 	for _, f := range r.feeds {
 		timeout := q.shardPolicies.Load().ConsumerTimeout
 		if f.generation.Backend.Borrowed() {

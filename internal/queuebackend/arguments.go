@@ -49,6 +49,19 @@ func shardArguments(app wire.Table, kind routing.Backend) wire.Table {
 	return append(inherited, storeArguments(kind)...).Append("x-single-active-consumer", wire.Bool(true))
 }
 
+// readerArguments lift the consumer timeout of a quorum queue from RabbitMQ 4.3,
+// whatever its policy says. Older brokers ignore them, and other queues refuse them.
+func readerArguments(quorum bool) wire.Table {
+	if !quorum {
+		return nil
+	}
+	return wire.Table{}.Append(consumerTimeoutArgument, wire.Long(consumerTimeout))
+}
+
+func refusesTimeout(err error) bool {
+	return mentions(err, "invalid arg '"+consumerTimeoutArgument+"'")
+}
+
 // storeArguments are for a queue of ours that holds apps' messages. Whatever a
 // broker policy removes from it goes to the dead queue, where a sidecar looks at it.
 func storeArguments(kind routing.Backend) wire.Table {
@@ -59,7 +72,7 @@ func storeArguments(kind routing.Backend) wire.Table {
 	return arguments
 }
 
-// holdingArguments keep a queue from giving up on a message by itself.
+// holdingArguments keep a queue from giving up on a message by itself, or holding one back.
 func holdingArguments(kind routing.Backend) wire.Table {
 	arguments := wire.Table{}.
 		Append("x-queue-type", wire.String(string(kind))).
@@ -67,6 +80,9 @@ func holdingArguments(kind routing.Backend) wire.Table {
 		Append(consumerTimeoutArgument, wire.Long(consumerTimeout))
 	if kind == routing.Quorum {
 		arguments = arguments.Append("x-delivery-limit", wire.Long(deliveryLimit))
+		// A policy's delayed retry would let later messages overtake what a reader hands
+		// back. The lower of the two minimums counts, and 0 turns the delay off.
+		arguments = arguments.Append("x-delayed-retry-min", wire.Long(0))
 	}
 	return arguments
 }

@@ -81,7 +81,7 @@ func (t *Topology) declareFed(ctx context.Context, name string, arguments wire.T
 		})
 	}
 	err := declare(arguments)
-	if mentions(err, "invalid arg '"+consumerTimeoutArgument+"'") {
+	if refusesTimeout(err) {
 		// A broker whose queues of this type never time out refuses the argument.
 		err = declare(arguments.Without(consumerTimeoutArgument))
 	}

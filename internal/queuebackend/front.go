@@ -95,7 +95,8 @@ func (r *reader) takeFront() error {
 		return err
 	}
 	r.channel.Cast(&wire.BasicQos{PrefetchCount: math.MaxUint16})
-	if err := r.channel.Call(&wire.BasicConsume{Queue: r.frontName, Tag: frontTag}, wire.BasicConsumeOKID); err != nil {
+	consume := &wire.BasicConsume{Queue: r.frontName, Tag: frontTag, Arguments: readerArguments(true)}
+	if err := r.channel.Call(consume, wire.BasicConsumeOKID); err != nil {
 		return err
 	}
 	r.front.consuming = true

@@ -138,12 +138,14 @@ func readersOutlastTheConsumerTimeout(t *testing.T, node *rig.Node) {
 		reader.awaitDeliveries(1)
 
 		app := b.vhost.Dial(t)
-		rig.DeclareQueue(t, app, "ordinary", nil)
+		rig.DeclareQueue(t, app, "ordinary", amqp.Table{"x-queue-type": "quorum"})
 		channel := rig.Channel(t, app)
 		rig.Check(t, "publish", channel.Publish("", "ordinary", false, false, amqp.Publishing{}))
+		cancels := channel.NotifyCancel(make(chan string, 1))
 		_, err := channel.Consume("ordinary", "", false, false, false, false, nil)
 		rig.Check(t, "consume", err)
-		rig.Eventually(t, "an ordinary consumer that began later times out", channel.IsClosed)
+		// From RabbitMQ 4.3 only quorum queues time out, and the channel stays open.
+		rig.Eventually(t, "an ordinary consumer that began later times out", func() bool { return channel.IsClosed() || len(cancels) > 0 })
 		reader.ackUpTo(1)
 		reader.release()
 	}

@@ -200,7 +200,12 @@ func (r *reader) start() error {
 
 func (r *reader) consume() error {
 	r.consuming = true
-	return r.channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: readerTag}, wire.BasicConsumeOKID)
+	arguments := readerArguments(r.source.Quorum && !r.source.notQuorum.Load())
+	err := r.channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: readerTag, Arguments: arguments}, wire.BasicConsumeOKID)
+	if refusesTimeout(err) {
+		r.source.notQuorum.Store(true)
+	}
+	return err
 }
 
 // answerRoll counts the reader among the sidecars' own. If that fails, it passes

@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -24,6 +25,8 @@ type SourceOptions struct {
 	Publisher *Publisher
 	// Fenced is for queues that cannot be single-active, and for those with a Front.
 	Fenced bool
+	// Quorum says that the queues are quorum queues, as far as the caller knows.
+	Quorum bool
 	// Front is nil unless the queues have a delivery limit that a reader's closing would count against.
 	Front *Front
 	// Roll, when set, names a queue whose consumers count the readers.
@@ -40,6 +43,8 @@ type source struct {
 	running    sync.WaitGroup
 	stallLimit time.Duration
 	leakAfter  time.Duration
+	// notQuorum is set when a borrowed queue has refused the arguments for one.
+	notQuorum atomic.Bool
 
 	mu    sync.Mutex
 	link  *link
