@@ -166,6 +166,9 @@ func (k *consumer) describe(m *wire.BasicConsume, l *layout.Layout) (engine.Subs
 		}
 		s.Consumer.Priority = int(priority)
 	}
+	if err := k.readTimeout(m.Arguments, l); err != nil {
+		return s, err
+	}
 	if value, given := m.Arguments.Get(offsetArgument); given {
 		start, err := parseStart(value)
 		if err != nil {

@@ -18,7 +18,12 @@ type consumer struct {
 	// wantsOffsets adds x-stream-offset to messages from a stream.
 	wantsOffsets bool
 
+	// timeout, when not 0, replaces the queue's consumer timeout.
+	timeout time.Duration
+
 	closed, stalled bool
+	// overstayed is set once the consumer was cancelled for holding a message too long.
+	overstayed bool
 
 	// pulls marks the stand-in for basic.get. It takes one message when wanted is
 	// set, and leaves the pool when idle has fired.

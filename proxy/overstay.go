@@ -2,15 +2,44 @@ package proxy
 
 import (
 	"cmp"
+	"fmt"
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 // The shards' own consumer timeout is off, since it would also run for messages that
 // are only read ahead. So the sidecar keeps the time for what an app holds.
+
+const timeoutArgument = "x-consumer-timeout"
+
+// readTimeout takes a consumer's own timeout. Brokers before RabbitMQ 4.3 ignore
+// the argument, and later ones accept it only for a quorum queue.
+func (k *consumer) readTimeout(arguments wire.Table, l *layout.Layout) error {
+	c := k.channel.conn
+	value, given := arguments.Get(timeoutArgument)
+	if !given || !c.terms.broker.AtLeast(4, 3) {
+		return nil
+	}
+	invalid := func(why string) error {
+		return wire.Errorf(wire.PreconditionFailed, "invalid arg '%s' for %s%s", timeoutArgument, c.describeQueue(k.queue), why)
+	}
+	milliseconds, isInteger := value.Integer()
+	switch kind := cmp.Or(l.QueueType(), routing.Classic); {
+	case kind != routing.Quorum:
+		return invalid(fmt.Sprintf(" of queue type rabbit_%s_queue", kind))
+	case !isInteger:
+		return invalid(": expected integer")
+	case milliseconds < 0:
+		return invalid(fmt.Sprintf(": {value_negative,%d}", milliseconds))
+	}
+	k.timeout = max(layout.SettingsOf(arguments).ConsumerTimeout, time.Millisecond)
+	return nil
+}
 
 // watchForOverstays starts the connection's clock, unless it runs already.
 func (c *connection) watchForOverstays() {
@@ -32,8 +61,6 @@ func (c *connection) watchForOverstays() {
 
 func (ch *channel) endOverstays() {
 	c := ch.conn
-	// From RabbitMQ 4.3 only the consumer ends, if its client can be told so.
-	cancels := c.terms.broker.AtLeast(4, 3) && c.terms.cancelNotify
 	var exceeded time.Duration
 	ch.deliveries.each(func(d *delivery) {
 		// The second in which the message was delivered is not a whole one.
@@ -41,15 +68,23 @@ func (ch *channel) endOverstays() {
 		if d.message == nil || d.taken || heldFor <= 0 {
 			return
 		}
-		timeout := engine.QueueOf(d.message).ConsumerTimeout()
-		switch {
-		case timeout == 0 || heldFor < timeout:
-		case cancels && !d.consumer.pulls:
-			d.consumer.cancel()
-			// The tag stays valid, and a late ack does nothing.
-			d.outcome = consumerpool.Nacked
-			ch.giveBack(d)
-		default:
+		k := d.consumer
+		timeout := cmp.Or(k.timeout, engine.QueueOf(d.message).ConsumerTimeout())
+		if timeout == 0 || heldFor < timeout {
+			return
+		}
+		if !c.terms.broker.AtLeast(4, 3) {
+			exceeded = cmp.Or(exceeded, timeout)
+			return
+		}
+		// From RabbitMQ 4.3 the message is taken back as by a nack. Its tag stays valid, and a late ack does nothing.
+		d.outcome = consumerpool.Nacked
+		ch.giveBack(d)
+		// Only the consumer ends, if there is one and its client can be told so.
+		if c.terms.cancelNotify && !k.pulls && (!k.closed || k.overstayed) {
+			k.overstayed = true
+			k.cancel()
+		} else {
 			exceeded = cmp.Or(exceeded, timeout)
 		}
 	})
