@@ -72,6 +72,7 @@ func (d *dispatcher) add(m *Message) {
 	}
 	m.lane = l
 	l.insert(m)
+	l.retryAt = max(l.retryAt, m.RetryAt)
 	d.place(l)
 }
 

@@ -19,9 +19,9 @@ const maxRetryDoublings = 6
 type Host interface {
 	// Open starts a reader, whose events go to the subscription.
 	Open(s *Subscription) backend.Reader
-	// Failed counts a failed delivery in m.Failures, and says how long to hold
-	// the message back beyond Retries.Delay.
-	Failed(m *Message, outcome Outcome) time.Duration
+	// CameBack takes note of a delivery that was neither acked nor rejected. It counts
+	// a failure in m.Failures, and says how long at least to hold the message back.
+	CameBack(m *Message, outcome Outcome) time.Duration
 	// Bury takes a message that has met its Fate. With true, the host moves it
 	// elsewhere and then calls Group.Buried. With false, the broker is told to
 	// dead-letter it.
@@ -183,9 +183,11 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 		return
 	}
 	var delay time.Duration
-	failed := s.Outcome == Requeued || s.Outcome == Nacked || s.Outcome == Crashed
+	failed := s.Outcome.Blames()
+	if failed || s.Outcome == Returned || s.Outcome == Recovered {
+		delay = g.host.CameBack(m, s.Outcome)
+	}
 	if failed {
-		delay = g.host.Failed(m, s.Outcome)
 		delay = max(delay, g.Retries.Delay<<min(max(0, m.Failures-1), maxRetryDoublings))
 	}
 	switch {
@@ -200,14 +202,14 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 		g.dispatcher.release(m, false, 0)
 		g.bury(m, FateOutOfTries)
 	default:
-		var retryAt int64
+		m.RetryAt = 0
 		if delay > 0 {
-			retryAt = now.Add(delay).UnixNano()
+			m.RetryAt = now.Add(delay).UnixNano()
 		}
 		m.Redelivered = m.Redelivered || s.Outcome != Unseen
 		subscription.move(m, waiting)
 		subscription.noteExpiry(m)
-		g.dispatcher.release(m, true, retryAt)
+		g.dispatcher.release(m, true, m.RetryAt)
 	}
 }
 

@@ -23,6 +23,8 @@ type Message struct {
 	Key uint64
 	// Failures counts the deliveries that ended in a requeue or a crash.
 	Failures int
+	// RetryAt, in Unix nanoseconds, holds the message and its key back. The host may set it before Receive.
+	RetryAt int64
 	// Fate, when the host sets it before Receive, has the message buried undelivered.
 	Fate Fate
 	// Returns, Weight and Span belong to the host.
@@ -91,9 +93,14 @@ const (
 	Crashed
 	// Returned comes again through no fault of its own.
 	Returned
+	// Recovered is Returned at the app's request, by basic.recover.
+	Recovered
 	// Unseen comes again without having reached an app.
 	Unseen
 )
+
+// Blames reports whether the message itself may be why the delivery did not succeed.
+func (o Outcome) Blames() bool { return o == Requeued || o == Nacked || o == Crashed }
 
 // Settlement pairs a delivered message with its outcome.
 type Settlement struct {

@@ -49,8 +49,10 @@ func (b *bench) Open(s *Subscription) backend.Reader {
 	return b.readers[s.Shard().Index]
 }
 
-func (b *bench) Failed(m *Message, _ Outcome) time.Duration {
-	m.Failures++
+func (b *bench) CameBack(m *Message, outcome Outcome) time.Duration {
+	if outcome.Blames() {
+		m.Failures++
+	}
 	return 0
 }
 

@@ -101,7 +101,7 @@ func (ch *channel) recoverAll(frame wire.Frame) {
 func (ch *channel) requeueOurs() {
 	ch.deliveries.each(func(d *delivery) {
 		if !d.taken {
-			d.outcome = consumerpool.Returned
+			d.outcome = consumerpool.Recovered
 			ch.finish(d)
 		}
 	})

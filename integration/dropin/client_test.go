@@ -29,6 +29,8 @@ type client struct {
 	// refusal is set from a close by the other side until reopen.
 	refusal *wire.Error
 	lost    bool
+	// deaf keeps the next connection from saying that it understands a basic.cancel.
+	deaf bool
 	// published counts the publishes of publishConfirmed.
 	confirming bool
 	published  uint64
@@ -78,7 +80,7 @@ func (c *client) dial() {
 	c.reader, c.lost = wire.NewReader(c.socket), false
 	c.write([]byte(wire.ProtocolHeader))
 	c.reply()
-	capabilities := wire.Table{}.Append("consumer_cancel_notify", wire.Bool(true))
+	capabilities := wire.Table{}.Append("consumer_cancel_notify", wire.Bool(!c.deaf))
 	c.write(wire.AppendMethod(nil, 0, &wire.ConnectionStartOK{
 		Properties: wire.Table{}.Append("capabilities", wire.Nested(capabilities)),
 		Mechanism:  "PLAIN", Response: "\x00" + uri.Username + "\x00" + uri.Password, Locale: "en_US",

@@ -81,7 +81,7 @@ func TestUnfinishedPublishesShareOneLimit(t *testing.T) {
 // expectTimeout waits until the consumer is ended as this broker would end it.
 func (s *site) expectTimeout(app *client, milliseconds int) {
 	s.Helper()
-	if s.vhost.Broker.Version() >= "4.3" {
+	if s.vhost.Broker.AtLeast(4, 3, 0) {
 		app.await("a cancel", func() bool { return len(app.cancels) == 1 })
 		return
 	}
@@ -129,7 +129,7 @@ func TestOnABrokerWithSettingsOfItsOwn(t *testing.T) {
 		})
 	}
 	on("the consumer timeout is learned", func(s *site) {
-		if node.Version() >= "4.3" {
+		if node.AtLeast(4, 3, 0) {
 			s.Skip("this broker does not show its own")
 		}
 		s.overstay(1500)

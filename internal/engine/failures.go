@@ -23,9 +23,19 @@ func fingerprint(group string, m *wire.Message) string {
 	return hex.EncodeToString(digest.Sum(nil)[:fingerprintSize])
 }
 
-// Failed implements consumerpool.Host.
-func (r *reading) Failed(m *consumerpool.Message, outcome consumerpool.Outcome) time.Duration {
-	l, version := r.queue.Layout(), r.queue.vhost.topology.LastVersion()
+// tellsReturnsApart reports whether the app's queue can take a message back without
+// counting a failed delivery, as a quorum queue does from RabbitMQ 4.3.
+func (q *Queue) tellsReturnsApart() bool {
+	return q.Layout().QueueType() == routing.Quorum && q.vhost.topology.LastVersion().AtLeast(4, 3)
+}
+
+// CameBack implements consumerpool.Host.
+func (r *reading) CameBack(m *consumerpool.Message, outcome consumerpool.Outcome) time.Duration {
+	q := r.queue
+	l, tellsApart := q.Layout(), q.tellsReturnsApart()
+	if r.forwarder != nil || !outcome.Blames() && !tellsApart {
+		return 0
+	}
 	if m.Failures == 0 && m.Redelivered && len(l.Failures) > 0 {
 		fingerprint := fingerprint(r.spec.name, &m.Message)
 		for _, failure := range l.Failures {
@@ -34,11 +44,10 @@ func (r *reading) Failed(m *consumerpool.Message, outcome consumerpool.Outcome) 
 			}
 		}
 	}
-	quorum := l.QueueType() == routing.Quorum
-	// From RabbitMQ 4.3 a nack returns a message without failing it. A limit of the user's own still counts it.
-	tellsApart := quorum && version.AtLeast(4, 3)
-	failed := outcome != consumerpool.Nacked || !tellsApart
-	if failed || l.MaxDeliveries != deliveriesUnder(&l.Spec, version) {
+	returned := tellsApart && (outcome == consumerpool.Nacked || outcome == consumerpool.Recovered)
+	// A limit of the user's own counts a nack on every broker.
+	ownLimit := l.MaxDeliveries != deliveriesUnder(&l.Spec, q.vhost.topology.LastVersion())
+	if outcome.Blames() && (!returned || ownLimit) {
 		m.Failures++
 	}
 	m.Returns = max(m.Returns+1, m.Failures)
@@ -46,21 +55,26 @@ func (r *reading) Failed(m *consumerpool.Message, outcome consumerpool.Outcome) 
 	if outcome == consumerpool.Crashed && m.Failures < l.MaxDeliveries {
 		r.recordFailures(m, m.Failures)
 	}
-	if !quorum {
+	q.showCounts(m)
+	if !tellsApart {
 		return 0
+	}
+	return layout.RetryDelay(l.Arguments, !returned, m.Failures)
+}
+
+// showCounts adds the headers in which a quorum queue tells of earlier deliveries.
+func (q *Queue) showCounts(m *consumerpool.Message) {
+	if q.Layout().QueueType() != routing.Quorum || m.Returns == 0 {
+		return
 	}
 	properties := parseProperties(m.Properties)
 	if m.Failures > 0 {
 		properties.SetHeaders(properties.Headers().With(wire.DeliveryCountHeader, wire.Long(int64(m.Failures))))
 	}
-	if tellsApart {
+	if q.tellsReturnsApart() {
 		properties.SetHeaders(properties.Headers().With(acquiredCountHeader, wire.Long(int64(m.Returns))))
 	}
 	m.Properties = properties.Append(nil)
-	if !tellsApart {
-		return 0
-	}
-	return layout.RetryDelay(l.Arguments, failed, m.Failures)
 }
 
 func (r *reading) recordFailures(m *consumerpool.Message, count int) {

@@ -306,7 +306,7 @@ func (r *reading) Freed(m *consumerpool.Message, settled bool) {
 	delete(r.logged, m)
 	f := feedOf(m.Shard())
 	if !settled && m.Redelivered {
-		f.sinks[m.Shard().Index].handedBack[fingerprint("", &m.Message)] = true
+		f.sinks[m.Shard().Index].handBack(m)
 	}
 	if !settled && m.Expiry.At != 0 && f.streamed {
 		r.queue.visitBy(m.Expiry.At)

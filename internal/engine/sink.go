@@ -29,19 +29,18 @@ type sink struct {
 	key          routing.Key
 	keys         []string
 
-	// inherited holds the fingerprints in the last reader's note, each true until
-	// its message has come. It is nil when there was no note.
-	inherited map[string]bool
+	// inherited is the last reader's note, or nil when there was none.
+	inherited seenMessages
 	// pastFlagged is set once a message has come that the broker did not flag.
 	pastFlagged bool
-	// handedBack holds the fingerprints of the flagged messages that go back to the
-	// broker. It is under the queue's lock.
-	handedBack map[string]bool
+	// handedBack holds the flagged messages that go back to the broker. It is under
+	// the queue's lock.
+	handedBack seenMessages
 }
 
 func (f *feed) open(subscription *consumerpool.Subscription) backend.Reader {
 	shard := subscription.Shard().Index
-	s := &sink{feed: f, subscription: subscription, shard: shard, name: f.generation.ShardName(shard), key: f.key, handedBack: map[string]bool{}}
+	s := &sink{feed: f, subscription: subscription, shard: shard, name: f.generation.ShardName(shard), key: f.key, handedBack: seenMessages{}}
 	f.sinks[shard] = s
 	// The reader's first event may come at once, but has to wait for the queue's lock or for this.
 	k := &flagKeeper{vhost: f.reading.queue.vhost, key: f.unseenNoteKey(shard), sink: s}
@@ -126,9 +125,9 @@ func (s *sink) prepare(m *consumerpool.Message, now time.Time) string {
 	f, r, q := s.feed, s.feed.reading, s.feed.reading.queue
 	flagged := m.Redelivered
 	found := q.restore(&m.Delivery, &f.generation, s.name, now)
-	if !flagged {
-		s.pastFlagged = true
-	} else if s.inherited != nil && !s.wasSeen(m) {
+	s.pastFlagged = s.pastFlagged || !flagged
+	seen := flagged && s.inherit(m, now)
+	if flagged && !seen && s.inherited != nil {
 		m.Redelivered = found.carriedFlag
 		if dropBrokerCounts(&found.properties) {
 			m.Properties = found.properties.Append(nil)
@@ -150,16 +149,35 @@ func (s *sink) prepare(m *consumerpool.Message, now time.Time) string {
 	return s.key.Of(&m.Message, &found.properties)
 }
 
-func (s *sink) wasSeen(m *consumerpool.Message) bool {
+// inherit reports whether the last reader's note lists a message, and gives it its counts and its delay.
+func (s *sink) inherit(m *consumerpool.Message, now time.Time) bool {
 	if len(s.inherited) == 0 {
 		return false
 	}
-	fingerprint := fingerprint("", &m.Message)
-	_, seen := s.inherited[fingerprint]
-	if seen {
-		s.inherited[fingerprint] = false
+	r, fingerprint := s.feed.reading, fingerprint("", &m.Message)
+	noted, seen := s.inherited[fingerprint]
+	if !seen || noted.arrived {
+		// Of several messages that look alike, the counts are the first one's.
+		return seen
 	}
-	return seen
+	noted.arrived = true
+	s.inherited[fingerprint] = noted
+	if r.forwarder == nil {
+		m.Failures, m.Returns = int(noted.failures), int(noted.returns)
+		r.queue.showCounts(m)
+		if noted.retryAt > now.UnixNano() {
+			m.RetryAt = noted.retryAt
+		}
+	}
+	return true
+}
+
+// handBack lists a message for the note that this reader leaves.
+func (s *sink) handBack(m *consumerpool.Message) {
+	fingerprint := fingerprint("", &m.Message)
+	if _, listed := s.handedBack[fingerprint]; !listed {
+		s.handedBack[fingerprint] = seenMessage{failures: uint32(m.Failures), returns: uint32(m.Returns), retryAt: m.RetryAt}
+	}
 }
 
 func (s *sink) receive(messages []consumerpool.Message) {
@@ -186,6 +204,10 @@ func (s *sink) receive(messages []consumerpool.Message) {
 		}
 		if key := s.keys[i]; key != "" && r.hotKeys != nil {
 			r.hotKeys.Add(maphash.String(keySeed, key), key, s.shard)
+		}
+		if m.Failures > 0 {
+			// The last reader has told the control log of them too.
+			r.logged[m] = true
 		}
 		s.subscription.Receive(m, now)
 	}

@@ -231,7 +231,8 @@ func OffsetOf(m *consumerpool.Message) (uint64, bool) { return m.ID, feedOf(m.Sh
 
 var outcomeNames = [...]string{
 	consumerpool.Acked: "ack", consumerpool.Rejected: "reject", consumerpool.Requeued: "requeue",
-	consumerpool.Nacked: "requeue", consumerpool.Crashed: "requeue", consumerpool.Returned: "requeue", consumerpool.Unseen: "requeue",
+	consumerpool.Nacked: "requeue", consumerpool.Crashed: "requeue", consumerpool.Returned: "requeue",
+	consumerpool.Recovered: "requeue", consumerpool.Unseen: "requeue",
 }
 
 // Settle ends deliveries, which may be of several queues.

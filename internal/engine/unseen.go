@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"encoding/binary"
 	"encoding/hex"
 	"fmt"
 	"maps"
@@ -21,33 +22,55 @@ import (
 // The broker flags as redelivered all that it takes back from a reader, though most
 // of that was only read ahead, and frameworks reject on the flag. So a reader that
 // closes in order leaves a note in the control log, which lists the few messages that
-// an app has seen. The next reader clears the flag of the rest. It removes the note
-// before it delivers anything, so that a crash leaves every flag in place.
+// an app has seen, with their counts and delays. The next reader clears the flag of the
+// rest. It removes the note before it delivers anything, so that a crash leaves every
+// flag in place.
 
 const (
-	unseenNoteVersion = 1
+	unseenNoteVersion = 2
 	fingerprintSize   = 8
+	seenEntrySize     = fingerprintSize + 4 + 4 + 8
 	// noteTimeout bounds each use of a note, which an alarm can block.
 	noteTimeout = 2 * time.Second
 )
 
-// encodeSeen writes a version octet, and then the fingerprints.
-func encodeSeen(seen map[string]bool) []byte {
+// seenMessage is what the next reader must know of a message that an app has seen.
+type seenMessage struct {
+	failures, returns uint32
+	// retryAt is as in consumerpool.Message.
+	retryAt int64
+	// arrived is not part of a note. It is set when the message has come again.
+	arrived bool
+}
+
+// seenMessages are keyed by fingerprint.
+type seenMessages map[string]seenMessage
+
+// encodeSeen writes a version octet, and then an entry of seenEntrySize for each message.
+func encodeSeen(seen seenMessages) []byte {
 	note := []byte{unseenNoteVersion}
 	for _, fingerprint := range slices.Sorted(maps.Keys(seen)) {
+		m := seen[fingerprint]
 		note, _ = hex.AppendDecode(note, []byte(fingerprint))
+		note = binary.BigEndian.AppendUint32(note, m.failures)
+		note = binary.BigEndian.AppendUint32(note, m.returns)
+		note = binary.BigEndian.AppendUint64(note, uint64(m.retryAt))
 	}
 	return note
 }
 
 // decodeSeen returns nil for no note, and for one that it cannot read.
-func decodeSeen(note []byte) map[string]bool {
-	if len(note)%fingerprintSize != 1 || note[0] != unseenNoteVersion {
+func decodeSeen(note []byte) seenMessages {
+	if len(note)%seenEntrySize != 1 || note[0] != unseenNoteVersion {
 		return nil
 	}
-	seen := map[string]bool{}
-	for fingerprint := range slices.Chunk(note[1:], fingerprintSize) {
-		seen[hex.EncodeToString(fingerprint)] = true
+	seen := seenMessages{}
+	for entry := range slices.Chunk(note[1:], seenEntrySize) {
+		fingerprint, numbers := entry[:fingerprintSize], entry[fingerprintSize:]
+		seen[hex.EncodeToString(fingerprint)] = seenMessage{
+			failures: binary.BigEndian.Uint32(numbers), returns: binary.BigEndian.Uint32(numbers[4:]),
+			retryAt: int64(binary.BigEndian.Uint64(numbers[8:])),
+		}
 	}
 	return seen
 }
@@ -65,8 +88,8 @@ func (f *feed) unseenNoteKey(shard int) string {
 	return layout.NoteKey(strings.TrimSuffix(g.ID, inletSuffix), fmt.Sprintf("unseen/%d/%s", shard, f.position))
 }
 
-// takeNote returns the fingerprints of the messages that apps have seen, or nil when that is not known.
-func (v *VHost) takeNote(key string) map[string]bool {
+// takeNote returns the messages that apps have seen, or nil when that is not known.
+func (v *VHost) takeNote(key string) seenMessages {
 	ctx, cancel := context.WithTimeout(v.ctx, noteTimeout)
 	defer cancel()
 	removal := layout.Record{Type: layout.TypeNote, Key: key}
@@ -83,7 +106,7 @@ func (v *VHost) takeNote(key string) map[string]bool {
 }
 
 // leaveNote may fail, which only leaves the flags as the broker sets them.
-func (v *VHost) leaveNote(key string, seen map[string]bool) {
+func (v *VHost) leaveNote(key string, seen seenMessages) {
 	// A sidecar of the first release would not remove the note before it delivers.
 	if v.log.Blocked() || v.engine.pool.hasOlderPeers() || v.hasUnsentNote(key) {
 		return
@@ -190,7 +213,7 @@ func (k *flagKeeper) Leaving() {
 
 // seenAtClose lists the unsettled messages that an app may have seen. It is nil
 // when some of those may not have arrived yet, as after another reader's crash.
-func (k *flagKeeper) seenAtClose() map[string]bool {
+func (k *flagKeeper) seenAtClose() seenMessages {
 	k.mu.Lock()
 	// Deliveries that come from now on reach no app, so an untouched note stays true.
 	k.looked = true
@@ -206,9 +229,9 @@ func (k *flagKeeper) seenAtClose() map[string]bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	seen := maps.Clone(s.handedBack)
-	for fingerprint, due := range s.inherited {
-		if due {
-			seen[fingerprint] = true
+	for fingerprint, m := range s.inherited {
+		if !m.arrived {
+			seen[fingerprint] = m
 		}
 	}
 	return seen

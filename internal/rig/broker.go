@@ -3,10 +3,12 @@ package rig
 import (
 	"cmp"
 	"crypto/rand"
+	"fmt"
 	"net"
 	"net/http"
 	"net/url"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -97,6 +99,13 @@ func (b *Broker) attach() error {
 
 // Version is the broker's own, such as "4.2.5".
 func (b *Broker) Version() string { return b.version }
+
+// AtLeast reports whether the broker is this release or a later one.
+func (b *Broker) AtLeast(major, minor, patch int) bool {
+	own := make([]int, 3)
+	_, _ = fmt.Sscanf(b.version, "%d.%d.%d", &own[0], &own[1], &own[2])
+	return slices.Compare(own, []int{major, minor, patch}) >= 0
+}
 
 // Environment returns the variables that make Shared find this broker.
 func (b *Broker) Environment() []string {

@@ -188,8 +188,10 @@ func (s *sidecar) Open(subscription *consumerpool.Subscription) backend.Reader {
 	return s.parts.reader(r)
 }
 
-func (s *sidecar) Failed(m *consumerpool.Message, _ consumerpool.Outcome) time.Duration {
-	m.Failures++
+func (s *sidecar) CameBack(m *consumerpool.Message, outcome consumerpool.Outcome) time.Duration {
+	if outcome.Blames() {
+		m.Failures++
+	}
 	return 0
 }
 
