@@ -249,7 +249,7 @@ func TestBrokerLimitsRefuseTheFirstUseByName(t *testing.T) {
 		app.must(&wire.QueueDelete{Queue: "orders"})
 
 		account := s.vhost.NewUser(s, ".*", ".*", ".*")
-		rig.Check(s, "set a limit", rig.Done(api.PutUserLimits(account.Name, rabbithole.UserLimitsValues{"max-channels": 7})))
+		rig.Check(s, "set a limit", rig.Done(api.PutUserLimits(account.Name, rabbithole.UserLimitsValues{"max-channels": 6})))
 		s.restartWith("", map[string]any{"broker": s.vhost.URLAs(account)})
 		app = s.app()
 		app.cast(&wire.QueueDeclare{Queue: "orders", Durable: true})

@@ -148,7 +148,10 @@ func (c *client) must(method wire.Method) wire.Frame {
 // sync makes a round trip that needs no rights and touches no queue.
 func (c *client) sync() bool {
 	c.t.Helper()
-	return c.call(&wire.ExchangeDeclare{Exchange: "amq.direct", Type: "direct", Passive: true}) != nil
+	// This is a channel.flow that asks for no change. Even a passive declare needs a right on newer brokers.
+	const size, class, method, active, end = 5, 20, 20, 1, 0xce
+	c.write([]byte{byte(wire.FrameMethod), 0, clientChannel, 0, 0, 0, size, 0, class, 0, method, active, end})
+	return c.reply() != nil
 }
 
 func (c *client) read() wire.Frame {

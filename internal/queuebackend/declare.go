@@ -80,9 +80,18 @@ func (t *Topology) declareFed(ctx context.Context, name string, arguments wire.T
 			})
 		})
 	}
-	err := declare(arguments)
+	version, err := t.Version(ctx)
+	if err != nil {
+		return err
+	}
+	if version.AtLeast(4, 3) && arguments.Text("x-queue-type") != string(routing.Quorum) {
+		// Such a queue never times out, and refuses the argument. Trying it first would
+		// not do: the broker drops the connection when a refusal cannot hold the name.
+		arguments = arguments.Without(consumerTimeoutArgument)
+	}
+	err = declare(arguments)
 	if refusesTimeout(err) {
-		// A broker whose queues of this type never time out refuses the argument.
+		// The connection has moved to a node that was upgraded meanwhile.
 		err = declare(arguments.Without(consumerTimeoutArgument))
 	}
 	if mentions(err, "inequivalent arg") && mentions(err, "for queue") {
