@@ -51,6 +51,8 @@ type Policy struct {
 	Prefetch int
 
 	Order Order
+	// OrderGiven is false when Order is a default.
+	OrderGiven bool
 	// MaxDeliveries is 0 for what the app's own queue would do.
 	MaxDeliveries int
 	// RetryDelay holds a requeued message back; it doubles with each try.

@@ -87,7 +87,7 @@ func TestContentSurvives(t *testing.T) {
 func TestAppMayPublishWhileLargeDeliveriesWait(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
-	s := newSite(t, "classic")
+	s := newSite(t, "classic", pipelined)
 	app, other := s.app(), s.app()
 	s.declareSharded(app, "orders", nil)
 	large := keyed("", "orders", "k", 0)

@@ -12,10 +12,10 @@ func TestDocumentedDifferences(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
 	vhost := rig.Shared(t).NewVHost(t)
-	sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: `- {queue: ^orders, key: "header:key", shards: 2, prefetch: 5}`})
+	sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: `- {queue: ^orders, key: "header:key", shards: 2, prefetch: 5, order: key}`})
 	row := func(name string, show func(s *site, app *client, queue string)) {
 		t.Run(name, func(t *testing.T) {
-			s := &site{t, "classic", vhost, sidecar}
+			s := &site{t, "classic", vhost, sidecar, "key"}
 			show(s, s.app(), "orders-"+name)
 		})
 	}

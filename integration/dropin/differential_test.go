@@ -58,11 +58,11 @@ func seeds(t *testing.T) (first, count uint64) {
 // TestDifferential makes the same calls on an ordinary queue, straight on the
 // broker, and on a sharded one. After each, the two apps must have seen the same.
 func TestDifferential(t *testing.T) {
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		first, count := seeds(s.T)
 		for seed := first; seed < first+count; seed++ {
 			s.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
-				r := newRun(&site{t, s.backend, s.vhost, s.sidecar}, seed)
+				r := newRun(&site{t, s.backend, s.vhost, s.sidecar, s.order}, seed)
 				for range stepsPerSeed {
 					r.step()
 				}

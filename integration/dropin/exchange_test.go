@@ -30,7 +30,7 @@ func (c *client) expectFrom(exchange, routingKey string, count int) {
 }
 
 func TestDefaultExchangeReachesTheQueueOfAnExchangePolicy(t *testing.T) {
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		app := s.shardEvents("fanout")
 		app.consume("events")
 		app.declare("copies", nil)
@@ -51,7 +51,7 @@ func TestDefaultExchangeReachesTheQueueOfAnExchangePolicy(t *testing.T) {
 }
 
 func TestBindingsDecideUnderAnExchangePolicy(t *testing.T) {
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		for _, exchangeType := range []string{"fanout", "direct", "topic", "headers"} {
 			app := s.app()
 			app.must(&wire.ExchangeDeclare{Exchange: "events", Type: exchangeType, Durable: true})
@@ -82,7 +82,7 @@ func TestBindingsDecideUnderAnExchangePolicy(t *testing.T) {
 }
 
 func TestDeadLettersReachTheQueueOfAnExchangePolicyByItsName(t *testing.T) {
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		app, direct := s.app(), s.direct()
 		// This app declares no queue, as one that was written for the sharding plugin.
 		app.must(&wire.ExchangeDeclare{Exchange: "events", Type: "x-modulus-hash", Durable: true})

@@ -10,7 +10,7 @@ import (
 )
 
 func TestInletKeepsOrderAndOrigin(t *testing.T) {
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		const count = 200
 		app, direct, user := s.app(), s.direct(), s.vhost.Broker.Admin.Name
 		s.declareSharded(app, "orders", nil)
@@ -124,7 +124,7 @@ func TestRetryLoopCountsAsOnAnOrdinaryQueue(t *testing.T) {
 // A publish with a CC header must take the inlet, while its neighbours need not.
 func TestChannelKeepsOrderWhenOnePublishNeedsTheInlet(t *testing.T) {
 	rig.NotCore(t)
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		app := s.app()
 		s.declareSharded(app, "orders", nil)
 		app.declare("copies", nil)
@@ -143,7 +143,7 @@ func TestChannelKeepsOrderWhenOnePublishNeedsTheInlet(t *testing.T) {
 
 func TestDirectReplyTo(t *testing.T) {
 	rig.NotCore(t)
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		const replyTo, calls = "amq.rabbitmq.reply-to", 20
 		caller, server := s.app(), s.app()
 		s.declareSharded(server, "orders", nil)

@@ -16,8 +16,8 @@ func TestMain(m *testing.M) { rig.Main(m) }
 
 // policies shards each queue whose name starts with "orders", and the exchange "events".
 const policies = `
-- {queue: "^orders[^.]*$", key: "header:key", shards: 3, backend: %[1]s}
-- {exchange: ^events$, key: "header:key", shards: 3, backend: %[1]s}`
+- {queue: "^orders[^.]*$", key: "header:key", shards: 3, backend: %[1]s, order: %[2]q}
+- {exchange: ^events$, key: "header:key", shards: 3, backend: %[1]s, order: %[2]q}`
 
 // site is a vhost with one sidecar.
 type site struct {
@@ -25,16 +25,24 @@ type site struct {
 	backend string
 	vhost   *rig.VHost
 	sidecar *rig.Sidecar
+	// order is the policies' own, or "" for the default.
+	order string
 }
 
-func newSite(t *testing.T, backend string) *site {
+func newSite(t *testing.T, backend string, edits ...func(*site)) *site {
 	s := &site{T: t, backend: backend, vhost: rig.Shared(t).NewVHost(t)}
+	for _, edit := range edits {
+		edit(s)
+	}
 	s.sidecar = s.startSidecar(nil)
 	return s
 }
 
+// pipelined is for an app that holds several messages of one key.
+func pipelined(s *site) { s.order = "key" }
+
 func (s *site) startSidecar(settings map[string]any) *rig.Sidecar {
-	return rig.StartSidecar(s, s.vhost, rig.SidecarOptions{Policies: fmt.Sprintf(policies, s.backend), Settings: settings})
+	return rig.StartSidecar(s, s.vhost, rig.SidecarOptions{Policies: fmt.Sprintf(policies, s.backend, s.order), Settings: settings})
 }
 
 // app connects through the sidecar, and direct past it.
@@ -83,12 +91,14 @@ func (s *site) awaitProblem(code, queue, words string) {
 	})
 }
 
-func eachBackend(t *testing.T, test func(*site)) {
+func eachPipelinedBackend(t *testing.T, test func(*site)) { eachBackend(t, test, pipelined) }
+
+func eachBackend(t *testing.T, test func(*site), edits ...func(*site)) {
 	t.Parallel()
 	for _, backend := range []string{"classic", "quorum", "stream"} {
 		t.Run(backend, func(t *testing.T) {
 			t.Parallel()
-			test(newSite(t, backend))
+			test(newSite(t, backend, edits...))
 		})
 	}
 }

@@ -118,7 +118,7 @@ func TestTopicPermissionsHold(t *testing.T) {
 // only the names that it always had.
 func TestNarrowestGrants(t *testing.T) {
 	rig.NotCore(t)
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		s.sidecar.Kill()
 		const names = `^(orders|events|dlx|dead|amq\.default)$`
 		account := s.vhost.NewUser(s, `^shardproxy\.|^(orders|events)$`, `^shardproxy\.|^(orders|events|dlx|amq\.default)$`, `^shardproxy\.|^(orders|events)$`)
@@ -147,7 +147,7 @@ func TestNarrowestGrants(t *testing.T) {
 }
 
 func TestForgeriesHaveNoEffect(t *testing.T) {
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		app := s.app()
 		s.declareSharded(app, "orders", nil)
 		app.consume("orders")

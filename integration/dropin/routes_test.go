@@ -80,7 +80,7 @@ func TestStatusNamesTheOrderForAnAppThatAcksInBatches(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
 	vhost := rig.Shared(t).NewVHost(t)
-	s := &site{t, "classic", vhost, rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: `- {queue: orders, key: "header:key"}`})}
+	s := &site{T: t, backend: "classic", vhost: vhost, sidecar: rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: `- {queue: orders, key: "header:key"}`})}
 	app := s.app()
 	s.declareSharded(app, "orders", nil)
 	app.consume("orders")

@@ -14,7 +14,7 @@ import (
 // restartWith replaces the site's sidecar. More is added to each of its policies.
 func (s *site) restartWith(more string, settings map[string]any) {
 	s.sidecar.Kill()
-	policy := strings.ReplaceAll(fmt.Sprintf(policies, s.backend), "}", more+"}")
+	policy := strings.ReplaceAll(fmt.Sprintf(policies, s.backend, s.order), "}", more+"}")
 	s.sidecar = rig.StartSidecar(s, s.vhost, rig.SidecarOptions{Policies: policy, Settings: settings})
 }
 
@@ -72,7 +72,7 @@ func TestQuorumQueueNeverGetsClassicShardsUnasked(t *testing.T) {
 	t.Parallel()
 	vhost := rig.Shared(t).NewVHost(t)
 	rig.Check(t, "set the default type", rig.Done(vhost.Management.PutVhost(vhost.Name, rabbithole.VhostSettings{DefaultQueueType: "quorum"})))
-	s := &site{t, "quorum", vhost, rig.StartSidecar(t, vhost, rig.SidecarOptions{
+	s := &site{T: t, backend: "quorum", vhost: vhost, sidecar: rig.StartSidecar(t, vhost, rig.SidecarOptions{
 		Policies: `- {queue: ^orders, key: "header:key", shards: 2, arguments: {}}`, Settings: map[string]any{"management": "off"},
 	})}
 	app, direct := s.app(), s.direct()

@@ -11,7 +11,7 @@ import (
 
 func TestQueueSurfaceAcrossTwoSidecars(t *testing.T) {
 	rig.NotCore(t)
-	eachBackend(t, func(s *site) {
+	eachPipelinedBackend(t, func(s *site) {
 		second := s.startSidecar(nil)
 		here, there := s.app(), connect(s.T, second.URL())
 		s.declareSharded(here, "orders", nil)

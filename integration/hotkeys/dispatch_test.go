@@ -57,7 +57,7 @@ func TestOrderSetsHowMuchOfAKeyIsInFlight(t *testing.T) {
 func TestAStuckConsumerHoldsUpOnlyItsOwnKeys(t *testing.T) {
 	rig.NotCore(t)
 	eachBackend(t, func(t *testing.T, backend string) {
-		o := newOrders(t, backend, "shards: 1, prefetch: 200", nil)
+		o := newOrders(t, backend, "shards: 1, prefetch: 200, order: key", nil)
 		stuck := o.consume(1, traffic.ConsumerOptions{Prefetch: 5, Paused: true})[0]
 		o.publish(100, "slow")
 		rig.Eventually(t, "the slow key is held", func() bool { return stuck.Held() == 5 })
@@ -78,7 +78,7 @@ func TestBatchAckersGetFullBatches(t *testing.T) {
 	rig.NotCore(t)
 	eachBackend(t, func(t *testing.T, backend string) {
 		const batch, batches = 50, 40
-		o := newOrders(t, backend, "shards: 12", nil)
+		o := newOrders(t, backend, "shards: 12, order: key", nil)
 		o.publish(batch*batches, keysOn(3, 12, 3)...)
 		channel := rig.Channel(t, o.app)
 		rig.Check(t, "qos", channel.Qos(batch, 0, false))

@@ -249,7 +249,7 @@ func TestReshardWithoutTheFileKeepsThePolicysArguments(t *testing.T) {
 func TestDispatchSettingsChangeUnderConsumersAndDuringAChange(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
-	s := queueScene(t, 1, "classic", nil)
+	s := pipelinedScene(t)
 	consumer := s.Consume(t, s.app(0), traffic.ConsumerOptions{Queue: name, Prefetch: -1, Paused: true})
 	s.run("reshard --order strict --retry-delay 1s")
 	rig.Eventually(t, "the sidecar has the new order", func() bool { return s.sidecars[0].Status(t).Queues[0].Order == "strict" })

@@ -87,7 +87,7 @@ func TestThePoolFinishesForTheDead(t *testing.T) {
 func TestFollowingRivalsAndForce(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
-	s := queueScene(t, 1, "classic", nil)
+	s := pipelinedScene(t)
 	s.publisher(s.app(0), traffic.Confirms).Publish(t, 300)
 	lines := []string{"reshard --shards 4", "reshard --shards 5"}
 	rivals := []*rig.Command{s.start(lines[0]), s.start(lines[1])}

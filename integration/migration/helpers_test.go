@@ -53,7 +53,16 @@ func (s *scene) addSidecar(heartbeat string) {
 
 // queueScene has a queue with three shards, declared as an app would.
 func queueScene(t *testing.T, sidecars int, backend string, arguments amqp.Table) *scene {
-	s := newScene(t, rig.Shared(t).NewVHost(t), sidecars, `queue: ^orders$, key: "header:key", shards: 3, backend: `+backend)
+	return declaredScene(t, sidecars, "backend: "+backend, arguments)
+}
+
+// pipelinedScene is for an app that holds several messages of one key.
+func pipelinedScene(t *testing.T) *scene {
+	return declaredScene(t, 1, "backend: classic, order: key", nil)
+}
+
+func declaredScene(t *testing.T, sidecars int, settings string, arguments amqp.Table) *scene {
+	s := newScene(t, rig.Shared(t).NewVHost(t), sidecars, `queue: ^orders$, key: "header:key", shards: 3, `+settings)
 	rig.DeclareQueue(t, s.app(0), name, arguments)
 	s.awaitSettled()
 	return s

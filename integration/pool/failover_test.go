@@ -27,7 +27,7 @@ func (m *member) awaitStandby() {
 func TestSurvivorsDrainAKilledPairsBacklog(t *testing.T) {
 	t.Parallel()
 	eachBackend(t, func(t *testing.T, backend string) {
-		p := newPool(t, backend, 6)
+		p := newPool(t, backend, 6).pipelined()
 		members, consumers := p.startConsuming(3, traffic.ConsumerOptions{Prefetch: 20})
 		stop := members[0].load()
 		awaitShares(members)

@@ -85,7 +85,7 @@ func TestScalingOutUnderABacklogSettlesAndLeavesOtherShardsAlone(t *testing.T) {
 func TestNewcomerWaitsForTheHoldersAcks(t *testing.T) {
 	extra(t)
 	eachBackend(t, func(t *testing.T, backend string) {
-		p := newPool(t, backend, 4)
+		p := newPool(t, backend, 4).pipelined()
 		a := p.start()
 		holder, publisher := a.consume(traffic.ConsumerOptions{Prefetch: 50, Paused: true}), a.publisher()
 		publisher.Publish(t, 50)

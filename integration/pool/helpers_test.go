@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -77,6 +78,12 @@ func newPoolOn(t *testing.T, broker *rig.Broker, backend string, shards int) *po
 		T: t, vhost: broker.NewVHost(t), shards: shards, common: settings{},
 		policy: fmt.Sprintf(`- {queue: ^orders, key: "header:key", shards: %d, backend: %s, arguments: {}}`, shards, backend),
 	}
+}
+
+// pipelined is for apps that hold several messages of one key. It goes before the first start.
+func (p *pool) pipelined() *pool {
+	p.policy = strings.Replace(p.policy, "{queue:", "{order: key, queue:", 1)
+	return p
 }
 
 // member is a sidecar with its app.

@@ -49,7 +49,7 @@ func (m *member) awaitCleanExit() {
 func TestSidecarOutlastsAnAppThatIsSignalledWithIt(t *testing.T) {
 	t.Parallel()
 	eachBackend(t, func(t *testing.T, backend string) {
-		p := newPool(t, backend, 4)
+		p := newPool(t, backend, 4).pipelined()
 		p.common["grace"] = "5m"
 		leaver, finishing := p.startHolding()
 		heir := p.start()
@@ -76,7 +76,7 @@ func TestSidecarOutlastsAnAppThatIsSignalledWithIt(t *testing.T) {
 func TestGraceEndsTheWaitForAnAppThatStays(t *testing.T) {
 	extra(t)
 	eachBackend(t, func(t *testing.T, backend string) {
-		p := newPool(t, backend, 4)
+		p := newPool(t, backend, 4).pipelined()
 		p.common["grace"] = "1s"
 		leaver, _ := p.startHolding()
 		closed := leaver.app.NotifyClose(make(chan *amqp.Error, 1))

@@ -52,7 +52,7 @@ func TestReadersIgnoreLocalPrefetchAndPriority(t *testing.T) {
 func TestRequeueBeforeACrashKeepsItsPlace(t *testing.T) {
 	extra(t)
 	eachBackend(t, func(t *testing.T, backend string) {
-		p := newPool(t, backend, 1)
+		p := newPool(t, backend, 1).pipelined()
 		p.common["gossip"] = "off"
 		doomed := p.start()
 		p.NewPublisher(t, doomed.app, traffic.PublisherOptions{Queue: queue, Keys: 1}).Publish(t, 6)
@@ -134,7 +134,7 @@ func TestShardLeavesAReaderWhoseNodeFails(t *testing.T) {
 		t.Run(fault, func(t *testing.T) {
 			// A node that was killed can refuse to read streams for a minute after its boot.
 			nodes := rig.StartCluster(t, 3, rig.Options{}).Nodes
-			p := newPoolOn(t, nodes[0].Broker, "quorum", 2)
+			p := newPoolOn(t, nodes[0].Broker, "quorum", 2).pipelined()
 			p.common["gossip"] = "off"
 			heir := p.start()
 			doomed := p.start(settings{"heartbeat": nil, "broker": []string{p.vhost.On(nodes[2]).URL()}})

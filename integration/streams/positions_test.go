@@ -20,7 +20,7 @@ func TestTheNextHolderGetsTheOneUnackedMessage(t *testing.T) {
 	for _, killed := range []bool{false, true} {
 		t.Run(map[bool]string{false: "hand-over", true: "SIGKILL"}[killed], func(t *testing.T) {
 			t.Parallel()
-			o := newOrders(t, "shards: 1")
+			o := newOrders(t, "shards: 1, order: key")
 			o.publish(100)
 			first := consume(t, o.app, "orders", 100, nil)
 			for range 100 {

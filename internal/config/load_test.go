@@ -90,7 +90,7 @@ func TestSample(t *testing.T) {
 	equal(t, cfg.Policies, routing.Policies{
 		{Kind: routing.KindExchange, Pattern: regexp.MustCompile("^sharding_"), VHost: "/mirror", Priority: 1, Key: routing.ByRoutingKey(),
 			Shards: 3, Weights: []int{2, 1, 1}, Order: routing.OrderKey},
-		{Kind: routing.KindQueue, Pattern: regexp.MustCompile("^orders$"), Key: key, Shards: 16, Backend: routing.Stream, Order: routing.OrderKey,
+		{Kind: routing.KindQueue, Pattern: regexp.MustCompile("^orders$"), Key: key, Shards: 16, Backend: routing.Stream, Order: routing.OrderStrict,
 			MaxDeliveries: 5, Stream: routing.StreamSettings{MaxAge: 7 * 24 * time.Hour, MaxBytes: 20e9},
 			Arguments: wire.Table{}.Append("x-dead-letter-exchange", wire.String("dead")).Append("x-message-ttl", wire.Long(60000))},
 	})
@@ -137,6 +137,21 @@ func TestBareNameIsExactInEverySource(t *testing.T) {
 		{sample(t), "--exchange=first", `^first$`},
 	} {
 		equal(t, loaded(t, c.file, c.word).Policies[0].Pattern.String(), c.want)
+	}
+}
+
+func TestANamedKeyIsStrictUnlessAnOrderIsGiven(t *testing.T) {
+	for file, want := range map[string]string{
+		"queue: a\nkey: header:k":             "strict false",
+		"queue: a\nkey: header:k\norder:":     "strict false",
+		"exchange: a\nkey: routing-key":       "strict false",
+		"exchange: a":                         "key false",
+		"queue: a\nkey: header:k\norder: key": "key true",
+		"queue: a\norder: none":               "none true",
+		"exchange: a\norder: Strict":          "strict true",
+	} {
+		p := loaded(t, file).Policies[0]
+		equal(t, fmt.Sprint(p.Order, " ", p.OrderGiven), want)
 	}
 }
 

@@ -35,7 +35,7 @@ var queueSettings = []setting[policy]{
 		func(p *policy) *routing.Backend { return &p.Backend }, "classic", "quorum", "stream"),
 	{key: "prefetch", help: "`NUMBER` of messages that each shard's reader holds (default: from the shard count)",
 		apply: into(func(p *policy) *int { return &p.Prefetch }, integer(1, routing.MaxPrefetch))},
-	choice("order", "`ORDER`: key pipelines a key to one consumer, strict has one message of a key in flight, none is a work queue", "key",
+	choice("order", "`ORDER`: strict has one message of a key in flight, key pipelines a key to one consumer, none is a work queue (default: strict if a key is named, else key)", "",
 		func(p *policy) *routing.Order { return &p.Order }, "key", "strict", "none"),
 	{key: "max_deliveries", help: "dead-letter a message after this `NUMBER` of deliveries (default: as the app's queue would)",
 		apply: into(func(p *policy) *int { return &p.MaxDeliveries }, integer(1, math.MaxInt32))},
@@ -153,6 +153,14 @@ func (d *draft) addPolicy(whole value, given values) error {
 }
 
 func fillDefaults(p *policy) {
+	switch p.OrderGiven = p.Order != ""; {
+	case p.OrderGiven:
+	case len(p.Key) > 0:
+		// People name a key to have it handled in order, which a thread pool or a requeue would break.
+		p.Order = routing.OrderStrict
+	default:
+		p.Order = routing.OrderKey
+	}
 	if len(p.Key) == 0 && (p.Kind == routing.KindExchange || p.Order == routing.OrderNone) {
 		p.Key = routing.ByRoutingKey()
 	}

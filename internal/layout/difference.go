@@ -24,7 +24,7 @@ func (l *Layout) Difference(policy *routing.Policy) string {
 		return differs("weights", policy.Weights, g.Weights)
 	case !policy.Key.Equal(g.Key):
 		return differs("key", policy.Key, g.Key)
-	case policy.Order != l.Order:
+	case policy.Order != l.Order && (policy.OrderGiven || l.Order == routing.OrderNone):
 		return differs("order", policy.Order, l.Order)
 	case policy.MaxDeliveries != 0 && policy.MaxDeliveries != l.MaxDeliveries:
 		return differs("max_deliveries", policy.MaxDeliveries, l.MaxDeliveries)

@@ -64,7 +64,8 @@ func startPool(t rig.T, cluster *rig.Cluster, options Options) *pool {
 			q.kind = name
 		}
 		p.queues = append(p.queues, q)
-		fmt.Fprintf(&policies, "- {queue: ^%s$, key: 'header:%s', shards: %d, backend: %s, arguments: {}}\n",
+		// The apps ack in batches, of more messages than a sidecar has keys.
+		fmt.Fprintf(&policies, "- {queue: ^%s$, key: 'header:%s', shards: %d, backend: %s, order: key, arguments: {}}\n",
 			name, traffic.KeyHeader, firstShards, backend)
 	}
 	for i := range sidecars {

@@ -13,6 +13,7 @@ const (
 // text may wrap a broker's error, and those quote routing keys.
 var keyFreeProblems = []string{
 	"control-log-unavailable", "not-sharded", "settings-unknown", "policy-differs", "plugin-nodes-unknown", "retention-near", "slow-path",
+	"direct-consumers", "strict-order-waits", "disk-grows",
 }
 
 // MergeWithoutKeys is Merge for a reader who may see no key and no part of a
