@@ -15,7 +15,15 @@ import (
 // whatever becomes of the caller. The queue that takes over must exist.
 func (q *Queue) SwapInlets(ctx context.Context, swap layout.Swap) error {
 	swap.ID = newID()
-	return q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeSwap, Queue: q.name, Generation: q.Layout().Generation.ID, Swap: &swap})
+	if err := q.declareSwitch(ctx, &swap); err != nil {
+		return errors.Join(err, q.deleteSwitch(ctx, &swap))
+	}
+	err := q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeSwap, Queue: q.name, Generation: q.Layout().Generation.ID, Swap: &swap})
+	if isVerdict(err) {
+		// A switch that stays behind has no traffic, so this failure does not matter.
+		_ = q.deleteSwitch(ctx, &swap)
+	}
+	return err
 }
 
 // swapWatch is what one keeper has done and seen of a swap.
@@ -35,7 +43,7 @@ func (k *keeper) advanceSwap(ctx context.Context, q *Queue) error {
 	}
 	watch := k.swaps[q.name]
 	if watch == nil || watch.id != swap.ID {
-		if err := v.moveBindings(ctx, swap); err != nil {
+		if err := q.moveBindings(ctx, swap); err != nil {
 			return err
 		}
 		watch = &swapWatch{id: swap.ID}
@@ -62,30 +70,12 @@ func (k *keeper) advanceSwap(ctx context.Context, q *Queue) error {
 		if empty, err := v.proveEmpty(ctx, swap.From); !empty {
 			return err
 		}
+		if err := q.deleteSwitch(ctx, swap); err != nil {
+			return err
+		}
 		record.Type = layout.TypeSwapped
 	}
 	return v.log.Append(ctx, record)
-}
-
-// moveBindings binds before it unbinds, so that no message is left without a queue.
-func (v *VHost) moveBindings(ctx context.Context, swap *layout.Swap) error {
-	// A keeper that was paused must not bring back bindings that apps have since removed.
-	if err := v.log.Sync(ctx); err != nil {
-		return err
-	}
-	for _, b := range swap.Bindings {
-		err := v.topology.Do(ctx, func(channel *amqp.Channel) error {
-			if err := channel.QueueBind(swap.To, b.Key, b.Exchange, false, b.Arguments.Decoded()); err != nil {
-				return err
-			}
-			return channel.QueueUnbind(b.Queue, b.Key, b.Exchange, b.Arguments.Decoded())
-		})
-		// A binding goes with its exchange.
-		if err != nil && !errors.Is(v.checkExchange(ctx, b.Exchange, &layout.Spec{}), backend.ErrGone) {
-			return err
-		}
-	}
-	return nil
 }
 
 // CountInlets adds up the ready messages and the consumers of the queues that exist.
