@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 const (
@@ -74,6 +76,21 @@ func (p *pool) hasOlderPeers() bool {
 		}
 	}
 	return false
+}
+
+// isSharedWithOlderPeers reports whether the first release made the layout, and still runs in the pool.
+func (q *Queue) isSharedWithOlderPeers(ctx context.Context) bool {
+	const gossipPatience = 3 * time.Second
+	v, pool := q.vhost, &q.vhost.engine.pool
+	if first := (routing.Generation{ID: q.Layout().ID}); first.Bare() || first.Has(routing.MarkAwaiting) {
+		return false
+	}
+	// An app declares as soon as its sidecar has started, when gossip may not have found the pool yet.
+	unheard := func(writer string) bool { return writer != v.log.Writer() && !pool.knowsWriter(writer) }
+	for time.Since(v.openedAt) < gossipPatience && slices.ContainsFunc(v.log.State().Writers, unheard) && ctx.Err() == nil {
+		wait.Sleep(ctx, balancePause)
+	}
+	return pool.hasOlderPeers()
 }
 
 // knowsWriter reports whether gossip has the member behind a writer's name.

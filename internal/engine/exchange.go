@@ -173,7 +173,8 @@ func (q *Queue) Bound(ctx context.Context, exchange, key string, arguments wire.
 			return err
 		}
 	}
-	if q.has(boundByApp) {
+	// A sidecar of the first release would bind our catch-all again, and it is removed only once.
+	if q.has(boundByApp) || q.isSharedWithOlderPeers(ctx) {
 		return nil
 	}
 	if err := q.set(ctx, boundByApp); err != nil {

@@ -37,6 +37,10 @@ func (q *Queue) PlanRealQueue(ctx context.Context) *layout.Swap {
 	if triedAt := q.realQueueRefusedAt.Load(); triedAt != nil && time.Since(*triedAt) < surveyInterval {
 		return nil
 	}
+	// A sidecar of the first release would move the bindings in a way that repeats messages.
+	if q.isSharedWithOlderPeers(ctx) {
+		return nil
+	}
 	bindings, err := q.inletBindings(ctx, l)
 	if err == nil {
 		err = v.checkMayBind(ctx, q.name)

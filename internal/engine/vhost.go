@@ -34,6 +34,7 @@ type VHost struct {
 	publisher *queuebackend.Publisher
 	streams   *streambackend.Client
 	view      atomic.Pointer[view]
+	openedAt  time.Time
 
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -70,7 +71,7 @@ type VHost struct {
 
 func openVHost(e *Engine, name string) *VHost {
 	v := &VHost{
-		engine: e, name: name,
+		engine: e, name: name, openedAt: time.Now(),
 		topology:  queuebackend.NewTopology(e.dialer, name),
 		publisher: queuebackend.NewPublisher(e.dialer, name, e.budget.Account()),
 		streams: streambackend.New(streambackend.Options{
