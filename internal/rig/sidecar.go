@@ -38,6 +38,8 @@ type SidecarOptions struct {
 	Args []string
 	// Env holds NAME=value entries.
 	Env []string
+	// Binary is another build of shardproxy to run, such as a release.
+	Binary string
 	// NoWait returns without waiting for /readyz.
 	NoWait bool
 }
@@ -114,7 +116,10 @@ func sidecarSettings(t T, vhost *VHost, options SidecarOptions) map[string]any {
 func (s *Sidecar) launch(t T) {
 	t.Helper()
 	args := append([]string{"run", "--config", s.ConfigFile}, s.options.Args...)
-	s.Process = s.start(t, shardproxy(t, s.options.Env, args...))
+	cmd := shardproxy(t, s.options.Env, args...)
+	cmd.Path = cmp.Or(s.options.Binary, cmd.Path)
+	cmd.Args[0] = cmd.Path
+	s.Process = s.start(t, cmd)
 }
 
 // Restart kills the sidecar if it still runs, and starts it on the same addresses.
