@@ -38,7 +38,9 @@ func TestClassicShardingProgramRunsWithoutThePlugin(t *testing.T) {
 	for key := range messages {
 		rig.Check(t, "publish", channel.Publish(name, strconv.Itoa(key), false, false, amqp.Publishing{Body: []byte("hello")}))
 	}
-	queue, err := channel.QueueDeclare(name, false, false, false, false, nil)
+	// From RabbitMQ 4.3 the broker refuses a transient queue, with or without a sidecar.
+	durable := vhost.Broker.AtLeast(4, 3, 0)
+	queue, err := channel.QueueDeclare(name, durable, false, false, false, nil)
 	if err != nil || queue.Name != name || queue.Messages != messages {
 		t.Fatalf("the declare answered %+v, %v", queue, err)
 	}
