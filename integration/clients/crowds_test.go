@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/rig"
@@ -143,13 +144,20 @@ func testCarelessClients(t *testing.T, node *rig.Node) {
 func TestConfirmsOfACrowdWithOneFullShard(t *testing.T) {
 	t.Parallel()
 	rig.NotCore(t)
-	const connections, publishes, limit = 130, 24, shards * 800
-	sidecar := start(t, "queue", "orders", "header:key", "classic")
+	const connections, publishes, limit = 130, 24, 800
+	vhost := rig.Shared(t).NewVHost(t)
+	// A sidecar keeps the shards under any limit that it knows of, so this one must be hidden from it.
+	rig.Check(t, "set a policy", rig.Done(vhost.Management.PutPolicy(vhost.Name, "limit",
+		rabbithole.Policy{Pattern: `^shardproxy\.q\.`, ApplyTo: "queues", Definition: map[string]any{"max-length": limit}})))
+	sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{
+		Policies: fmt.Sprintf(`- {queue: orders, key: "header:key", shards: %d, arguments: {}}`, shards),
+		Settings: map[string]any{"management": "off"},
+	})
 	setUp := sidecar.Dial(t)
 	rig.DeclareQueue(t, setUp, "plain", nil)
-	rig.DeclareQueue(t, setUp, "orders", amqp.Table{"x-max-length": limit, "x-overflow": "reject-publish"})
+	rig.DeclareQueue(t, setUp, "orders", nil)
 	var history traffic.History
-	history.NewPublisher(t, setUp, traffic.PublisherOptions{Queue: "orders", KeyOf: func(int) string { return "full" }}).Publish(t, limit/shards)
+	history.NewPublisher(t, setUp, traffic.PublisherOptions{Queue: "orders", KeyOf: func(int) string { return "full" }}).Publish(t, limit)
 	placement := (&routing.Generation{Shards: shards}).Placement()
 
 	var crowd sync.WaitGroup
