@@ -107,7 +107,12 @@ func TestCeleryWorker(t *testing.T) {
 			sidecar := start(t, "queue", "celery", "json:0.0", backend)
 			env := []string{"env", "CELERY_BROKER_URL=" + sidecar.URL(), "PYTHONPATH=testdata"}
 			worked := newTranscript(t)
-			launch(t, worked, env, debianPython, "-B", "-m", "celery", "--app", "celery_app", "worker")
+			worker := []string{debianPython, "-B", "-m", "celery", "--app", "celery_app", "worker"}
+			if rig.Shared(t).AtLeast(4, 3, 0) {
+				// These features declare transient queues, which that broker refuses with or without a sidecar.
+				env, worker = append(env, "NO_REMOTE_CONTROL=1"), append(worker, "--without-gossip", "--without-mingle")
+			}
+			launch(t, worked, env, worker...)
 			send := func(from, to int) {
 				producer := launch(t, newTranscript(t), env, command...)
 				producer.feed(t, from, to)
@@ -168,7 +173,9 @@ func TestJavaProgramForTheShardingPlugin(t *testing.T) {
 		Policies: `- {exchange: ^sharding_, vhost: /mirror-java, weights: [2, 1, 1]}`,
 	})
 	output := newTranscript(t)
-	launch(t, output, command, sidecar.URL()).finish(t)
+	// From RabbitMQ 4.3 the broker refuses a transient queue, with or without a sidecar.
+	durable := rig.Shared(t).AtLeast(4, 3, 0)
+	launch(t, output, command, sidecar.URL(), strconv.FormatBool(durable)).finish(t)
 	keys := strings.Fields(output.text())
 	for key := range 3000 {
 		if !slices.Contains(keys, strconv.Itoa(key)) {

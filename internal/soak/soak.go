@@ -85,7 +85,7 @@ func Run(t rig.T, cluster *rig.Cluster, options Options) Summary {
 		p.awaitCoverage()
 		stopConsumers()
 	}
-	summary.Queues = p.judge()
+	summary.Queues = p.judge(summary.Faults)
 	return summary
 }
 
@@ -151,7 +151,7 @@ func (p *pool) awaitBalance() {
 	}
 }
 
-func (p *pool) judge() []QueueSummary {
+func (p *pool) judge(faults map[Kind]int) []QueueSummary {
 	_, breaches := p.journal.read()
 	for _, breach := range breaches {
 		p.t.Errorf("%s", breach)
@@ -159,13 +159,19 @@ func (p *pool) judge() []QueueSummary {
 	for _, m := range p.members {
 		m.countLate()
 	}
+	// From RabbitMQ 4.3, a classic queue does not flag what was unacked when its node stopped in order.
+	losesFlags := faults[RestartNode] > 0 && p.vhost.Broker.AtLeast(4, 3, 0)
 	var summaries []QueueSummary
 	for _, q := range p.queues {
 		s := QueueSummary{Name: q.name, Counts: q.history.Counts()}
 		for _, m := range p.members {
 			s.Late += m.late[q.name]
 		}
-		s.Displaced = q.history.CheckUnderFaults(named{p.t, q.name}, s.Late)
+		var except []traffic.Rule
+		if losesFlags && (q.name == "classic" || q.name == wanderer) {
+			except = append(except, traffic.Flagged)
+		}
+		s.Displaced = q.history.CheckUnderFaults(named{p.t, q.name}, s.Late, except...)
 		summaries = append(summaries, s)
 	}
 	return summaries

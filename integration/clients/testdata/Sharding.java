@@ -20,7 +20,8 @@ public class Sharding {
             for (int key = 0; key < MESSAGES; key++) {
                 channel.basicPublish(NAME, Integer.toString(key), null, "hello".getBytes());
             }
-            channel.queueDeclare(NAME, false, false, false, null);
+            boolean durable = Boolean.parseBoolean(args[1]);
+            channel.queueDeclare(NAME, durable, false, false, null);
             CountDownLatch missing = new CountDownLatch(MESSAGES);
             channel.basicConsume(NAME, true, new DefaultConsumer(channel) {
                 @Override

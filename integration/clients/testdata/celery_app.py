@@ -8,6 +8,8 @@ from celery import Celery, Task, signals
 from celery.worker.request import Request
 
 app = Celery("celery_app")
+if "NO_REMOTE_CONTROL" in os.environ:
+    app.conf.worker_enable_remote_control = False
 
 
 def record(event: str, customer: int, seq: int) -> None:

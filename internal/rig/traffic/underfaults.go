@@ -16,10 +16,10 @@ import (
 //   - As many messages may be out of place as the sidecars counted as late.
 //
 // It returns how many were out of place.
-func (h *History) CheckUnderFaults(t T, late int) int {
+func (h *History) CheckUnderFaults(t T, late int, except ...Rule) int {
 	t.Helper()
 	faults, displaced := h.judge(late)
-	h.report(t, faults)
+	h.report(t, slices.DeleteFunc(faults, func(f Fault) bool { return slices.Contains(except, f.Rule) }))
 	return displaced
 }
 
