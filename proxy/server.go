@@ -116,7 +116,7 @@ func (s *Server) watchLocks() {
 		for key := range s.connections.Range {
 			c := key.(*connection)
 			c.mu.Lock()
-			c.mu.Unlock() //nolint:gocritic,staticcheck // Getting the lock is the whole test.
+			c.mu.Unlock() //nolint:staticcheck // Getting the lock is the whole test.
 		}
 	}
 }

@@ -51,10 +51,11 @@ func (v *VHost) askManagement(ctx context.Context, policies []management.Policy,
 		found.declared = &layout.Declaration{Durable: queue.Durable, Arguments: queue.Own}
 		found.unshardable = layout.WhyUnshardable(queue.Exclusive, queue.AutoDelete, queue.Own)
 	}
-	kind, own := queue.Type, queue.Own
+	kind := queue.Type
 	if q := v.Queue(name); !queue.Exists || q != nil && q.has(madeQueue) {
 		// The broker does not have the queue that the app believes in.
-		if own = nil; spec.Declared != nil {
+		var own wire.Table
+		if spec.Declared != nil {
 			own = spec.Declared.Arguments
 		}
 		kind = cmp.Or(own.Text("x-queue-type"), spec.PolicyArguments.Text("x-queue-type"), string(spec.QueueType()), string(routing.Classic))

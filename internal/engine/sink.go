@@ -94,7 +94,7 @@ func (s *sink) Closed(err error) {
 func (s *sink) Deliver(batch []backend.Delivery) {
 	f, r, q := s.feed, s.feed.reading, s.feed.reading.queue
 	l, now := q.Layout(), time.Now()
-	ordered := l.Order != routing.OrderNone && !(f.shared && l.Unsharded())
+	ordered := l.Order != routing.OrderNone && (!f.shared || !l.Unsharded())
 	if r.forwarder != nil {
 		// The forwarder needs keys only where a full shard may refuse one message and take the next.
 		ordered = ordered && l.HasLimitsInShards()

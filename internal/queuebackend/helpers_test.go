@@ -7,7 +7,6 @@ import (
 	"sync"
 	"testing"
 
-	amqp "github.com/rabbitmq/amqp091-go"
 	"go.uber.org/goleak"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -81,11 +80,6 @@ func everyQueue(t *testing.T, prefetch int, test func(*bed)) {
 		t.Run("shard", func(t *testing.T) { test(newBed(t, generation(kind, 1, prefetch), nil)) })
 		t.Run("fenced", func(t *testing.T) { test(plainBed(t, kind, prefetch)) })
 	})
-}
-
-func (b *bed) do(work func(*amqp.Channel) error) {
-	b.Helper()
-	rig.Check(b, "topology", b.topology.Do(b.Context(), work))
 }
 
 func (b *bed) count(shard int) Count {
