@@ -33,8 +33,10 @@ const (
 
 const (
 	maxKeyInHeader = 1024
-	// The settings are read for each batch of dead letters, at most this often.
+	// The settings are read for each batch of dead letters. A batch of one waits out
+	// this pause since the last reading, and a full one none of it.
 	settingsPause   = 200 * time.Millisecond
+	fullBatch       = 256
 	settingsTimeout = 2 * time.Second
 )
 
@@ -70,12 +72,12 @@ const (
 )
 
 // deadLetterSettings asks the broker, since a policy may have changed a moment ago.
-func (q *Queue) deadLetterSettings(ctx context.Context) (*layout.DeadLetters, certainty) {
+func (q *Queue) deadLetterSettings(ctx context.Context, letters int) (*layout.DeadLetters, certainty) {
 	q.askingSettings.Lock()
 	defer q.askingSettings.Unlock()
 	l := q.Layout()
 	if q.vhost.engine.management != nil && time.Since(q.settingsFailedAt) > policyInterval {
-		wait.Sleep(ctx, settingsPause-time.Since(q.settingsAskedAt))
+		wait.Sleep(ctx, settingsPause*time.Duration(max(0, fullBatch-letters))/fullBatch-time.Since(q.settingsAskedAt))
 		spec, err := q.askSettings(ctx, l)
 		if q.settingsAskedAt = time.Now(); err == nil {
 			if !layout.SameSettings(&l.Spec, &spec) {
@@ -113,7 +115,7 @@ func (q *Queue) askSettings(ctx context.Context, l *layout.Layout) (layout.Spec,
 // deadLetter does with each letter what the broker would, and parks what would
 // otherwise be lost without the user's word. It returns those to be tried again.
 func (q *Queue) deadLetter(ctx context.Context, letters []deadLetter) (left []deadLetter, failure error) {
-	to, known := q.deadLetterSettings(ctx)
+	to, known := q.deadLetterSettings(ctx, len(letters))
 	var forExchange, forBroker, forParking []deadLetter
 	for _, d := range letters {
 		switch {
