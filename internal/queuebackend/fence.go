@@ -18,6 +18,8 @@ import (
 const (
 	// fencePoll is how often a standby counts the queue's consumers.
 	fencePoll = 200 * time.Millisecond
+	// firstFencePoll starts the pauses short, since a reader often comes just as the last one leaves.
+	firstFencePoll = 5 * time.Millisecond
 	// fenceYield lets a standby elsewhere take a fence that was given up here.
 	fenceYield = 3 * fencePoll
 )
@@ -29,6 +31,17 @@ var errFenceLost = errors.New("the reader's fence was deleted")
 type turn struct {
 	taken    semaphore
 	released time.Time
+}
+
+// fencePace doubles a standby's pauses up to fencePoll.
+type fencePace struct{ pause time.Duration }
+
+func (p *fencePace) sleep(ctx context.Context) error {
+	p.pause = min(max(2*p.pause, firstFencePoll), fencePoll)
+	if !wait.Sleep(ctx, p.pause) {
+		return context.Cause(ctx)
+	}
+	return nil
 }
 
 // fenceName must be the same in every release.
@@ -61,13 +74,30 @@ func (r *reader) readFenced() error {
 	}
 	defer guard.Close()
 	if contested {
-		// A holder's fence can vanish just before its messages are back in the queue.
-		if !wait.Sleep(r.ctx, fencePoll) {
-			return context.Cause(r.ctx)
+		if err := r.awaitLastHolder(); err != nil {
+			return err
 		}
 	}
 	r.tell(func(sink backend.Sink) { sink.Deliver(nil) })
 	return r.read()
+}
+
+// awaitLastHolder is needed because a holder's fence can vanish just before its messages
+// are back in the queue. Consumers that are still there after fencePoll are apps.
+func (r *reader) awaitLastHolder() error {
+	return r.onSideChannel(func(channel *amqpconn.Channel) error {
+		var pace fencePace
+		for deadline := time.Now().Add(fencePoll); time.Now().Before(deadline); {
+			shown, err := r.countReaders(channel)
+			if err != nil || shown.Consumers == 0 {
+				return err
+			}
+			if err := pace.sleep(r.ctx); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 }
 
 // guardFence consumes from the fence, so that no policy's `expires` removes it.
@@ -83,8 +113,9 @@ func (r *reader) guardFence(fence string) (*amqpconn.Channel, error) {
 // takeFence waits for a fence, and says whether the queue had consumers then.
 func (r *reader) takeFence() (fence string, contested bool, err error) {
 	watch := fenceWatch{leakAfter: r.source.leakAfter}
+	var pace fencePace
 	for {
-		if contested, err = r.awaitChance(&watch); err != nil {
+		if contested, err = r.awaitChance(&watch, &pace); err != nil {
 			return "", false, err
 		}
 		for slot := 0; slot <= watch.leaked; slot++ {
@@ -97,8 +128,8 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 				return fenceName(r.queue, slot), contested, err
 			}
 		}
-		if !wait.Sleep(r.ctx, fencePoll) {
-			return "", false, context.Cause(r.ctx)
+		if err := pace.sleep(r.ctx); err != nil {
+			return "", false, err
 		}
 	}
 }
@@ -129,24 +160,29 @@ func (r *reader) declareFence(declare *wire.QueueDeclare) error {
 	return r.onSideChannel(func(channel *amqpconn.Channel) error { return channel.Call(declare, wire.QueueDeclareOKID) })
 }
 
-func (r *reader) awaitChance(watch *fenceWatch) (contested bool, err error) {
+func (r *reader) awaitChance(watch *fenceWatch, pace *fencePace) (contested bool, err error) {
 	err = r.onSideChannel(func(channel *amqpconn.Channel) error {
 		for {
-			shown, err := count(channel, r.queue)
-			if err == nil && shown.Consumers == 0 && r.source.Front != nil {
-				// A holder that is busy with the front queue has not come to this one yet.
-				front, _ := r.countFront()
-				shown.Consumers = front.Consumers
-			}
+			shown, err := r.countReaders(channel)
 			if contested = shown.Consumers > 0; err != nil || watch.worthTrying(shown, time.Now()) {
 				return err
 			}
-			if !wait.Sleep(r.ctx, fencePoll) {
-				return context.Cause(r.ctx)
+			if err := pace.sleep(r.ctx); err != nil {
+				return err
 			}
 		}
 	})
 	return contested, err
+}
+
+func (r *reader) countReaders(channel *amqpconn.Channel) (Count, error) {
+	shown, err := count(channel, r.queue)
+	if err == nil && shown.Consumers == 0 && r.source.Front != nil {
+		// A holder that is busy with the front queue has not come to this one yet.
+		front, _ := r.countFront()
+		shown.Consumers = front.Consumers
+	}
+	return shown, err
 }
 
 // dropFence ends the connection if it must: a fence with no reader would
