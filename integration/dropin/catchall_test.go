@@ -182,8 +182,9 @@ func TestExpiresRemovesNothingOfOurs(t *testing.T) {
 		done := app.work(520)
 		checkOrder(s.T, done)
 		s.expectUnflagged(done)
-		if consumers := direct.inspect("orders").Consumers; consumers != 1 || strings.Contains(s.sidecar.Log()+other.Log(), "WARN") {
-			s.Errorf("the inlet has %d readers, and the sidecars logged\n%s%s", consumers, s.sidecar.Log(), other.Log())
+		direct.await("the inlet has one reader", func() bool { return direct.inspect("orders").Consumers == 1 })
+		if logs := s.sidecar.Log() + other.Log(); strings.Contains(logs, "WARN") {
+			s.Errorf("the sidecars logged\n%s", logs)
 		}
 	})
 }
