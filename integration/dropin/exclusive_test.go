@@ -33,7 +33,7 @@ func TestInterruptedExclusiveConsumeLeavesNoLock(t *testing.T) {
 			break
 		}
 		// This record changes nothing, and arrives after the lock.
-		rig.Check(t, "append", log.Append(t.Context(), layout.Record{Type: layout.TypeUnlock, Queue: "orders", Writer: "nobody"}))
+		rig.Check(t, "append", log.Append(t.Context(), layout.Unlock{Queue: "orders", Writer: "nobody"}))
 		rig.Eventually(t, "the lock is gone", func() bool { return q.Layout().Exclusive == "" })
 	}
 	if err != nil || q.Layout().Exclusive != log.Writer() {

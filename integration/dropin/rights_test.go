@@ -155,7 +155,7 @@ func TestForgeriesHaveNoEffect(t *testing.T) {
 		outsider := connect(s.T, s.vhost.URLAs(user))
 
 		// The default exchange reaches any queue, the control log's stream too.
-		record, err := layout.Record{Type: layout.TypeDelete, Queue: "orders", Generation: s.status("orders").Generations[0].ID}.Encode()
+		record, err := layout.Encode(layout.Delete{Ref: layout.Ref{Queue: "orders", Generation: s.status("orders").Generations[0].ID}}, "")
 		rig.Check(s, "encode", err)
 		outsider.must(&wire.ConfirmSelect{})
 		claimed := wire.Properties{wire.Headers: table("x-exchange", controllog.Name, "x-routing-key", "")}

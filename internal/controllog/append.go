@@ -31,28 +31,28 @@ func (l *Log) Append(ctx context.Context, record layout.Record) error {
 	if err := l.Ready(ctx); err != nil {
 		return err
 	}
-	record.Nonce = newNonce()
+	nonce := newNonce()
 	verdict := make(chan error, 1)
 	l.mu.Lock()
-	l.verdicts[record.Nonce] = verdict
+	l.verdicts[nonce] = verdict
 	l.mu.Unlock()
 	defer func() {
 		l.mu.Lock()
-		delete(l.verdicts, record.Nonce)
+		delete(l.verdicts, nonce)
 		l.mu.Unlock()
 	}()
 
 	for {
-		if err := l.send(ctx, record); err != nil {
+		if err := l.send(ctx, record, nonce); err != nil {
 			return err
 		}
-		if err := l.awaitVerdict(ctx, record.Nonce); err != nil {
+		if err := l.awaitVerdict(ctx, nonce); err != nil {
 			return err
 		}
 		select {
 		case err := <-verdict:
 			l.backup.noteOwnRecord()
-			l.snapshotAfter(ctx, record.Nonce)
+			l.snapshotAfter(ctx, nonce)
 			return err
 		default:
 			l.appender.unbound.Store(true)
@@ -89,18 +89,18 @@ func (l *Log) snapshotAfter(ctx context.Context, nonce string) {
 	l.mu.Unlock()
 	if asked {
 		// After a failure, the fold asks a later author.
-		_ = l.send(ctx, snapshot)
+		_ = l.send(ctx, snapshot, "")
 	}
 }
 
 // send publishes a record until the broker confirms it.
-func (l *Log) send(ctx context.Context, record layout.Record) error {
-	body, err := record.Encode()
+func (l *Log) send(ctx context.Context, record layout.Record, nonce string) error {
+	body, err := layout.Encode(record, nonce)
 	if err != nil {
 		return err
 	}
 	if len(body) > layout.MaxRecordBytes {
-		return fmt.Errorf("%w: a %s record takes %d bytes of %d", layout.ErrLimit, record.Type, len(body), layout.MaxRecordBytes)
+		return fmt.Errorf("%w: a record takes %d bytes of %d", layout.ErrLimit, len(body), layout.MaxRecordBytes)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()

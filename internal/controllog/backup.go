@@ -138,7 +138,7 @@ func (l *Log) isBackedUp(fold *layout.Fold) bool {
 
 // writeBackup borrows a channel, so that a refusal disturbs no append.
 func (l *Log) writeBackup(fold *layout.Fold) (size int, err error) {
-	body, err := fold.Record().Encode()
+	body, err := layout.Encode(fold.Record(), "")
 	if err != nil {
 		return 0, err
 	}

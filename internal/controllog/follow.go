@@ -149,7 +149,7 @@ func (l *Log) catchUp(ctx context.Context, connection *broker.Connection, serve 
 	l.tasks.Go(func() {
 		// Only a record can tell a silent log from a slow one.
 		if wait.Sleep(search, emptyAfter) {
-			_ = l.send(search, layout.Ping())
+			_ = l.send(search, layout.Ping(), "")
 		}
 	})
 	last, err := amqpstream.LastOrSilence(search, connection, Name, l.silence, l.Blocked)

@@ -154,17 +154,17 @@ func (l *Log) Register(ctx context.Context) error {
 	return nil
 }
 
-func (s *lease) registration() (layout.Record, bool) {
+func (s *lease) registration() (layout.Register, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.writer == "" || s.registered.Load() {
-		return layout.Record{}, false
+		return layout.Register{}, false
 	}
 	if s.recorded != "" && s.recorded != s.writer {
 		s.earlier = append(s.earlier, s.recorded)
 	}
 	s.recorded = s.writer
-	return layout.Record{Type: layout.TypeRegister, Writer: s.writer, Gone: slices.Clone(s.earlier)}, true
+	return layout.Register{Writer: s.writer, Gone: slices.Clone(s.earlier)}, true
 }
 
 func (s *lease) confirm(writer string) {
@@ -183,5 +183,5 @@ func (l *Log) Resign(ctx context.Context) error {
 		return nil
 	}
 	l.lease.end()
-	return l.Append(ctx, layout.Record{Type: layout.TypeGone, Gone: []string{writer}})
+	return l.Append(ctx, layout.Gone{Writers: []string{writer}})
 }

@@ -226,7 +226,7 @@ type Notes struct {
 
 // Save implements backend.Notes.
 func (n Notes) Save(ctx context.Context, key string, value []byte) error {
-	return n.Log.Append(ctx, layout.Record{Type: layout.TypeNote, Key: layout.NoteKey(n.Generation, key), Value: value})
+	return n.Log.Append(ctx, layout.Note{Key: layout.NoteKey(n.Generation, key), Value: value})
 }
 
 // Load implements backend.Notes.

@@ -47,12 +47,12 @@ func ready(t *testing.T, vhost *rig.VHost, member string) *Log {
 }
 
 func note(key string) layout.Record {
-	return layout.Record{Type: layout.TypeNote, Key: key, Value: []byte("x")}
+	return layout.Note{Key: key, Value: []byte("x")}
 }
 
 func proposal(id string) layout.Record {
 	generation := routing.Generation{ID: id, Backend: routing.Classic, Shards: 1, Key: routing.ByRoutingKey(), Prefetch: 1, Base: routing.Stem("orders") + id}
-	return layout.Record{Type: layout.TypePropose, Proposal: &layout.Proposal{
+	return layout.Propose{Proposal: &layout.Proposal{
 		Queue: "orders", Spec: layout.Spec{Kind: routing.KindQueue, Order: routing.OrderKey, Generation: generation},
 	}}
 }
@@ -95,9 +95,9 @@ func TestConcurrentAppendersAgree(t *testing.T) {
 func restart(ctx context.Context, l *Log, n int64) error {
 	writer := fmt.Sprintf("shop-7d9f8c6b5-%08d.1", n)
 	return errors.Join(
-		l.Append(ctx, layout.Record{Type: layout.TypePeer, Address: fmt.Sprintf("10.%d.%d.%d:7946", n>>16, n>>8&255, n&255)}),
-		l.Append(ctx, layout.Record{Type: layout.TypeRegister, Writer: writer}),
-		l.Append(ctx, layout.Record{Type: layout.TypeGone, Gone: []string{writer}}))
+		l.Append(ctx, layout.Peer{Address: fmt.Sprintf("10.%d.%d.%d:7946", n>>16, n>>8&255, n&255)}),
+		l.Append(ctx, layout.Register{Writer: writer}),
+		l.Append(ctx, layout.Gone{Writers: []string{writer}}))
 }
 
 func TestALongHistoryStaysCheap(t *testing.T) {

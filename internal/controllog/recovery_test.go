@@ -47,7 +47,7 @@ func newSite(t *testing.T, prepare ...func(*site)) *site {
 	rig.Check(t, "declare the shard", errors.Join(err, channel.Close()))
 	s.first = s.start("first", s.vhost.Dialer())
 	rig.Check(t, "propose", s.first.Append(patient(t), proposal("g")))
-	rig.Check(t, "open", s.first.Append(patient(t), layout.Record{Type: layout.TypeOpen, Generation: "g"}))
+	rig.Check(t, "open", s.first.Append(patient(t), layout.Open{Generation: "g"}))
 	s.secret = s.first.State().Secret
 	return s
 }
@@ -177,7 +177,7 @@ func TestRunningMembersPutADeletedLogBack(t *testing.T) {
 				s.agree(logs...)
 				s.delete(streams...)
 				logs = append(logs, s.start(fmt.Sprint("fresh", round), s.vhost.Dialer()))
-				rig.Check(t, "append meanwhile", s.first.Append(patient(t), layout.Record{Type: layout.TypeGroup, Queue: "orders"}))
+				rig.Check(t, "append meanwhile", s.first.Append(patient(t), layout.AddGroup{Queue: "orders"}))
 			}
 			s.agree(logs...)
 		})

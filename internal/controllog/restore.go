@@ -79,7 +79,7 @@ func (l *Log) putBack(ctx context.Context, connection *broker.Connection, t *tai
 	if !t.fold.State.Founded() && !t.fold.Newer {
 		secret := make([]byte, secretSize)
 		_, _ = rand.Read(secret)
-		return l.appendAndFold(ctx, t, layout.Record{Type: layout.TypeInit, Secret: secret})
+		return l.appendAndFold(ctx, t, layout.Init{Secret: secret})
 	}
 	if known.State.Founded() && !t.fold.State.SameLog(known.State) {
 		// Records that came before the layouts were back were misjudged, so they are sent again.
@@ -115,9 +115,9 @@ func (l *Log) reportDisplaced(state, known *layout.State) {
 
 // appendAndFold is Append for a log that is not being followed yet.
 func (l *Log) appendAndFold(ctx context.Context, t *tail, record layout.Record) error {
-	record.Nonce = newNonce()
-	err := l.send(ctx, record)
-	for seen := false; err == nil && !seen && !t.fold.Newer; _, seen = t.verdicts[record.Nonce] {
+	nonce := newNonce()
+	err := l.send(ctx, record, nonce)
+	for seen := false; err == nil && !seen && !t.fold.Newer; _, seen = t.verdicts[nonce] {
 		err = t.advance(ctx)
 	}
 	return err

@@ -35,7 +35,7 @@ func (l *Log) bridge(ctx context.Context, connection *broker.Connection, end int
 		}
 		return t, err
 	}
-	t, err := l.ask(ctx, connection, layout.SnapshotRequest())
+	t, err := l.ask(ctx, connection, layout.SnapshotRequest(), "")
 	if !errors.Is(err, ErrTruncated) {
 		return t, err
 	}
@@ -45,13 +45,13 @@ func (l *Log) bridge(ctx context.Context, connection *broker.Connection, end int
 	l.options.Logger.Warn("the control log's start is gone, and no running sidecar knows it; starting again from the latest copy",
 		"vhost", l.options.VHost, "queues", len(copies[0].State.Layouts))
 	afresh := copies[0].Restoration()
-	afresh.Nonce, afresh.Afresh = newNonce(), true
-	return l.ask(ctx, connection, afresh)
+	afresh.Afresh = true
+	return l.ask(ctx, connection, afresh, newNonce())
 }
 
 // ask appends a record, and waits a while for the log to become readable.
-func (l *Log) ask(ctx context.Context, connection *broker.Connection, record layout.Record) (*tail, error) {
-	if err := l.send(ctx, record); err != nil {
+func (l *Log) ask(ctx context.Context, connection *broker.Connection, record layout.Record, nonce string) (*tail, error) {
+	if err := l.send(ctx, record, nonce); err != nil {
 		return nil, err
 	}
 	for deadline := time.Now().Add(answerPatience); time.Now().Before(deadline); wait.Sleep(ctx, answerPoll) {
@@ -80,5 +80,5 @@ func (l *Log) answerRequest(ctx context.Context) {
 func (l *Log) sendSnapshot(ctx context.Context, snapshot layout.Record) {
 	ctx, cancel := context.WithTimeout(ctx, answerPatience)
 	defer cancel()
-	_ = l.send(ctx, snapshot)
+	_ = l.send(ctx, snapshot, "")
 }

@@ -2,7 +2,7 @@ package engine
 
 import (
 	"context"
-	"errors"
+	"reflect"
 	"slices"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -18,23 +18,36 @@ func (v *VHost) tell(record layout.Record) {
 	defer v.mu.Unlock()
 	defer v.announce.raise()
 	// The first record may be on its way, so nothing joins it.
-	if last := len(v.unsent) - 1; last > 0 && merge(&v.unsent[last], record) {
-		return
+	if last := len(v.unsent) - 1; last > 0 {
+		if merged := merge(v.unsent[last], record); merged != nil {
+			v.unsent[last] = merged
+			return
+		}
 	}
-	if len(v.unsent) < maxUnsent || record.Type != layout.TypeFailures {
+	if _, droppable := record.(layout.Failed); len(v.unsent) < maxUnsent || !droppable {
 		v.unsent = append(v.unsent, record)
 	}
 }
 
-func merge(into *layout.Record, r layout.Record) bool {
-	alike := into.Type == r.Type && into.Queue == r.Queue && into.Generation == r.Generation &&
-		into.Group == r.Group && into.Round == r.Round && into.Writer == r.Writer && into.Key == r.Key
-	if !alike || len(into.Failures) >= maxUnsent {
-		return false
+// merge returns one record that says what both do, or nil.
+func merge(first, second layout.Record) layout.Record {
+	switch a := first.(type) {
+	case layout.Read:
+		if b, alike := second.(layout.Read); alike && a.Ref == b.Ref && a.Group == b.Group && a.Round == b.Round {
+			a.Shards = append(a.Shards, b.Shards...)
+			return a
+		}
+	case layout.Failed:
+		if b, alike := second.(layout.Failed); alike && a.Queue == b.Queue && len(a.Failures) < maxUnsent {
+			a.Failures = append(a.Failures, b.Failures...)
+			return a
+		}
+	default:
+		if reflect.DeepEqual(first, second) {
+			return first
+		}
 	}
-	into.Shards = append(into.Shards, r.Shards...)
-	into.Failures = append(into.Failures, r.Failures...)
-	return true
+	return nil
 }
 
 func (v *VHost) hasUnsent() bool {
@@ -47,7 +60,10 @@ func (v *VHost) hasUnsent() bool {
 func (v *VHost) hasUnsentNote(key string) bool {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	return slices.ContainsFunc(v.unsent, func(r layout.Record) bool { return r.Type == layout.TypeNote && r.Key == key })
+	return slices.ContainsFunc(v.unsent, func(r layout.Record) bool {
+		note, isNote := r.(layout.Note)
+		return isNote && note.Key == key
+	})
 }
 
 func (v *VHost) sendAnnouncements() {
@@ -60,19 +76,13 @@ func (v *VHost) sendAnnouncements() {
 	v.mu.Lock()
 	record := v.unsent[0]
 	v.mu.Unlock()
-	if err := v.log.Append(ctx, record); err != nil && !isVerdict(err) {
+	if err := v.log.Append(ctx, record); err != nil && !layout.IsVerdict(err) {
 		return
 	}
 	v.mu.Lock()
 	v.unsent = slices.Delete(v.unsent, 0, 1)
 	v.mu.Unlock()
 	v.announce.raise()
-}
-
-// isVerdict reports whether the log has the record and refused it.
-func isVerdict(err error) bool {
-	verdicts := []error{layout.ErrNoQueue, layout.ErrExists, layout.ErrBusy, layout.ErrStale, layout.ErrLocked, layout.ErrLimit}
-	return slices.ContainsFunc(verdicts, func(verdict error) bool { return errors.Is(err, verdict) })
 }
 
 // announceSwitches tells the log of each old generation that has confirmed all
@@ -88,6 +98,6 @@ func (v *VHost) announceSwitches(ctx context.Context) {
 			continue
 		}
 		// A failure is mended by the next round.
-		_ = v.log.Append(ctx, layout.Record{Type: layout.TypeSwitched, Queue: name, Generation: l.Old.Generation.ID, Writer: writer})
+		_ = v.log.Append(ctx, layout.Switched{Ref: layout.Ref{Queue: name, Generation: l.Old.Generation.ID}, Writer: writer})
 	}
 }

@@ -75,7 +75,7 @@ func (v *VHost) change(ctx context.Context, p layout.Proposal, annotate func(*la
 		return err
 	}
 	p.At = time.Now().UTC().Truncate(time.Second)
-	err := v.log.Append(ctx, layout.Record{Type: layout.TypePropose, Proposal: &p})
+	err := v.log.Append(ctx, layout.Propose{Proposal: &p})
 	// Sidecars that meet a new name together build the same layout together.
 	if earlier := v.log.State().Seed(p.Queue); errors.Is(err, layout.ErrBusy) && p.From == "" && earlier != nil {
 		p, err = *earlier, nil
@@ -85,7 +85,7 @@ func (v *VHost) change(ctx context.Context, p layout.Proposal, annotate func(*la
 	}
 	g := p.Spec.Generation
 	if err = v.prepare(ctx, &p, annotate); err == nil {
-		err = v.log.Append(ctx, layout.Record{Type: layout.TypeOpen, Generation: g.ID})
+		err = v.log.Append(ctx, layout.Open{Generation: g.ID})
 	}
 	if err != nil {
 		return v.giveUp(ctx, p, err)
@@ -143,7 +143,7 @@ func (v *VHost) giveUp(ctx context.Context, p layout.Proposal, cause error) erro
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), giveUpTimeout)
 	defer cancel()
 	g := p.Spec.Generation
-	if v.log.Append(ctx, layout.Record{Type: layout.TypeAbandon, Generation: g.ID}) != nil {
+	if v.log.Append(ctx, layout.Abandon{Generation: g.ID}) != nil {
 		return cause
 	}
 	if l := v.log.State().Layouts[p.Queue]; l != nil && l.Has(g.ID) {
@@ -187,7 +187,7 @@ func (q *Queue) Amend(ctx context.Context, edit func(*layout.Spec)) error {
 	for q.ctx.Err() == nil {
 		spec := q.Layout().Spec
 		edit(&spec)
-		if err := q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeAmend, Queue: q.name, Spec: &spec}); !errors.Is(err, layout.ErrStale) {
+		if err := q.vhost.log.Append(ctx, layout.Amend{Queue: q.name, Spec: &spec}); !errors.Is(err, layout.ErrStale) {
 			return err
 		}
 	}
@@ -200,7 +200,7 @@ func (q *Queue) Delete(ctx context.Context) error {
 	if err := q.deleteTakeOverFront(ctx, q.Layout()); err != nil {
 		return err
 	}
-	err := v.log.Append(ctx, layout.Record{Type: layout.TypeDelete, Queue: q.name, Generation: q.Layout().ID})
+	err := v.log.Append(ctx, layout.Delete{Ref: layout.Ref{Queue: q.name, Generation: q.Layout().ID}})
 	if err != nil && !errors.Is(err, layout.ErrNoQueue) {
 		return err
 	}
@@ -237,7 +237,7 @@ func (v *VHost) SweepDiscarded(ctx context.Context) error {
 		if err := v.sweep(ctx, g); err != nil {
 			return err
 		}
-		if err := v.log.Append(ctx, layout.Record{Type: layout.TypeSwept, Generation: g.ID}); err != nil {
+		if err := v.log.Append(ctx, layout.Swept{Generation: g.ID}); err != nil {
 			return err
 		}
 	}

@@ -121,7 +121,7 @@ func (q *Queue) ExchangeDeclared(ctx context.Context, exchangeType string, hashe
 		}
 	}
 	if q.Layout().ExchangeType != exchangeType {
-		if err := q.Amend(ctx, func(spec *layout.Spec) { spec.ExchangeType = exchangeType }); err != nil && !isVerdict(err) {
+		if err := q.Amend(ctx, func(spec *layout.Spec) { spec.ExchangeType = exchangeType }); err != nil && !layout.IsVerdict(err) {
 			return err
 		}
 	}

@@ -51,11 +51,11 @@ func (q *Queue) lock(ctx context.Context) error {
 	if err := v.log.Register(ctx); err != nil {
 		return err
 	}
-	return v.log.Append(ctx, layout.Record{Type: layout.TypeLock, Queue: q.name, Writer: v.log.Writer()})
+	return v.log.Append(ctx, layout.Lock{Queue: q.name, Writer: v.log.Writer()})
 }
 
 func (q *Queue) unlock() {
 	if writer := q.vhost.log.Writer(); writer != "" && q.exclusive == nil && q.locking == 0 {
-		q.vhost.tell(layout.Record{Type: layout.TypeUnlock, Queue: q.name, Writer: writer})
+		q.vhost.tell(layout.Unlock{Queue: q.name, Writer: writer})
 	}
 }

@@ -81,6 +81,6 @@ func (r *reading) recordFailures(m *consumerpool.Message, count int) {
 	if q := r.queue; q.Layout().MaxDeliveries > 0 {
 		r.logged[m] = true
 		failure := layout.Failure{Fingerprint: fingerprint(r.spec.name, &m.Message), Count: count}
-		q.vhost.tell(layout.Record{Type: layout.TypeFailures, Queue: q.name, Failures: []layout.Failure{failure}})
+		q.vhost.tell(layout.Failed{Queue: q.name, Failures: []layout.Failure{failure}})
 	}
 }

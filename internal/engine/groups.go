@@ -60,7 +60,7 @@ func (q *Queue) introduce(ctx context.Context, spec *groupSpec) error {
 		ctx, cancel := context.WithTimeout(ctx, registerTimeout)
 		defer cancel()
 		// After any other failure, registerGroups keeps trying.
-		err := log.Append(ctx, layout.Record{Type: layout.TypeGroup, Queue: q.name, Group: spec.name})
+		err := log.Append(ctx, layout.AddGroup{Queue: q.name, Group: spec.name})
 		if errors.Is(err, layout.ErrLimit) {
 			return err
 		}

@@ -45,7 +45,7 @@ func (q *Queue) startMoving() {
 			})
 		})
 		err := q.move(ctx, l)
-		if err == nil || ctx.Err() != nil || isVerdict(err) {
+		if err == nil || ctx.Err() != nil || layout.IsVerdict(err) {
 			q.moveFailure.Store(nil)
 			return
 		}
@@ -87,7 +87,7 @@ func (q *Queue) move(ctx context.Context, l *layout.Layout) error {
 		} else if err != nil {
 			return err
 		}
-		read := layout.Record{Type: layout.TypeRead, Queue: q.name, Generation: old.ID, Group: group, Round: l.Old.Round(), Shards: []int{shard}}
+		read := layout.Read{Ref: layout.Ref{Queue: q.name, Generation: old.ID}, Group: group, Round: l.Old.Round(), Shards: []int{shard}}
 		if err := q.vhost.log.Append(ctx, read); err != nil {
 			return err
 		}
@@ -144,7 +144,7 @@ func (q *Queue) moveShard(ctx context.Context, l *layout.Layout, p *pump, shard 
 // as it is newer. With consumers on the real queue there is no such order to keep.
 func (q *Queue) beginMove(ctx context.Context, l *layout.Layout) error {
 	v := q.vhost
-	begin := layout.Record{Type: layout.TypeForce, Queue: q.name, Generation: l.Old.Generation.ID}
+	begin := layout.Force{Ref: layout.Ref{Queue: q.name, Generation: l.Old.Generation.ID}}
 	shown, err := v.inspect(ctx, q.name)
 	if err != nil {
 		return err

@@ -94,7 +94,7 @@ func (q *Queue) Reset(ctx context.Context, group string, to routing.Start, dryRu
 	if dryRun {
 		return places, nil
 	}
-	return places, q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeGroup, Queue: q.name, Group: group, Key: epoch})
+	return places, q.vhost.log.Append(ctx, layout.AddGroup{Queue: q.name, Group: group, Epoch: epoch})
 }
 
 // Forget ends the waiting for a group. Should it come back, it may get messages
@@ -110,5 +110,5 @@ func (q *Queue) Forget(ctx context.Context, group string) error {
 			return err
 		}
 	}
-	return q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeUngroup, Queue: q.name, Group: group})
+	return q.vhost.log.Append(ctx, layout.RemoveGroup{Queue: q.name, Group: group})
 }

@@ -171,7 +171,7 @@ func (q *Queue) follow(ctx context.Context, l *layout.Layout, policies []managem
 	if v.log.Blocked() {
 		return controllog.ErrBlocked
 	}
-	err = v.log.Append(ctx, layout.Record{Type: layout.TypeAmend, Queue: q.name, Spec: &spec})
+	err = v.log.Append(ctx, layout.Amend{Queue: q.name, Spec: &spec})
 	if err == nil {
 		v.engine.logger.Info("following a change of the queue's settings on the broker", "vhost", v.name, "queue", q.name)
 	}

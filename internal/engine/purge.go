@@ -69,7 +69,7 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 	if len(record.Through)+len(record.Offsets) == 0 || q.vhost.log.Blocked() {
 		return purged, nil
 	}
-	return purged, q.vhost.log.Append(ctx, layout.Record{Type: layout.TypePurge, Queue: q.name, Generation: l.ID, Purge: record})
+	return purged, q.vhost.log.Append(ctx, layout.Purged{Ref: layout.Ref{Queue: q.name, Generation: l.ID}, Purge: record})
 }
 
 // purgeForwarder drops what was read from the inlets, and lets the batch that is

@@ -322,10 +322,7 @@ func (r *reading) Emptied(shard *consumerpool.Shard, round int) {
 		feedOf(shard).ended[shard.Index] = true
 		return
 	}
-	r.queue.vhost.tell(layout.Record{
-		Type: layout.TypeRead, Queue: r.queue.name, Generation: feedOf(shard).generation.ID,
-		Group: r.spec.name, Round: round, Shards: []int{shard.Index},
-	})
+	r.queue.vhost.tell(layout.Read{Ref: layout.Ref{Queue: r.queue.name, Generation: feedOf(shard).generation.ID}, Group: r.spec.name, Round: round, Shards: []int{shard.Index}})
 }
 
 // ClaimChanged implements consumerpool.Host.

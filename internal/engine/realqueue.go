@@ -88,7 +88,7 @@ func (v *VHost) checkMayBind(ctx context.Context, queue string) error {
 // AdoptRealQueue carries out PlanRealQueue's swap, once the real queue exists.
 func (q *Queue) AdoptRealQueue(ctx context.Context, swap *layout.Swap) error {
 	// A verdict means that another sidecar came first.
-	if err := q.SwapInlets(ctx, *swap); err != nil && !isVerdict(err) {
+	if err := q.SwapInlets(ctx, *swap); err != nil && !layout.IsVerdict(err) {
 		return err
 	}
 	q.vhost.resolve(problemNoRealQueue, q.name)

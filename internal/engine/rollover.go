@@ -79,5 +79,5 @@ func (q *Queue) releaseRolled(ctx context.Context) error {
 	if at < 0 || l.Old != nil || !l.Generation.Has(routing.MarkRolled) {
 		return nil
 	}
-	return q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeRelease, Queue: q.name, Generation: l.Kept[at].ID})
+	return q.vhost.log.Append(ctx, layout.Release{Ref: layout.Ref{Queue: q.name, Generation: l.Kept[at].ID}})
 }

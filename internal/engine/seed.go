@@ -263,7 +263,7 @@ func (q *Queue) adoptDeclaration(ctx context.Context, l *layout.Layout, use Firs
 		shape.Backend = backendFor(use.Policy, &spec)
 	}
 	if shape.Backend == l.Generation.Backend && !l.NeedsShardsFor(spec.Arguments) {
-		return v.log.Append(ctx, layout.Record{Type: layout.TypeAmend, Queue: q.name, Spec: &spec})
+		return v.log.Append(ctx, layout.Amend{Queue: q.name, Spec: &spec})
 	}
 	shape.ID = ""
 	var err error

@@ -169,7 +169,7 @@ func (q *Queue) registerGroups() {
 			r.evictAll()
 		} else if r.subscribers > 0 && !r.spec.private && !r.registering {
 			r.registering = true
-			q.vhost.tell(layout.Record{Type: layout.TypeGroup, Queue: q.name, Group: r.spec.name})
+			q.vhost.tell(layout.AddGroup{Queue: q.name, Group: r.spec.name})
 		}
 	}
 }

@@ -18,8 +18,8 @@ func (q *Queue) SwapInlets(ctx context.Context, swap layout.Swap) error {
 	if err := q.declareSwitch(ctx, &swap); err != nil {
 		return errors.Join(err, q.deleteSwitch(ctx, &swap))
 	}
-	err := q.vhost.log.Append(ctx, layout.Record{Type: layout.TypeSwap, Queue: q.name, Generation: q.Layout().Generation.ID, Swap: &swap})
-	if isVerdict(err) {
+	err := q.vhost.log.Append(ctx, layout.BeginSwap{Ref: layout.Ref{Queue: q.name, Generation: q.Layout().Generation.ID}, Swap: &swap})
+	if layout.IsVerdict(err) {
 		// A switch that stays behind has no traffic, so this failure does not matter.
 		_ = q.deleteSwitch(ctx, &swap)
 	}
@@ -56,14 +56,15 @@ func (k *keeper) advanceSwap(ctx context.Context, q *Queue) error {
 	if watch.emptyLooks++; left.Messages > 0 {
 		watch.emptyLooks = 0
 	}
-	record := layout.Record{Queue: q.name, Swap: &layout.Swap{ID: swap.ID}}
+	var record layout.Record
+	seal := layout.Seal{Queue: q.name, Swap: &layout.Swap{ID: swap.ID}}
 	switch {
 	case left.Messages > 0 && swap.Sealed:
-		record.Type = layout.TypeUnseal
+		record = layout.Unseal(seal)
 	case watch.emptyLooks < looksBeforeSeal:
 		return nil
 	case !swap.Sealed:
-		record.Type = layout.TypeSeal
+		record = seal
 	case left.Consumers > 0:
 		return nil
 	default:
@@ -73,7 +74,7 @@ func (k *keeper) advanceSwap(ctx context.Context, q *Queue) error {
 		if err := q.deleteSwitch(ctx, swap); err != nil {
 			return err
 		}
-		record.Type = layout.TypeSwapped
+		record = layout.Swapped(seal)
 	}
 	return v.log.Append(ctx, record)
 }

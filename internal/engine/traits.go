@@ -39,7 +39,7 @@ func (v *VHost) has(layoutID string, t trait) bool {
 func (q *Queue) has(t trait) bool { return q.vhost.has(q.Layout().ID, t) }
 
 func (v *VHost) note(ctx context.Context, key string, value []byte) error {
-	return v.log.Append(ctx, layout.Record{Type: layout.TypeNote, Key: key, Value: value})
+	return v.log.Append(ctx, layout.Note{Key: key, Value: value})
 }
 
 func (v *VHost) setTrait(ctx context.Context, layoutID string, t trait) error {

@@ -92,7 +92,7 @@ func (f *feed) unseenNoteKey(shard int) string {
 func (v *VHost) takeNote(key string) seenMessages {
 	ctx, cancel := context.WithTimeout(v.ctx, noteTimeout)
 	defer cancel()
-	removal := layout.Record{Type: layout.TypeNote, Key: key}
+	removal := layout.Note{Key: key}
 	synced := v.log.Sync(ctx) == nil
 	note := v.log.State().Notes[key]
 	if synced && len(note) == 0 {
@@ -115,7 +115,7 @@ func (v *VHost) leaveNote(key string, seen seenMessages) {
 	defer cancel()
 	if v.note(ctx, key, encodeSeen(seen)) != nil {
 		// It may still arrive, when the next reader has looked for it already.
-		v.tell(layout.Record{Type: layout.TypeNote, Key: key})
+		v.tell(layout.Note{Key: key})
 	}
 }
 

@@ -126,9 +126,7 @@ func (k *keeper) advance(ctx context.Context, q *Queue) error {
 	if old == nil || v.log.Blocked() {
 		return nil
 	}
-	record := func(kind layout.Type) error {
-		return v.log.Append(ctx, layout.Record{Type: kind, Queue: q.name, Generation: old.Generation.ID})
-	}
+	ref := layout.Ref{Queue: q.name, Generation: old.Generation.ID}
 	switch old.Next() {
 	case layout.StepSwitch:
 		if since, waiting := k.waitingSince[q.name]; waiting && time.Since(since) < writerPatience {
@@ -141,7 +139,7 @@ func (k *keeper) advance(ctx context.Context, q *Queue) error {
 		if err := q.deleteTakeOverFront(ctx, l); err != nil {
 			return err
 		}
-		if err := record(layout.TypeRetire); err != nil {
+		if err := v.log.Append(ctx, layout.Retire{Ref: ref}); err != nil {
 			return err
 		}
 		return v.SweepDiscarded(ctx)
@@ -151,7 +149,7 @@ func (k *keeper) advance(ctx context.Context, q *Queue) error {
 				return err
 			}
 		}
-		return record(layout.TypeCut)
+		return v.log.Append(ctx, layout.Cut{Ref: ref})
 	}
 	q.startMoving()
 	if l.Moving() {
@@ -177,7 +175,7 @@ func (v *VHost) dropDeadWriters(ctx context.Context, writers []string) error {
 	if len(dead) == 0 {
 		return nil
 	}
-	return v.log.Append(ctx, layout.Record{Type: layout.TypeGone, Gone: dead})
+	return v.log.Append(ctx, layout.Gone{Writers: dead})
 }
 
 // finishUnread lets a change go on past old shards that are empty and have no
@@ -185,7 +183,7 @@ func (v *VHost) dropDeadWriters(ctx context.Context, writers []string) error {
 func (q *Queue) finishUnread(ctx context.Context, l *layout.Layout) error {
 	old := l.Old
 	for group := range old.Rounds {
-		read := layout.Record{Type: layout.TypeRead, Queue: q.name, Generation: old.Generation.ID, Group: group, Round: old.Round()}
+		read := layout.Read{Ref: layout.Ref{Queue: q.name, Generation: old.Generation.ID}, Group: group, Round: old.Round()}
 		var err error
 		read.Shards, err = q.emptyShards(ctx, l, group)
 		if errors.Is(err, backend.ErrGone) && !isRestored(old) {
@@ -287,7 +285,7 @@ func (v *VHost) survey(ctx context.Context) error {
 	}
 	for _, p := range current.state.Proposals {
 		if time.Since(p.At) > proposalLifetime {
-			failures = append(failures, v.log.Append(ctx, layout.Record{Type: layout.TypeAbandon, Generation: p.Spec.Generation.ID}))
+			failures = append(failures, v.log.Append(ctx, layout.Abandon{Generation: p.Spec.Generation.ID}))
 		}
 	}
 	for _, key := range orphanNotes(current.state) {
@@ -320,5 +318,5 @@ func (q *Queue) addPluginShards(ctx context.Context) error {
 	if err := spec.Generation.Validate(); err != nil {
 		return err
 	}
-	return v.log.Append(ctx, layout.Record{Type: layout.TypeAmend, Queue: q.name, Spec: &spec})
+	return v.log.Append(ctx, layout.Amend{Queue: q.name, Spec: &spec})
 }

@@ -186,7 +186,7 @@ func (v *VHost) apply(state *layout.State) {
 
 // warn logs the failure of background work.
 func (v *VHost) warn(what string, err error) {
-	if err != nil && !isVerdict(err) && v.ctx.Err() == nil {
+	if err != nil && !layout.IsVerdict(err) && v.ctx.Err() == nil {
 		v.engine.logger.Warn("could not "+what+"; it is tried again", "vhost", v.name, "cause", err)
 	}
 }

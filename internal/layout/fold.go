@@ -1,6 +1,7 @@
 package layout
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 )
@@ -67,17 +68,22 @@ func (f *Fold) applyNew(entries []Entry, verdict func(nonce string, err error)) 
 
 func (f *Fold) findStart(entries []Entry) bool {
 	for _, entry := range entries {
-		record, err := Decode(entry.Data)
-		switch {
-		case errors.Is(err, ErrNewer):
-			f.Newer = true
+		record, _, err := Decode(entry.Data)
+		f.Newer = errors.Is(err, ErrNewer)
+		if f.Newer {
 			return true
-		case record.Type == TypeSnapshot && record.Through+1 >= entries[0].Offset && record.Through < entry.Offset:
-			f.State, f.Next = record.State, record.Through+1
-			return true
-		case record.Type == TypeRestore && record.Afresh:
-			f.Next = entry.Offset
-			return true
+		}
+		switch r := record.(type) {
+		case Snapshot:
+			if r.Through+1 >= entries[0].Offset && r.Through < entry.Offset {
+				f.State, f.Next = r.State, r.Through+1
+				return true
+			}
+		case Restore:
+			if r.Afresh {
+				f.Next = entry.Offset
+				return true
+			}
 		}
 	}
 	return false
@@ -88,53 +94,53 @@ func (f *Fold) Apply(entry Entry) (nonce string, verdict error) {
 	f.Next = entry.Offset + 1
 	f.records++
 	f.bytes += len(entry.Data)
-	record, err := Decode(entry.Data)
+	record, nonce, err := Decode(entry.Data)
 	f.Newer = f.Newer || errors.Is(err, ErrNewer)
-	switch {
-	case f.Newer:
-		return record.Nonce, ErrNewer
-	case err != nil:
+	if f.Newer {
+		return nonce, ErrNewer
+	}
+	switch r := record.(type) {
+	case nil:
 		return "", err
-	case record.Type == TypeSnapshot && record.Through >= entry.Offset:
-		// It was meant for a log that has been deleted.
-		return record.Nonce, ErrStale
-	case record.Type == TypeSnapshot:
-		f.records, f.bytes, f.Requests = int(entry.Offset-record.Through), 0, 0
-		return record.Nonce, nil
-	case record.Type == TypeRestore:
-		if record.Afresh {
+	case Snapshot:
+		if r.Through >= entry.Offset {
+			// It was meant for a log that has been deleted.
+			return nonce, ErrStale
+		}
+		f.records, f.bytes, f.Requests = int(entry.Offset-r.Through), 0, 0
+		return nonce, nil
+	case Restore:
+		if r.Afresh {
 			f.State, f.Requests = &State{}, 0
 		}
-		f.State, verdict = f.State.restore(record, fmt.Sprint(record.Nonce, "@", entry.Offset))
-		return record.Nonce, verdict
-	case record.Type == TypeNote && record.Key == SnapshotRequest().Key:
-		f.Requests++
+		f.State, verdict = f.State.restore(r, fmt.Sprint(nonce, "@", entry.Offset))
+		return nonce, verdict
+	case Note:
+		if r.Key == SnapshotRequest().Key {
+			f.Requests++
+		}
 	}
-	if record.Nonce != "" && (f.records >= SnapshotRecords || f.bytes >= snapshotBytes) {
-		f.records, f.bytes, f.asked = 0, 0, record.Nonce
+	if nonce != "" && (f.records >= SnapshotRecords || f.bytes >= snapshotBytes) {
+		f.records, f.bytes, f.asked = 0, 0, nonce
 	}
 	f.State, verdict = f.State.Apply(record)
-	return record.Nonce, verdict
+	return nonce, verdict
 }
 
 // Snapshot returns a snapshot record when the author of this nonce is to append one.
-func (f *Fold) Snapshot(nonce string) (Record, bool) {
+func (f *Fold) Snapshot(nonce string) (Snapshot, bool) {
 	return f.Record(), !f.Newer && f.asked == nonce
 }
 
 // Record is a snapshot of the fold.
-func (f *Fold) Record() Record {
-	return Record{Type: TypeSnapshot, Through: f.Next - 1, State: f.State}
-}
+func (f *Fold) Record() Snapshot { return Snapshot{Through: f.Next - 1, State: f.State} }
 
 // FoldOf is the fold that a snapshot was taken of.
-func FoldOf(snapshot []byte) (*Fold, error) {
-	record, err := Decode(snapshot)
-	if err != nil {
-		return nil, err
+func FoldOf(data []byte) (*Fold, error) {
+	record, _, err := Decode(data)
+	snapshot, ok := record.(Snapshot)
+	if !ok || !snapshot.State.Founded() {
+		return nil, cmp.Or(err, ErrSkip)
 	}
-	if record.Type != TypeSnapshot || !record.State.Founded() {
-		return nil, ErrSkip
-	}
-	return &Fold{State: record.State, Next: record.Through + 1}, nil
+	return &Fold{State: snapshot.State, Next: snapshot.Through + 1}, nil
 }

@@ -24,11 +24,11 @@ func TestResumeFromAnyTailAgreesOrRefuses(t *testing.T) {
 	for i := range 2*SnapshotRecords + 10 {
 		snapshot, due := fold.Snapshot(strconv.Itoa(i - 1))
 		// Another sidecar's record lands between a snapshot's making and its place.
-		add(encode(t, Record{Type: TypeNote, Nonce: strconv.Itoa(i), Key: strconv.Itoa(i % 5), Value: []byte(strconv.Itoa(i))}))
+		add(encode(t, Note{Key: strconv.Itoa(i % 5), Value: []byte(strconv.Itoa(i))}, strconv.Itoa(i)))
 		if due {
 			through = snapshot.Through
 			add(encode(t, snapshot))
-			add(encode(t, byWriter(TypeRegister, strconv.Itoa(i), "")))
+			add(encode(t, Register{Writer: strconv.Itoa(i)}))
 			add([]byte("not a record"))
 		}
 	}
@@ -53,7 +53,7 @@ func TestResumeFromAnyTailAgreesOrRefuses(t *testing.T) {
 func TestLargeRecordsBringASnapshotSooner(t *testing.T) {
 	fold := &Fold{State: &State{}}
 	_, _ = fold.Apply(Entry{Data: make([]byte, snapshotBytes)})
-	_, _ = fold.Apply(Entry{Offset: 1, Data: encode(t, Record{Type: TypePeer, Nonce: "n"})})
+	_, _ = fold.Apply(Entry{Offset: 1, Data: encode(t, Peer{}, "n")})
 	if _, due := fold.Snapshot("n"); !due {
 		t.Error("no snapshot is due")
 	}
@@ -63,7 +63,7 @@ func TestOneAuthorAtATimeIsAskedForASnapshot(t *testing.T) {
 	fold := &Fold{State: &State{}}
 	var asked []int
 	for i := 1; i <= 2*SnapshotRecords; i++ {
-		nonce, _ := fold.Apply(Entry{Offset: fold.Next, Data: encode(t, Record{Type: TypePeer, Nonce: strconv.Itoa(i)})})
+		nonce, _ := fold.Apply(Entry{Offset: fold.Next, Data: encode(t, Peer{}, strconv.Itoa(i))})
 		if _, due := fold.Snapshot(nonce); due {
 			asked = append(asked, i)
 		}
@@ -76,10 +76,10 @@ func TestOneAuthorAtATimeIsAskedForASnapshot(t *testing.T) {
 func TestNewerRecordStopsTheFold(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Stream, 1))
 	h.change("a", generation("b", routing.Stream, 1))
-	h.accept(about(TypeForce, "a"), readOf("a", "", Drained, 0), about(TypeCut, "a"), readOf("a", "", Emptied, 0), about(TypeRetire, "a"))
+	h.accept(Force{Ref: ref("a")}, readOf("a", "", Drained, 0), Cut{Ref: ref("a")}, readOf("a", "", Emptied, 0), Retire{Ref: ref("a")})
 	h.change("b", generation("c", routing.Quorum, 1))
 	seed := string(encode(t, proposal("", generation("a", routing.Classic, 1))))
-	snapshot := string(encode(t, Record{Type: TypeSnapshot, State: h.State}))
+	snapshot := string(encode(t, Snapshot{State: h.State}))
 	for name, edit := range map[string][3]string{
 		"version":           {seed, `"v":1`, `"v":2`},
 		"type":              {seed, `"propose"`, `"split"`},
@@ -97,7 +97,7 @@ func TestNewerRecordStopsTheFold(t *testing.T) {
 		"kept generation's": {snapshot, `"id":"a","backend":"stream"`, `"id":"a","backend":"tape"`},
 	} {
 		t.Run(name, func(t *testing.T) {
-			newer, later := strings.Replace(edit[0], edit[1], edit[2], 1), encode(t, byWriter(TypeRegister, "w", ""))
+			newer, later := strings.Replace(edit[0], edit[1], edit[2], 1), encode(t, Register{Writer: "w"})
 			var verdict error
 			for _, start := range []int64{0, 7} {
 				fold, ok := Resume([]Entry{{start, []byte(newer)}, {start + 1, later}}, func(_ string, err error) { verdict = err })
@@ -109,7 +109,7 @@ func TestNewerRecordStopsTheFold(t *testing.T) {
 					t.Error("a state that lacks a record would be snapshotted")
 				}
 			}
-			if _, err := Decode([]byte(`{"optional":true,` + newer[1:])); !errors.Is(err, ErrSkip) {
+			if _, _, err := Decode([]byte(`{"optional":true,` + newer[1:])); !errors.Is(err, ErrSkip) {
 				t.Errorf("as an optional record: %v", err)
 			}
 		})
@@ -118,15 +118,15 @@ func TestNewerRecordStopsTheFold(t *testing.T) {
 
 func TestStrayBytesAreSkipped(t *testing.T) {
 	for _, stray := range []string{"", "hello", "{}", "[1]", "null", `{"v":0,"type":"init"}`, `{"v":1`} {
-		if _, err := Decode([]byte(stray)); !errors.Is(err, ErrSkip) {
+		if _, _, err := Decode([]byte(stray)); !errors.Is(err, ErrSkip) {
 			t.Errorf("%q: %v", stray, err)
 		}
 	}
 }
 
 func TestInvalidRecordIsNotWritten(t *testing.T) {
-	for _, r := range []Record{{}, {Type: TypeAmend}, proposal("", generation("a", routing.Classic, 0))} {
-		if data, err := r.Encode(); err == nil {
+	for _, r := range []Record{nil, Amend{}, proposal("", generation("a", routing.Classic, 0))} {
+		if data, err := Encode(r, ""); err == nil {
 			t.Errorf("wrote %s", data)
 		}
 	}

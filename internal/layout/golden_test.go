@@ -3,8 +3,8 @@ package layout
 import (
 	"bytes"
 	"encoding/json"
-	"maps"
 	"os"
+	"reflect"
 	"slices"
 	"testing"
 )
@@ -20,14 +20,16 @@ func golden(t testing.TB, name string) []byte {
 }
 
 func TestVersion1LogFoldsAsItAlwaysHas(t *testing.T) {
-	h, seen := newHistory(t), map[Type]bool{}
+	h, seen := newHistory(t), map[reflect.Type]bool{}
 	for line := range bytes.SplitSeq(golden(t, "v1.log"), []byte("\n")) {
-		record, err := Decode(line)
-		if err != nil || !bytes.Equal(encode(t, record), line) {
+		record, nonce, err := Decode(line)
+		// This release marks no record as optional.
+		if err != nil || !bytes.Equal(encode(t, record, nonce), bytes.Replace(line, []byte(`"optional":true,`), nil, 1)) {
 			t.Fatalf("%s does not read back: %v", line, err)
 		}
-		if seen[record.Type] = true; record.Type == TypeSnapshot {
-			h.equal(h.State, string(marshal(t, record.State)))
+		seen[reflect.TypeOf(record)] = true
+		if snapshot, ok := record.(Snapshot); ok {
+			h.equal(h.State, string(marshal(t, snapshot.State)))
 		}
 		h.accept(record)
 	}
@@ -36,9 +38,10 @@ func TestVersion1LogFoldsAsItAlwaysHas(t *testing.T) {
 		t.Fatal(err)
 	}
 	h.equal(h.State, want.String())
-	for _, known := range slices.Concat(slices.Collect(maps.Keys(stateRules)), slices.Collect(maps.Keys(layoutRules)), []Type{TypeSnapshot}) {
-		if !seen[known] {
-			t.Errorf("the log has no %s record", known)
+	for name, kind := range kinds {
+		// A restore has a sample of its own.
+		if !seen[reflect.TypeOf(kind)] && name != "restore" {
+			t.Errorf("the log has no %s record", name)
 		}
 	}
 }
@@ -59,10 +62,11 @@ func FuzzLog(f *testing.F) {
 		}
 		h := newHistory(t)
 		for i, line := range slices.Concat(lines[:at], [][]byte{line}, lines[end:]) {
-			switch record, err := Decode(line); {
+			record, _, err := Decode(line)
+			switch snapshot, isSnapshot := record.(Snapshot); {
 			case err != nil:
-			case record.Type == TypeSnapshot:
-				h.State = record.State
+			case isSnapshot:
+				h.State = snapshot.State
 			case i == at:
 				_ = h.apply(record)
 			default:

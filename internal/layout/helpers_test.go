@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"strings"
 	"testing"
 
 	"github.com/shardproxy/shardproxy/routing"
@@ -27,22 +28,14 @@ func specOf(g routing.Generation) *Spec {
 	return &Spec{Kind: routing.KindQueue, Order: routing.OrderKey, Generation: g}
 }
 
-func proposal(from string, g routing.Generation) Record {
-	return Record{Type: TypePropose, Proposal: &Proposal{Queue: queue, From: from, Spec: *specOf(g)}}
+func proposal(from string, g routing.Generation) Propose {
+	return Propose{Proposal: &Proposal{Queue: queue, From: from, Spec: *specOf(g)}}
 }
 
-func about(t Type, generation string) Record {
-	return Record{Type: t, Queue: queue, Generation: generation}
-}
+func ref(generation string) Ref { return Ref{queue, generation} }
 
-func readOf(generation, group string, round int, shards ...int) Record {
-	return Record{Type: TypeRead, Queue: queue, Generation: generation, Group: group, Round: round, Shards: shards}
-}
-
-func groupOf(t Type, group string) Record { return Record{Type: t, Queue: queue, Group: group} }
-
-func byWriter(t Type, writer, generation string) Record {
-	return Record{Type: t, Queue: queue, Writer: writer, Generation: generation}
+func readOf(generation, group string, round int, shards ...int) Read {
+	return Read{ref(generation), group, round, shards}
 }
 
 func marshal(t testing.TB, value any) []byte {
@@ -54,9 +47,9 @@ func marshal(t testing.TB, value any) []byte {
 	return data
 }
 
-func encode(t testing.TB, r Record) []byte {
+func encode(t testing.TB, r Record, nonce ...string) []byte {
 	t.Helper()
-	data, err := r.Encode()
+	data, err := Encode(r, strings.Join(nonce, ""))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -82,7 +75,7 @@ func (h *history) layout() *Layout { return h.Layouts[queue] }
 
 func (h *history) change(from string, g routing.Generation) {
 	h.t.Helper()
-	h.accept(proposal(from, g), about(TypeOpen, g.ID))
+	h.accept(proposal(from, g), Open{g.ID})
 }
 
 func (h *history) accept(records ...Record) {
@@ -93,12 +86,12 @@ func (h *history) accept(records ...Record) {
 func (h *history) expect(want error, records ...Record) {
 	h.t.Helper()
 	for _, r := range records {
-		decoded, err := Decode(encode(h.t, r))
+		decoded, _, err := Decode(encode(h.t, r))
 		if err != nil {
-			h.t.Fatalf("%s: %v", r.Type, err)
+			h.t.Fatalf("%T: %v", r, err)
 		}
 		if verdict := h.apply(decoded); !errors.Is(verdict, want) {
-			h.t.Fatalf("%s: got verdict %v, want %v", r.Type, verdict, want)
+			h.t.Fatalf("%T: got verdict %v, want %v", r, verdict, want)
 		}
 	}
 }
@@ -109,16 +102,16 @@ func (h *history) apply(r Record) error {
 	next, verdict := earlier.Apply(r)
 	is := marshal(h.t, next)
 	again, _ := next.Apply(r)
-	restored, err := Decode(encode(h.t, Record{Type: TypeSnapshot, State: next}))
+	restored, _, err := Decode(encode(h.t, Snapshot{State: next}))
 	switch {
 	case !bytes.Equal(was, marshal(h.t, earlier)) || !bytes.Equal(is, marshal(h.t, next)):
-		h.t.Fatalf("%s changed an earlier state", r.Type)
+		h.t.Fatalf("%T changed an earlier state", r)
 	case verdict != nil && next != earlier:
-		h.t.Fatalf("%s was refused, but took effect", r.Type)
+		h.t.Fatalf("%T was refused, but took effect", r)
 	case !bytes.Equal(is, marshal(h.t, again)):
-		h.t.Fatalf("%s twice gives\n%s\nand once\n%s", r.Type, marshal(h.t, again), is)
-	case err != nil || !bytes.Equal(is, marshal(h.t, restored.State)) || restored.State.size() != next.size():
-		h.t.Fatalf("after %s, a snapshot does not restore %s: %v", r.Type, is, err)
+		h.t.Fatalf("%T twice gives\n%s\nand once\n%s", r, marshal(h.t, again), is)
+	case err != nil || !bytes.Equal(is, marshal(h.t, restored.(Snapshot).State)) || restored.(Snapshot).State.size() != next.size():
+		h.t.Fatalf("after %T, a snapshot does not restore %s: %v", r, is, err)
 	}
 	h.State = next
 	return verdict

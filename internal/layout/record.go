@@ -1,120 +1,107 @@
 package layout
 
 import (
-	"bytes"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// Version is the newest format of record that this release reads and writes.
-const Version = 1
-
-// Type says what a record does.
-type Type string
-
-// The types of record, each with the fields that it uses.
-const (
-	// TypeInit gives the vhost its Secret. The first one counts.
-	TypeInit Type = "init"
-	// TypeSnapshot holds the State after the record at offset Through.
-	TypeSnapshot Type = "snapshot"
-	// TypeRestore gives a log the State that a deleted one had after offset
-	// Through. With Afresh it first forgets its own, whose start is gone.
-	TypeRestore Type = "restore"
-	// TypePeer announces a gossip Address.
-	TypePeer Type = "peer"
-	// TypeNote stores Value under Key.
-	TypeNote Type = "note"
-
-	// TypeRegister makes Writer a writer, in place of those in Gone, whose
-	// duties it inherits.
-	TypeRegister Type = "register"
-	// TypeGone removes the writers in Gone, which can no longer publish.
-	TypeGone Type = "gone"
-	// TypeSwitched says that Writer has left Queue's old Generation.
-	TypeSwitched Type = "switched"
-
-	// TypePropose announces a Proposal before its shards are made, so that they
-	// are removed if it never opens.
-	TypePropose Type = "propose"
-	// TypeOpen makes the proposed Generation current.
-	TypeOpen Type = "open"
-	// TypeAbandon gives up the proposed Generation.
-	TypeAbandon Type = "abandon"
-	// TypeRead says that Group has completed Round on Shards of the old Generation.
-	TypeRead Type = "read"
-	// TypeForce opens the gate behind the old Generation.
-	TypeForce Type = "force"
-	// TypeCut says that the old Generation's exchanges are gone.
-	TypeCut Type = "cut"
-	// TypeRetire drops the finished old Generation.
-	TypeRetire Type = "retire"
-	// TypeRelease gives up the kept Generation.
-	TypeRelease Type = "release"
-	// TypeSwept says that the discarded Generation is gone from the broker.
-	TypeSwept Type = "swept"
-	// TypeDelete removes the queue whose layout id is Generation.
-	TypeDelete Type = "delete"
-
-	// TypeAmend replaces the Spec of the current Generation where no message has
-	// to move: inlets, settings, and more queues of the plugin.
-	TypeAmend Type = "amend"
-	// TypeGroup adds Group, or with Key gives it that new epoch.
-	TypeGroup Type = "group"
-	// TypeUngroup forgets Group, so that no change waits for it.
-	TypeUngroup Type = "ungroup"
-	// TypeLock gives Writer the queue's exclusive consumer; TypeUnlock ends that.
-	TypeLock   Type = "lock"
-	TypeUnlock Type = "unlock"
-	// TypePurge records a Purge.
-	TypePurge Type = "purge"
-	// TypeFailures records Failures; a count of 0 forgets one.
-	TypeFailures Type = "failures"
-)
-
 // Record is one entry of the control log. Applying one twice does no harm.
-type Record struct {
-	Version int  `json:"v"`
-	Type    Type `json:"type"`
-	// Nonce lets the appender find its record.
-	Nonce string `json:"nonce,omitempty"`
-	// Optional lets a release that does not know the record skip it.
-	Optional bool `json:"optional,omitempty"`
-
-	Queue      string   `json:"queue,omitempty"`
-	Generation string   `json:"generation,omitempty"`
-	Writer     string   `json:"writer,omitempty"`
-	Gone       []string `json:"gone,omitempty"`
-	Group      string   `json:"group,omitempty"`
-	Round      int      `json:"round,omitempty"`
-	Shards     []int    `json:"shards,omitempty"`
-	Address    string   `json:"address,omitempty"`
-	Key        string   `json:"key,omitempty"`
-	Value      []byte   `json:"value,omitempty"`
-	Secret     []byte   `json:"secret,omitempty"`
-
-	Proposal *Proposal `json:"proposal,omitempty"`
-	Spec     *Spec     `json:"spec,omitempty"`
-	Swap     *Swap     `json:"swap,omitempty"`
-	Purge    *Purge    `json:"purge,omitempty"`
-	Failures []Failure `json:"failures,omitempty"`
-
-	Through int64  `json:"through,omitempty"`
-	State   *State `json:"state,omitempty"`
-	Afresh  bool   `json:"afresh,omitempty"`
+// Its JSON tags are the stored form; encoding.go adds the version and the kind's name.
+type Record interface {
+	// apply gets a shallow copy of the state, and replaces the slices and maps that it changes.
+	apply(*State) error
 }
 
+// Records about the log itself.
+type (
+	// Init gives the vhost its secret. The first one counts.
+	Init struct {
+		Secret []byte `json:"secret,omitempty"`
+	}
+	// Snapshot holds the state after the record at offset Through.
+	Snapshot struct {
+		Through int64  `json:"through,omitempty"`
+		State   *State `json:"state,omitempty"`
+	}
+	// Restore gives a log the state that a deleted one had. With Afresh the log
+	// first forgets its own state, whose start is gone.
+	Restore struct {
+		Snapshot
+		Afresh bool `json:"afresh,omitempty"`
+	}
+	// Peer announces a gossip address.
+	Peer struct {
+		Address string `json:"address,omitempty"`
+	}
+	// Note stores a small value that every sidecar can read. An empty value removes it.
+	Note struct {
+		Key   string `json:"key,omitempty"`
+		Value []byte `json:"value,omitempty"`
+	}
+)
+
 // Ping changes nothing. Whoever reads it has read all that came before.
-func Ping() Record { return Record{Type: TypeNote, Key: "ping"} }
+func Ping() Note { return Note{Key: "ping"} }
 
 // SnapshotRequest asks the running sidecars for a snapshot. To a release that
 // does not answer, it is the removal of a note that never existed.
-func SnapshotRequest() Record { return Record{Type: TypeNote, Key: "snapshot"} }
+func SnapshotRequest() Note { return Note{Key: "snapshot"} }
+
+// Records about writers, the sidecars that may publish.
+type (
+	// Register adds a writer. It inherits the duties of those in Gone, which were the same process.
+	Register struct {
+		Writer string   `json:"writer,omitempty"`
+		Gone   []string `json:"gone,omitempty"`
+	}
+	// Gone removes writers that can no longer publish.
+	Gone struct {
+		Writers []string `json:"gone,omitempty"`
+	}
+)
+
+// Ref names a generation of a queue.
+type Ref struct {
+	Queue      string `json:"queue,omitempty"`
+	Generation string `json:"generation,omitempty"`
+}
+
+// The records of a layout change, in their usual order. From Switched to Retire, the Ref is the old generation.
+type (
+	// Propose announces a generation before its shards are made, so that they are removed if it never opens.
+	Propose struct {
+		*Proposal `json:"proposal,omitempty"`
+	}
+	// Open makes the proposed generation current.
+	Open struct {
+		Generation string `json:"generation,omitempty"`
+	}
+	// Abandon gives up the proposed generation.
+	Abandon Open
+	// Switched says that the broker has confirmed all that a writer sent to the old shards.
+	Switched struct {
+		Ref
+		Writer string `json:"writer,omitempty"`
+	}
+	// Read says that a group has read some old shards to their end, in one of the two rounds.
+	Read struct {
+		Ref
+		Group  string `json:"group,omitempty"`
+		Round  int    `json:"round,omitempty"`
+		Shards []int  `json:"shards,omitempty"`
+	}
+	// Force lets consumers read the new shards before the old ones are drained.
+	Force struct{ Ref }
+	// Cut says that nothing can be published to the old shards any more.
+	Cut struct{ Ref }
+	// Retire drops the old generation, once it is finished.
+	Retire struct{ Ref }
+	// Release gives up a kept generation.
+	Release struct{ Ref }
+	// Swept says that a discarded generation is gone from the broker.
+	Swept Open
+)
 
 // Proposal is a generation that is being made.
 type Proposal struct {
@@ -129,119 +116,59 @@ type Proposal struct {
 	At     time.Time           `json:"at"`
 }
 
-// Errors of Decode.
-var (
-	// ErrNewer reports a record that only a newer release can read.
-	ErrNewer = errors.New("the control log has a record from a newer release of shardproxy")
-	// ErrSkip reports bytes that are no record, or one that may be ignored.
-	ErrSkip = errors.New("not a record that matters")
+// The records of a swap of inlets. The last three need only the swap's ID.
+type (
+	// BeginSwap starts a swap under the current generation.
+	BeginSwap struct {
+		Ref
+		Swap *Swap `json:"swap,omitempty"`
+	}
+	// Seal stops the forwarding, so that the broker's counts leave nothing out.
+	Seal struct {
+		Queue string `json:"queue,omitempty"`
+		Swap  *Swap  `json:"swap,omitempty"`
+	}
+	// Unseal resumes the forwarding.
+	Unseal Seal
+	// Swapped says that the old inlets are unbound and empty.
+	Swapped Seal
 )
 
-// Encode writes the record in the current format. It refuses one that Decode
-// would take for a newer release's, since that would stop every sidecar.
-func (r Record) Encode() ([]byte, error) {
-	if !r.understood() {
-		return nil, fmt.Errorf("a %q record is not valid", r.Type)
+// The other records about one queue.
+type (
+	// Delete removes a queue. Its Ref has the layout's ID.
+	Delete struct{ Ref }
+	// Amend replaces the spec where no message has to move: inlets, settings, and more queues of the plugin.
+	Amend struct {
+		Queue string `json:"queue,omitempty"`
+		Spec  *Spec  `json:"spec,omitempty"`
 	}
-	r.Version = Version
-	return json.Marshal(r)
-}
-
-// Decode reads a record. Every release writes a JSON object with "v", and any
-// version, type or field that this one lacks makes the record a newer one.
-func Decode(data []byte) (Record, error) {
-	var head struct {
-		Version  int  `json:"v"`
-		Optional bool `json:"optional"`
+	// AddGroup makes layout changes wait for a group. With an epoch, it resets the group's positions.
+	AddGroup struct {
+		Queue string `json:"queue,omitempty"`
+		Group string `json:"group,omitempty"`
+		Epoch string `json:"key,omitempty"`
 	}
-	if json.Unmarshal(data, &head) != nil || head.Version < 1 {
-		return Record{}, ErrSkip
+	// RemoveGroup forgets a group.
+	RemoveGroup struct {
+		Queue string `json:"queue,omitempty"`
+		Group string `json:"group,omitempty"`
 	}
-	var record Record
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	decoder.DisallowUnknownFields()
-	if head.Version <= Version && decoder.Decode(&record) == nil && record.understood() {
-		if record.Type == TypeSnapshot || record.Type == TypeRestore {
-			for _, l := range record.State.Layouts {
-				l.measure()
-			}
-		}
-		return record, nil
+	// Lock gives a writer the queue's exclusive consumer.
+	Lock struct {
+		Queue  string `json:"queue,omitempty"`
+		Writer string `json:"writer,omitempty"`
 	}
-	if head.Optional {
-		return Record{}, ErrSkip
+	// Unlock undoes a Lock.
+	Unlock Lock
+	// Purged records a purge. Its Ref has the layout's ID.
+	Purged struct {
+		Ref
+		Purge *Purge `json:"purge,omitempty"`
 	}
-	return Record{}, ErrNewer
-}
-
-func (r *Record) understood() bool {
-	switch r.Type {
-	case TypeSnapshot:
-		return r.State != nil && r.State.valid()
-	case TypeRestore:
-		return r.State != nil && r.State.valid() && r.State.Founded()
-	case TypePropose:
-		return r.Proposal != nil && r.Proposal.valid()
-	case TypeRead:
-		return r.Round <= Emptied
-	case TypeSwap, TypeSeal, TypeUnseal, TypeSwapped:
-		return r.Swap.valid()
-	case TypeAmend:
-		return r.Spec != nil && r.Spec.valid()
+	// Failed records counts of failed deliveries. A count of 0 forgets one.
+	Failed struct {
+		Queue    string    `json:"queue,omitempty"`
+		Failures []Failure `json:"failures,omitempty"`
 	}
-	return stateRules[r.Type] != nil || layoutRules[r.Type] != nil
-}
-
-func knownBackend(b routing.Backend) bool {
-	return b == routing.Classic || b == routing.Quorum || b == routing.Stream || b.Borrowed()
-}
-
-func validGeneration(g *routing.Generation) bool {
-	return knownBackend(g.Backend) && g.Validate() == nil
-}
-
-// unnameable is for generations that are only ever removed, and may have no key.
-func unnameable(g routing.Generation) bool {
-	return !knownBackend(g.Backend) || g.Shards < 1 || len(g.Queues) != g.Shards && (len(g.Queues) > 0 || g.Shards > routing.MaxShards)
-}
-
-func (s *Spec) valid() bool {
-	knownKind := s.Kind == routing.KindQueue || s.Kind == routing.KindExchange
-	knownOrder := s.Order == routing.OrderKey || s.Order == routing.OrderStrict || s.Order == routing.OrderNone
-	validTables := s.Arguments.Validate() == nil && s.PolicyArguments.Validate() == nil &&
-		(s.Declared == nil || s.Declared.Arguments.Validate() == nil)
-	return knownKind && knownOrder && validGeneration(&s.Generation) && validTables
-}
-
-func (p *Proposal) valid() bool {
-	return p.Spec.valid() && (p.Before == nil || validGeneration(p.Before))
-}
-
-func (l *Layout) valid() bool {
-	if l == nil || !l.Spec.valid() || slices.ContainsFunc(l.Kept, unnameable) {
-		return false
-	}
-	if l.Old == nil {
-		return true
-	}
-	for _, rounds := range l.Old.Rounds {
-		if len(rounds) != l.Old.Generation.Shards || slices.ContainsFunc(rounds, func(round byte) bool { return round > Emptied }) {
-			return false
-		}
-	}
-	return validGeneration(&l.Old.Generation) && l.Old.Arguments.Validate() == nil
-}
-
-func (s *State) valid() bool {
-	for name, l := range s.Layouts {
-		if !l.valid() || l.Name != name {
-			return false
-		}
-	}
-	for i := range s.Proposals {
-		if !s.Proposals[i].valid() {
-			return false
-		}
-	}
-	return !slices.ContainsFunc(s.Discarded, unnameable)
-}
+)

@@ -75,16 +75,14 @@ func (f *Fold) Covers(known *Fold) bool {
 }
 
 // Restoration is the record that gives this fold's state to another log.
-func (f *Fold) Restoration() Record {
-	return Record{Type: TypeRestore, Through: f.Next - 1, State: f.State}
-}
+func (f *Fold) Restoration() Restore { return Restore{Snapshot: f.Record()} }
 
 // restore merges in what a sidecar knew of a deleted log. Rivals come in any
 // order, so a newer state adds to an older one, and undoes nothing done since.
 //
 // Proposals and discarded generations stay behind: the state may be out of
 // date, and acting on them would delete shards that have come into use.
-func (s *State) restore(r Record, logName string) (*State, error) {
+func (s *State) restore(r Restore, logName string) (*State, error) {
 	given, next := r.State, *s
 	restored := &Restored{Log: logName, From: given.position(r.Through), Digests: given.digests()}
 	var base []string
@@ -107,7 +105,7 @@ func (s *State) restore(r Record, logName string) (*State, error) {
 		next.Notes = maps.Clone(given.Notes)
 		maps.Copy(next.Notes, s.Notes)
 	}
-	if err := next.fits(s, TypeRestore); err != nil {
+	if err := next.fits(s, r); err != nil {
 		return s, err
 	}
 	return &next, nil

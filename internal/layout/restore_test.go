@@ -21,7 +21,7 @@ type journal struct {
 func newJournal(t *testing.T, secret string) *journal {
 	j := &journal{Fold: Fold{State: &State{}}, t: t}
 	if secret != "" {
-		j.add(nil, Record{Type: TypeInit, Secret: []byte(secret)})
+		j.add(nil, Init{Secret: []byte(secret)})
 	}
 	return j
 }
@@ -32,10 +32,10 @@ func (j *journal) add(want error, records ...Record) *Fold {
 		earlier, was := j.State, marshal(j.t, j.State)
 		j.entries = append(j.entries, Entry{Offset: j.Next, Data: encode(j.t, r)})
 		if _, verdict := j.Apply(j.entries[len(j.entries)-1]); !errors.Is(verdict, want) {
-			j.t.Fatalf("%s: got verdict %v, want %v", r.Type, verdict, want)
+			j.t.Fatalf("%T: got verdict %v, want %v", r, verdict, want)
 		}
 		if !bytes.Equal(was, marshal(j.t, earlier)) {
-			j.t.Fatalf("%s changed an earlier state", r.Type)
+			j.t.Fatalf("%T changed an earlier state", r)
 		}
 	}
 	fold := j.Fold
@@ -46,7 +46,7 @@ func (j *journal) open(name, from, id string) *Fold {
 	j.t.Helper()
 	r := proposal(from, generation(id, routing.Classic, 1))
 	r.Proposal.Queue = name
-	return j.add(nil, r, about(TypeOpen, id))
+	return j.add(nil, r, Open{id})
 }
 
 func (j *journal) expect(want map[string]string) {
@@ -88,7 +88,7 @@ func TestALateRestoreUndoesNothing(t *testing.T) {
 	newer := deleted.open("used", "b", "d")
 
 	j := newJournal(t, "")
-	j.add(nil, older.Restoration(), about(TypeDelete, "c"), Record{Type: TypeLock, Queue: "used", Writer: "w"})
+	j.add(nil, older.Restoration(), Delete{Ref: ref("c")}, Lock{Queue: "used", Writer: "w"})
 	j.open("resharded", "a", "e")
 	j.add(nil, newer.Restoration())
 	j.expect(map[string]string{"resharded": "e", "used": "d"})
@@ -103,7 +103,7 @@ func TestARestoreOverrulesASidecarThatKnewNothing(t *testing.T) {
 	j.open("both", "", "c")
 	fresh := j.open("new", "", "d")
 	j.add(nil, proposal("", generation("e", routing.Classic, 1)), known.Restoration(), fresh.Restoration())
-	j.add(ErrStale, about(TypeOpen, "e"))
+	j.add(ErrStale, Open{"e"})
 	j.expect(map[string]string{queue: "b", "both": "c", "new": "d"})
 	if displaced := j.State.Displaced(known.State); string(j.State.Secret) != "secret" || !slices.Equal(displaced, []string{"both"}) {
 		t.Errorf("the secret is %q, and %v are displaced", j.State.Secret, displaced)
@@ -113,11 +113,11 @@ func TestARestoreOverrulesASidecarThatKnewNothing(t *testing.T) {
 func TestARestoreLeadsToNoDeletion(t *testing.T) {
 	deleted := newJournal(t, "secret")
 	older := deleted.open(queue, "", "a")
-	deleted.add(nil, proposal("a", generation("b", routing.Classic, 1)), about(TypeAbandon, "b"))
-	newer := deleted.add(nil, proposal("a", generation("c", routing.Classic, 1)), groupOf(TypeGroup, "audit"))
+	deleted.add(nil, proposal("a", generation("b", routing.Classic, 1)), Abandon{"b"})
+	newer := deleted.add(nil, proposal("a", generation("c", routing.Classic, 1)), AddGroup{Queue: queue, Group: "audit"})
 
 	j := newJournal(t, "")
-	j.add(nil, older.Restoration(), about(TypeDelete, "a"), newer.Restoration())
+	j.add(nil, older.Restoration(), Delete{Ref: ref("a")}, newer.Restoration())
 	j.expect(map[string]string{queue: "a"})
 	if len(j.State.Proposals)+len(j.State.Discarded) > 0 {
 		t.Errorf("the state is %+v", j.State)
@@ -149,7 +149,7 @@ func TestAFreshStartIsTheSameForAllReaders(t *testing.T) {
 
 func TestASnapshotOfADeletedLogDelaysNoOther(t *testing.T) {
 	j := newJournal(t, "secret")
-	j.add(ErrStale, Record{Type: TypeSnapshot, Through: 1 << 20, State: j.State})
+	j.add(ErrStale, Snapshot{Through: 1 << 20, State: j.State})
 	if j.records < 0 {
 		t.Errorf("the next snapshot is due in %d records", SnapshotRecords-j.records)
 	}
@@ -158,11 +158,13 @@ func TestASnapshotOfADeletedLogDelaysNoOther(t *testing.T) {
 func TestARestoredLogFoldsAsItAlwaysHas(t *testing.T) {
 	j := newJournal(t, "")
 	for line := range bytes.SplitSeq(golden(t, "restored.log"), []byte("\n")) {
-		record, err := Decode(line)
-		if err != nil || !bytes.Equal(encode(t, record), line) {
+		record, nonce, err := Decode(line)
+		if err != nil || !bytes.Equal(encode(t, record, nonce), line) {
 			t.Fatalf("%s does not read back: %v", line, err)
 		}
-		j.add(nil, record)
+		if _, verdict := j.Apply(Entry{Offset: j.Next, Data: line}); verdict != nil {
+			t.Fatalf("%s: %v", line, verdict)
+		}
 	}
 	var want bytes.Buffer
 	if err := json.Compact(&want, golden(t, "restored.backup.json")); err != nil {

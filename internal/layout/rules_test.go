@@ -16,31 +16,31 @@ func (h *history) needs(step Step, firstShard Duty) {
 
 func TestChangeTakesItsStepsInOrder(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Quorum, 2))
-	h.accept(byWriter(TypeRegister, "w1", ""), Record{Type: TypeNote, Key: NoteKey("a", "n"), Value: []byte{1}})
+	h.accept(Register{Writer: "w1"}, Note{Key: NoteKey("a", "n"), Value: []byte{1}})
 	h.change("a", generation("b", routing.Quorum, 4))
 	h.needs(StepSwitch, Duty{Open: true})
-	h.expect(ErrStale, readOf("a", "", Drained, 0), byWriter(TypeSwitched, "w1", "b"))
+	h.expect(ErrStale, readOf("a", "", Drained, 0), Switched{ref("b"), "w1"})
 
-	h.accept(byWriter(TypeSwitched, "w1", "a"))
+	h.accept(Switched{ref("a"), "w1"})
 	h.needs(StepRead, Duty{Open: true, Round: Drained})
 	h.expect(ErrStale, readOf("a", "", Emptied, 0), readOf("a", "", 0, 0))
 	h.equal(h.layout().Gates(""), "[false,false,false,false]")
 	h.accept(readOf("a", "", Drained, 0, -1, 2))
 	h.equal(h.layout().Gates(""), "[true,false,true,false]")
 	h.equal(h.layout().Old.Unfinished(""), "[1]")
-	h.expect(ErrBusy, about(TypeCut, "a"), about(TypeRetire, "a"))
+	h.expect(ErrBusy, Cut{Ref: ref("a")}, Retire{Ref: ref("a")})
 
 	h.accept(readOf("a", "any group", Drained, 1))
 	h.needs(StepCut, Duty{Open: true})
-	h.expect(ErrBusy, about(TypeRetire, "a"))
-	h.accept(about(TypeCut, "a"))
+	h.expect(ErrBusy, Retire{Ref: ref("a")})
+	h.accept(Cut{Ref: ref("a")})
 	h.needs(StepRead, Duty{Open: true, Round: Emptied})
 	h.accept(readOf("a", "", Emptied, 0, 1), readOf("a", "", Drained, 0))
 	h.needs(StepRetire, Duty{Open: true})
 
-	h.accept(about(TypeRetire, "a"))
+	h.accept(Retire{Ref: ref("a")})
 	h.equal([]any{h.layout().Old, h.layout().ID, h.discarded(), len(h.Notes)}, `[null,"a",["a"],0]`)
-	h.accept(about(TypeSwept, "a"))
+	h.accept(Swept{"a"})
 	h.equal(h.discarded(), "[]")
 }
 
@@ -48,20 +48,20 @@ func TestAdoptedQueueIsLeftAfterOneRoundAndNeverDeleted(t *testing.T) {
 	h, plain := newHistory(t), borrowed("p", routing.Plain, queue)
 	seed := proposal("", generation("a", routing.Classic, 2))
 	seed.Proposal.Before, seed.Proposal.Spec.Inlets = &plain, []string{queue}
-	h.accept(seed, about(TypeOpen, "a"))
+	h.accept(seed, Open{"a"})
 	h.equal([]any{h.layout().Gates(""), h.layout().Forwarded()}, "[[false,false],null]")
 	h.accept(readOf("p", "", Drained, 0))
 	h.needs(StepRetire, Duty{})
-	h.accept(about(TypeRetire, "p"))
+	h.accept(Retire{Ref: ref("p")})
 	h.equal([]any{h.discarded(), h.layout().Forwarded()}, `[[],["orders"]]`)
 }
 
 func TestForceOpensTheGates(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Classic, 2))
 	h.change("a", generation("b", routing.Classic, 1))
-	h.accept(about(TypeForce, "a"))
+	h.accept(Force{Ref: ref("a")})
 	h.equal(h.layout().Gates(""), "[true]")
-	h.expect(ErrBusy, about(TypeRetire, "a"))
+	h.expect(ErrBusy, Retire{Ref: ref("a")})
 }
 
 func TestOfRivalsTheFirstToOpenWins(t *testing.T) {
@@ -69,7 +69,7 @@ func TestOfRivalsTheFirstToOpenWins(t *testing.T) {
 	h.accept(proposal("", generation("a", routing.Classic, 1)))
 	h.expect(ErrBusy, proposal("", generation("x", routing.Classic, 1)))
 	h.expect(ErrNoQueue, proposal("a", generation("x", routing.Classic, 1)))
-	h.accept(about(TypeOpen, "a"))
+	h.accept(Open{"a"})
 	h.expect(ErrExists, proposal("", generation("x", routing.Classic, 1)))
 
 	// Retiring the old generation would delete the new one's shards.
@@ -77,79 +77,79 @@ func TestOfRivalsTheFirstToOpenWins(t *testing.T) {
 
 	h.accept(proposal("a", generation("b", routing.Classic, 2)))
 	h.change("a", generation("c", routing.Classic, 3))
-	h.expect(ErrStale, about(TypeOpen, "b"), proposal("a", generation("x", routing.Classic, 1)))
+	h.expect(ErrStale, Open{"b"}, proposal("a", generation("x", routing.Classic, 1)))
 	h.expect(ErrBusy, proposal("c", generation("x", routing.Classic, 1)))
 	// A command that cannot tell whether it has won may abandon what has opened.
-	h.accept(about(TypeAbandon, "c"))
+	h.accept(Abandon{"c"})
 	h.equal([]any{h.layout().Generation.ID, h.discarded(), len(h.Proposals)}, `["c",["b"],0]`)
 }
 
 func TestAbandonedGenerationCannotComeBack(t *testing.T) {
 	h, seed := newHistory(t), proposal("", generation("a", routing.Classic, 1))
-	h.accept(seed, about(TypeAbandon, "a"))
-	h.expect(ErrStale, seed, about(TypeOpen, "a"))
+	h.accept(seed, Abandon{"a"})
+	h.expect(ErrStale, seed, Open{"a"})
 	h.equal(h.discarded(), `["a"]`)
 }
 
 func TestChangeWaitsForTheWritersItBeganWith(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Classic, 1))
-	h.accept(byWriter(TypeRegister, "w1", ""), byWriter(TypeRegister, "w2", ""))
+	h.accept(Register{Writer: "w1"}, Register{Writer: "w2"})
 	h.change("a", generation("b", routing.Classic, 2))
-	h.accept(byWriter(TypeRegister, "new", ""), Record{Type: TypeRegister, Writer: "w1b", Gone: []string{"w1", ""}})
+	h.accept(Register{Writer: "new"}, Register{Writer: "w1b", Gone: []string{"w1", ""}})
 	h.equal([]any{h.layout().Old.Writers, h.layout().Exclusive}, `[["w2","w1b"],""]`)
-	h.accept(Record{Type: TypeGone, Gone: []string{"w2"}}, byWriter(TypeSwitched, "w1", "a"))
+	h.accept(Gone{Writers: []string{"w2"}}, Switched{ref("a"), "w1"})
 	h.equal([]any{h.layout().Old.Writers, h.Writers}, `[["w1b"],["new","w1b"]]`)
 }
 
 func TestEachGroupReadsAnOldStreamForItself(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Stream, 1))
-	h.accept(groupOf(TypeGroup, "fast"), groupOf(TypeGroup, "absent"))
+	h.accept(AddGroup{Queue: queue, Group: "fast"}, AddGroup{Queue: queue, Group: "absent"})
 	h.change("a", generation("b", routing.Stream, 1))
 	h.accept(readOf("a", "fast", Drained, 0))
 	h.equal([]any{h.layout().Gates("fast"), h.layout().Gates("absent")}, "[[true],[false]]")
-	h.expect(ErrBusy, about(TypeCut, "a"))
-	h.accept(groupOf(TypeUngroup, "absent"), about(TypeCut, "a"), readOf("a", "fast", Emptied, 0), about(TypeRetire, "a"))
+	h.expect(ErrBusy, Cut{Ref: ref("a")})
+	h.accept(RemoveGroup{Queue: queue, Group: "absent"}, Cut{Ref: ref("a")}, readOf("a", "fast", Emptied, 0), Retire{Ref: ref("a")})
 	h.equal([]any{len(h.layout().Kept), h.discarded()}, "[1,[]]")
-	h.expect(ErrStale, about(TypeRelease, "b"))
-	h.accept(about(TypeRelease, "a"))
+	h.expect(ErrStale, Release{Ref: ref("b")})
+	h.accept(Release{Ref: ref("a")})
 	h.equal([]any{len(h.layout().Kept), h.discarded()}, `[0,["a"]]`)
 }
 
 func TestGroupThatArrivesDuringAChangeReadsTheBacklogFirst(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Stream, 1))
 	h.change("a", generation("b", routing.Stream, 1))
-	h.accept(groupOf(TypeGroup, "billing"))
+	h.accept(AddGroup{Queue: queue, Group: "billing"})
 	h.equal([]any{h.layout().Old.Duty("billing", 0).Open, h.layout().Gates("billing")}, "[true,[false]]")
-	h.accept(readOf("a", "billing", Drained, 0), about(TypeCut, "a"))
+	h.accept(readOf("a", "billing", Drained, 0), Cut{Ref: ref("a")})
 }
 
 func TestResetGivesAnEpochAndForgetsThePurge(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Stream, 1))
-	purge := about(TypePurge, "earlier queue")
+	purge := Purged{Ref: ref("earlier queue")}
 	purge.Purge = &Purge{Offsets: map[string][]uint64{"a": {5}}}
 	h.expect(ErrStale, purge)
 	purge.Generation = "a"
-	h.accept(purge, groupOf(TypeGroup, "g"))
+	h.accept(purge, AddGroup{Queue: queue, Group: "g"})
 	h.equal(h.layout().Purge, `{"offsets":{"a":[5]}}`)
-	h.accept(Record{Type: TypeGroup, Queue: queue, Group: "g", Key: "e2"}, groupOf(TypeGroup, "g"))
+	h.accept(AddGroup{Queue: queue, Group: "g", Epoch: "e2"}, AddGroup{Queue: queue, Group: "g"})
 	h.equal([]any{h.layout().Purge, h.layout().Groups}, `[null,{"g":"e2"}]`)
 }
 
 func TestLockFollowsItsWriter(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Classic, 1))
-	h.accept(byWriter(TypeLock, "w1", ""), byWriter(TypeUnlock, "w2", ""))
-	h.expect(ErrLocked, byWriter(TypeLock, "w2", ""))
-	h.accept(Record{Type: TypeRegister, Writer: "w1b", Gone: []string{"w1"}})
+	h.accept(Lock{queue, "w1"}, Unlock{queue, "w2"})
+	h.expect(ErrLocked, Lock{queue, "w2"})
+	h.accept(Register{Writer: "w1b", Gone: []string{"w1"}})
 	h.equal(h.layout().Exclusive, `"w1b"`)
-	h.accept(Record{Type: TypeGone, Gone: []string{"w1b"}}, byWriter(TypeLock, "w2", ""), byWriter(TypeUnlock, "w2", ""))
+	h.accept(Gone{Writers: []string{"w1b"}}, Lock{queue, "w2"}, Unlock{queue, "w2"})
 	h.equal(h.layout().Exclusive, `""`)
 }
 
 func TestAmendNeverMovesAKey(t *testing.T) {
-	amend := func(g routing.Generation) Record {
+	amend := func(g routing.Generation) Amend {
 		spec := specOf(g)
 		spec.MaxDeliveries, spec.Kind = 3, routing.KindExchange
-		return Record{Type: TypeAmend, Queue: queue, Spec: spec}
+		return Amend{Queue: queue, Spec: spec}
 	}
 	h := withQueue(t, generation("a", routing.Classic, 2))
 	h.expect(ErrStale, amend(generation("b", routing.Classic, 2)))
@@ -168,28 +168,28 @@ func TestDeleteDiscardsOnlyWhatIsOurs(t *testing.T) {
 	attached.Attached = true
 	h, next := withQueue(t, attached), proposal("a", generation("b", routing.Classic, 1))
 	next.Proposal.Spec.Inlets = []string{queue, routing.Stem(queue) + "inlet"}
-	h.accept(next, about(TypeOpen, "b"))
-	h.expect(ErrNoQueue, about(TypeDelete, "b"))
-	h.accept(about(TypeDelete, "a"))
+	h.accept(next, Open{"b"})
+	h.expect(ErrNoQueue, Delete{Ref: ref("b")})
+	h.accept(Delete{Ref: ref("a")})
 	h.equal([]any{h.layout(), h.discarded(), len(h.Discarded[1].Queues)}, `[null,["b","a.inlets"],1]`)
-	h.expect(ErrNoQueue, groupOf(TypeGroup, "g"))
+	h.expect(ErrNoQueue, AddGroup{Queue: queue, Group: "g"})
 }
 
 func TestFirstSecretCounts(t *testing.T) {
 	h := newHistory(t)
-	h.accept(Record{Type: TypeInit}, Record{Type: TypeInit, Secret: []byte("1")}, Record{Type: TypeInit, Secret: []byte("2")})
+	h.accept(Init{}, Init{Secret: []byte("1")}, Init{Secret: []byte("2")})
 	h.equal(string(h.Secret), `"1"`)
 }
 
 func TestPeersAndFailuresKeepTheLatest(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Classic, 1))
 	failed := func(fingerprint string, count int) Record {
-		return Record{Type: TypeFailures, Queue: queue, Failures: []Failure{{fingerprint, count}}}
+		return Failed{Queue: queue, Failures: []Failure{{fingerprint, count}}}
 	}
 	for i := range 100 {
-		h.accept(Record{Type: TypePeer, Address: strconv.Itoa(i)}, failed(strconv.Itoa(i), 1))
+		h.accept(Peer{Address: strconv.Itoa(i)}, failed(strconv.Itoa(i), 1))
 	}
-	h.accept(Record{Type: TypePeer, Address: "80"}, failed("80", 2), failed("99", 0))
+	h.accept(Peer{Address: "80"}, failed("80", 2), failed("99", 0))
 	h.equal([]any{len(h.Peers), h.Peers[maxPeers-2:]}, `[32,["99","80"]]`)
 	h.equal(h.layout().Failures[maxFailures-3:], `[{"fingerprint":"98","count":1},{"fingerprint":"80","count":2}]`)
 }
@@ -197,12 +197,12 @@ func TestPeersAndFailuresKeepTheLatest(t *testing.T) {
 func TestGroupsAndNotesAreLimited(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Stream, 1))
 	for i := range MaxGroups {
-		h.State, _ = h.Apply(groupOf(TypeGroup, strconv.Itoa(i)))
+		h.State, _ = h.Apply(AddGroup{Queue: queue, Group: strconv.Itoa(i)})
 	}
-	h.expect(ErrLimit, groupOf(TypeGroup, "one more"), Record{Type: TypeNote, Key: "n", Value: make([]byte, maxNoteBytes)})
-	h.accept(groupOf(TypeGroup, "0"), Record{Type: TypeNote, Key: "n", Value: []byte{1}})
+	h.expect(ErrLimit, AddGroup{Queue: queue, Group: "one more"}, Note{Key: "n", Value: make([]byte, maxNoteBytes)})
+	h.accept(AddGroup{Queue: queue, Group: "0"}, Note{Key: "n", Value: []byte{1}})
 	h.equal(h.Notes, `{"n":"AQ=="}`)
-	h.accept(Record{Type: TypeNote, Key: "n"})
+	h.accept(Note{Key: "n"})
 	h.equal(len(h.Notes), "0")
 }
 
@@ -212,31 +212,31 @@ func TestStreamThatIsAttachedAgainIsNeverDeleted(t *testing.T) {
 	keeping := func() *history {
 		h := withQueue(t, first)
 		h.change("a", generation("b", routing.Classic, 1))
-		h.accept(readOf("a", "", Drained, 0), about(TypeCut, "a"), readOf("a", "", Emptied, 0), about(TypeRetire, "a"))
+		h.accept(readOf("a", "", Drained, 0), Cut{Ref: ref("a")}, readOf("a", "", Emptied, 0), Retire{Ref: ref("a")})
 		return h
 	}
 	h := keeping()
 	h.change("b", again)
-	h.expect(ErrStale, about(TypeRelease, "a"))
+	h.expect(ErrStale, Release{Ref: ref("a")})
 
 	h = keeping()
-	h.accept(proposal("b", again), about(TypeRelease, "a"), about(TypeOpen, "c"))
+	h.accept(proposal("b", again), Release{Ref: ref("a")}, Open{"c"})
 	h.equal(h.discarded(), "[]")
 
 	h, other := keeping(), proposal("", again)
 	other.Proposal.Queue = "other"
-	h.accept(other, about(TypeOpen, "c"), about(TypeDelete, "a"))
+	h.accept(other, Open{"c"}, Delete{Ref: ref("a")})
 	h.equal(h.discarded(), `["b"]`)
 
 	h = keeping()
-	h.accept(about(TypeRelease, "a"))
+	h.accept(Release{Ref: ref("a")})
 	h.expect(ErrStale, proposal("b", again))
 }
 
 func TestNoGroupGetsAheadOfAnOldStream(t *testing.T) {
 	for _, to := range []routing.Backend{routing.Stream, routing.Quorum} {
 		h := withQueue(t, generation("a", routing.Stream, 1))
-		h.accept(groupOf(TypeGroup, "billing"))
+		h.accept(AddGroup{Queue: queue, Group: "billing"})
 		h.change("a", generation("b", to, 1))
 		h.equal(h.layout().Gates("stranger"), "[false]")
 		h.accept(readOf("a", "billing", Drained, 0))

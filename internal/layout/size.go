@@ -10,23 +10,23 @@ const MaxRecordBytes = 4 << 20
 
 // sizeLimit is how large a record may make the state. When the queues have
 // taken all their room, sidecars can still start and changes still finish.
-func sizeLimit(t Type) int {
+func sizeLimit(r Record) int {
 	const roomForQueues, reserve = 3 << 20, 384 << 10
-	switch t {
-	case TypeRestore:
+	switch r.(type) {
+	case Restore:
 		return MaxRecordBytes - 1<<10
-	case TypeCut, TypeForce:
+	case Cut, Force:
 		return roomForQueues + 2*reserve
-	case TypeInit, TypePeer, TypeRegister:
+	case Init, Peer, Register:
 		return roomForQueues + reserve
 	}
 	return roomForQueues
 }
 
 // fits refuses a state that has grown past a record's limit.
-func (s *State) fits(before *State, t Type) error {
-	if size := s.size(); size > sizeLimit(t) && size > before.size() {
-		return fmt.Errorf("%w: the vhost's layouts would take more than %d bytes", ErrLimit, sizeLimit(t))
+func (s *State) fits(before *State, r Record) error {
+	if size := s.size(); size > sizeLimit(r) && size > before.size() {
+		return fmt.Errorf("%w: the vhost's layouts would take more than %d bytes", ErrLimit, sizeLimit(r))
 	}
 	return nil
 }
@@ -46,6 +46,13 @@ func (s *State) size() int {
 func (s *State) put(l *Layout) {
 	l.measure()
 	s.Layouts = with(s.Layouts, l.Name, l)
+}
+
+// measure fills in the sizes of a state that was just decoded.
+func (s *State) measure() {
+	for _, l := range s.Layouts {
+		l.measure()
+	}
 }
 
 func (l *Layout) measure() { l.size = encodedSize(l.Name) + encodedSize(l) + len(":,") }

@@ -37,24 +37,24 @@ func TestFullStateFitsASnapshotAndCanShrink(t *testing.T) {
 		if err := try(seed); err != nil {
 			return err
 		}
-		return try(about(TypeOpen, name))
+		return try(Open{name})
 	})
-	if err := try(byWriter(TypeRegister, strings.Repeat("w", 370<<10), "")); err != nil {
+	if err := try(Register{Writer: strings.Repeat("w", 370<<10)}); err != nil {
 		t.Fatalf("the queues left no room for sidecars: %v", err)
 	}
-	if err := try(byWriter(TypeRegister, strings.Repeat("x", 20<<10), "")); !errors.Is(err, ErrLimit) {
+	if err := try(Register{Writer: strings.Repeat("x", 20<<10)}); !errors.Is(err, ErrLimit) {
 		t.Fatalf("got %v, want the limit", err)
 	}
-	snapshot := encode(t, Record{Type: TypeSnapshot, State: state})
-	if over := len(snapshot) - state.size(); over < 0 || over > 100 || sizeLimit(TypeCut)+100 > MaxRecordBytes {
+	snapshot := encode(t, Snapshot{State: state})
+	if over := len(snapshot) - state.size(); over < 0 || over > 100 || sizeLimit(Cut{})+100 > MaxRecordBytes {
 		t.Errorf("a state of size %d takes %d bytes", state.size(), len(snapshot))
 	}
 	for _, r := range []Record{
-		about(TypeForce, "a"), readOf("a", "", Drained, 0), about(TypeCut, "a"), readOf("a", "", Emptied, 0),
-		about(TypeRetire, "a"), about(TypeDelete, "a"), about(TypeSwept, "a"),
+		Force{Ref: ref("a")}, readOf("a", "", Drained, 0), Cut{Ref: ref("a")}, readOf("a", "", Emptied, 0),
+		Retire{Ref: ref("a")}, Delete{Ref: ref("a")}, Swept{"a"},
 	} {
 		if err := try(r); err != nil {
-			t.Errorf("%s in a full state: %v", r.Type, err)
+			t.Errorf("%T in a full state: %v", r, err)
 		}
 	}
 }
@@ -63,7 +63,7 @@ func TestTheMostQueuesOfAnOrdinarySizeFit(t *testing.T) {
 	l := *withQueue(t, generation("0123abcd", routing.Quorum, 64)).layout()
 	l.Arguments = wire.Table{}.Append("x-queue-type", wire.String("quorum")).Append("x-dead-letter-exchange", wire.String("dead"))
 	l.Declared, l.Inlets = &Declaration{Durable: true, Arguments: l.Arguments}, []string{queue}
-	if l.measure(); l.size*MaxLayouts > sizeLimit(TypeOpen) {
+	if l.measure(); l.size*MaxLayouts > sizeLimit(Open{}) {
 		t.Errorf("%d layouts of %d bytes do not fit", MaxLayouts, l.size)
 	}
 }
@@ -78,14 +78,14 @@ func TestStateStaysSmallOverManyRestarts(t *testing.T) {
 	state := &State{}
 	for i := range restarts {
 		writer := fmt.Sprint("w", i)
-		state, _ = state.Apply(Record{Type: TypePeer, Address: writer})
-		state, _ = state.Apply(byWriter(TypeRegister, writer, ""))
+		state, _ = state.Apply(Peer{Address: writer})
+		state, _ = state.Apply(Register{Writer: writer})
 		switch stopsCleanly := i < restarts/2; {
 		case stopsCleanly:
-			state, _ = state.Apply(Record{Type: TypeGone, Gone: []string{writer}})
+			state, _ = state.Apply(Gone{Writers: []string{writer}})
 		case i%4 == 0:
 			// The other three crash before their survey.
-			state, _ = state.Apply(Record{Type: TypeGone, Gone: state.Writers[:min(surveyed, len(state.Writers)-1)]})
+			state, _ = state.Apply(Gone{Writers: state.Writers[:min(surveyed, len(state.Writers)-1)]})
 		}
 		if len(state.Writers) > surveyed {
 			t.Fatalf("%d writers after %d restarts", len(state.Writers), i)

@@ -51,14 +51,9 @@ type State struct {
 // state as it was, and the error says why.
 func (s *State) Apply(r Record) (*State, error) {
 	next := *s
-	var err error
-	if rule := stateRules[r.Type]; rule != nil {
-		err = rule(&next, r)
-	} else if rule := layoutRules[r.Type]; rule != nil {
-		err = next.edit(r.Queue, func(l *Layout) error { return rule(&next, l, r) })
-	}
+	err := r.apply(&next)
 	if err == nil {
-		err = next.fits(s, r.Type)
+		err = next.fits(s, r)
 	}
 	if err != nil {
 		return s, err
@@ -83,20 +78,6 @@ func (s *State) findProposal(matches func(*Proposal) bool) *Proposal {
 		}
 	}
 	return nil
-}
-
-// The rules get a shallow copy, and replace the slices and maps that they change.
-var stateRules = map[Type]func(*State, Record) error{
-	TypeInit:     (*State).initialise,
-	TypePeer:     (*State).addPeer,
-	TypeNote:     (*State).saveNote,
-	TypeRegister: (*State).replaceWriters,
-	TypeGone:     (*State).replaceWriters,
-	TypePropose:  (*State).propose,
-	TypeOpen:     (*State).open,
-	TypeAbandon:  (*State).abandon,
-	TypeSwept:    (*State).swept,
-	TypeDelete:   (*State).deleteQueue,
 }
 
 func without[T any](list []T, unwanted func(T) bool) []T {
@@ -135,20 +116,31 @@ func (s *State) edit(queue string, change func(*Layout) error) error {
 	return nil
 }
 
-func (s *State) initialise(r Record) error {
+// IsVerdict reports whether an error says that the log has a record, and refused it.
+func IsVerdict(err error) bool {
+	verdicts := []error{ErrNoQueue, ErrExists, ErrBusy, ErrStale, ErrLocked, ErrLimit}
+	return slices.ContainsFunc(verdicts, func(verdict error) bool { return errors.Is(err, verdict) })
+}
+
+// A Fold applies snapshots and restores by itself, since they depend on their offset.
+func (Snapshot) apply(*State) error { return nil }
+
+func (r Snapshot) state() *State { return r.State }
+
+func (r Init) apply(s *State) error {
 	if len(s.Secret) == 0 {
 		s.Secret = r.Secret
 	}
 	return nil
 }
 
-func (s *State) addPeer(r Record) error {
+func (r Peer) apply(s *State) error {
 	peers := append(without(s.Peers, func(peer string) bool { return peer == r.Address }), r.Address)
 	s.Peers = peers[max(0, len(peers)-maxPeers):]
 	return nil
 }
 
-func (s *State) saveNote(r Record) error {
+func (r Note) apply(s *State) error {
 	s.Notes = lacking(s.Notes, r.Key)
 	if len(r.Value) == 0 {
 		return nil
@@ -164,9 +156,11 @@ func (s *State) saveNote(r Record) error {
 	return nil
 }
 
-// replaceWriters removes r.Gone. A registering writer takes their place in the
-// changes under way, since it is the same process with the same publishes.
-func (s *State) replaceWriters(r Record) error {
+func (r Gone) apply(s *State) error { return Register{Gone: r.Writers}.apply(s) }
+
+// The new writer takes the place of those that are gone in the changes under way,
+// since it is the same process with the same publishes.
+func (r Register) apply(s *State) error {
 	gone := func(writer string) bool { return writer != "" && slices.Contains(r.Gone, writer) }
 	replace := func(writers []string) []string {
 		writers = without(writers, func(writer string) bool { return gone(writer) || writer == r.Writer })
@@ -216,7 +210,7 @@ func (s *State) admits(p *Proposal) error {
 	return nil
 }
 
-func (s *State) propose(r Record) error {
+func (r Propose) apply(s *State) error {
 	p := r.Proposal
 	if s.Proposal(p.Spec.Generation.ID) != nil {
 		return nil
@@ -239,7 +233,7 @@ func (s *State) propose(r Record) error {
 	return nil
 }
 
-func (s *State) open(r Record) error {
+func (r Open) apply(s *State) error {
 	p := s.Proposal(r.Generation)
 	if p == nil {
 		return ErrStale
@@ -278,7 +272,7 @@ func (l *Layout) newRounds(g *routing.Generation) map[string][]byte {
 	return rounds
 }
 
-func (s *State) abandon(r Record) error {
+func (r Abandon) apply(s *State) error {
 	s.dropProposals(func(p *Proposal) bool { return p.Spec.Generation.ID == r.Generation })
 	return nil
 }
@@ -325,12 +319,12 @@ func (s *State) discardInlets(id string, inlets []string) {
 	}
 }
 
-func (s *State) swept(r Record) error {
+func (r Swept) apply(s *State) error {
 	s.Discarded = without(s.Discarded, func(g routing.Generation) bool { return g.ID == r.Generation })
 	return nil
 }
 
-func (s *State) deleteQueue(r Record) error {
+func (r Delete) apply(s *State) error {
 	l := s.Layouts[r.Queue]
 	if l == nil || l.ID != r.Generation {
 		return ErrNoQueue

@@ -7,18 +7,6 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// The records of a swap. Each carries the Swap, of which the last three need only the ID.
-const (
-	// TypeSwap begins a Swap under the current Generation.
-	TypeSwap Type = "swap"
-	// TypeSeal stops the forwarding, so that the broker's counts leave nothing
-	// out. TypeUnseal resumes it.
-	TypeSeal   Type = "seal"
-	TypeUnseal Type = "unseal"
-	// TypeSwapped says that the old inlets are unbound and empty.
-	TypeSwapped Type = "swapped"
-)
-
 // Swap moves the bindings of some inlets to another, which is forwarded only
 // once they are empty. It excludes a layout change.
 type Swap struct {
@@ -51,38 +39,49 @@ func (s *Swap) forwarded() []string {
 	return s.From
 }
 
-func beginSwap(_ *State, l *Layout, r Record) error {
-	switch {
-	case l.Swap != nil && l.Swap.ID == r.Swap.ID:
+func (r BeginSwap) apply(s *State) error {
+	return s.edit(r.Queue, func(l *Layout) error {
+		switch {
+		case l.Swap != nil && l.Swap.ID == r.Swap.ID:
+			return nil
+		case l.Old != nil || l.Swap != nil:
+			return ErrBusy
+		case l.Generation.ID != r.Generation || l.Generation.Backend.Borrowed() || r.Swap.To == "" || slices.Contains(r.Swap.From, r.Swap.To):
+			return ErrStale
+		case !slices.ContainsFunc(r.Swap.From, func(queue string) bool { return slices.Contains(l.Inlets, queue) }):
+			return ErrStale
+		}
+		l.Swap = r.Swap
 		return nil
-	case l.Old != nil || l.Swap != nil:
-		return ErrBusy
-	case l.Generation.ID != r.Generation || l.Generation.Backend.Borrowed() || r.Swap.To == "" || slices.Contains(r.Swap.From, r.Swap.To):
-		return ErrStale
-	case !slices.ContainsFunc(r.Swap.From, func(queue string) bool { return slices.Contains(l.Inlets, queue) }):
-		return ErrStale
-	}
-	l.Swap = r.Swap
-	return nil
+	})
 }
 
-func advanceSwap(s *State, l *Layout, r Record) error {
-	if l.Swap == nil || l.Swap.ID != r.Swap.ID {
-		return ErrStale
-	}
-	swap := *l.Swap
-	if r.Type != TypeSwapped {
-		swap.Sealed = r.Type == TypeSeal
-		l.Swap = &swap
+func (r Seal) editSwap(s *State, change func(l *Layout, swap Swap)) error {
+	return s.edit(r.Queue, func(l *Layout) error {
+		if l.Swap == nil || l.Swap.ID != r.Swap.ID {
+			return ErrStale
+		}
+		change(l, *l.Swap)
 		return nil
-	}
-	others := without(l.Inlets, func(inlet string) bool { return inlet == swap.To || slices.Contains(swap.From, inlet) })
-	if swap.Keep {
-		others = plus(swap.From, others...)
-	} else {
-		s.Discarded = plus(s.Discarded, routing.Generation{ID: swap.ID, Backend: routing.Plain, Shards: len(swap.From), Queues: swap.From})
-	}
-	l.Inlets, l.Swap = plus(others, swap.To), nil
-	l.Revision++
-	return nil
+	})
+}
+
+func (r Seal) setSealed(s *State, sealed bool) error {
+	return r.editSwap(s, func(l *Layout, swap Swap) { swap.Sealed, l.Swap = sealed, &swap })
+}
+
+func (r Seal) apply(s *State) error   { return r.setSealed(s, true) }
+func (r Unseal) apply(s *State) error { return Seal(r).setSealed(s, false) }
+
+func (r Swapped) apply(s *State) error {
+	return Seal(r).editSwap(s, func(l *Layout, swap Swap) {
+		others := without(l.Inlets, func(inlet string) bool { return inlet == swap.To || slices.Contains(swap.From, inlet) })
+		if swap.Keep {
+			others = plus(swap.From, others...)
+		} else {
+			s.Discarded = plus(s.Discarded, routing.Generation{ID: swap.ID, Backend: routing.Plain, Shards: len(swap.From), Queues: swap.From})
+		}
+		l.Inlets, l.Swap = plus(others, swap.To), nil
+		l.Revision++
+	})
 }

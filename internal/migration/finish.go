@@ -22,7 +22,7 @@ import (
 func (m *Migrator) finish(ctx context.Context, screen *screen) error {
 	l := m.Queue.Layout()
 	for _, g := range l.Kept {
-		if err := m.append(ctx, layout.Record{Type: layout.TypeRelease, Generation: g.ID}); err != nil && !errors.Is(err, layout.ErrStale) {
+		if err := m.append(ctx, layout.Release{Ref: layout.Ref{Queue: m.Queue.Layout().Name, Generation: g.ID}}); err != nil && !errors.Is(err, layout.ErrStale) {
 			return err
 		}
 	}

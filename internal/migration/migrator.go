@@ -164,7 +164,6 @@ func within(ctx context.Context, limit time.Duration, step func(context.Context)
 }
 
 func (m *Migrator) append(ctx context.Context, record layout.Record) error {
-	record.Queue = m.Queue.Layout().Name
 	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.Log().Append(ctx, record) })
 }
 
@@ -194,10 +193,10 @@ func (m *Migrator) record(ctx context.Context, p *Plan) error {
 	case ActionChange:
 		return within(ctx, buildTimeout, func(ctx context.Context) error { return m.VHost.Change(ctx, p.proposal) })
 	case ActionAmend:
-		return m.append(ctx, layout.Record{Type: layout.TypeAmend, Spec: &p.proposal.Spec})
+		return m.append(ctx, layout.Amend{Queue: m.Queue.Layout().Name, Spec: &p.proposal.Spec})
 	case ActionForce:
 		// It is stale when the change has just ended by itself.
-		if err := m.append(ctx, layout.Record{Type: layout.TypeForce, Generation: p.proposal.From}); !errors.Is(err, layout.ErrStale) {
+		if err := m.append(ctx, layout.Force{Ref: layout.Ref{Queue: m.Queue.Layout().Name, Generation: p.proposal.From}}); !errors.Is(err, layout.ErrStale) {
 			return err
 		}
 	}

@@ -54,5 +54,5 @@ func turnIn(state *layout.State, queue string) int {
 }
 
 func turnRecord(queue string, turn int) layout.Record {
-	return layout.Record{Type: layout.TypeNote, Key: turnKey(queue), Value: []byte(strconv.Itoa(turn))}
+	return layout.Note{Key: turnKey(queue), Value: []byte(strconv.Itoa(turn))}
 }

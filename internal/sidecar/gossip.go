@@ -62,7 +62,7 @@ func (s *Sidecar) gossipOnce(ctx context.Context) error {
 // holds that back, the member still finds the others, and they learn of it so.
 func (s *Sidecar) announce(ctx context.Context, pool *membership.Pool) {
 	for {
-		err := s.engine.Home().Log().Append(ctx, layout.Record{Type: layout.TypePeer, Address: pool.Address()})
+		err := s.engine.Home().Log().Append(ctx, layout.Peer{Address: pool.Address()})
 		if err == nil {
 			pool.Rejoin()
 			return

@@ -65,7 +65,7 @@ func (s *sidecar) register() {
 	previous, name := s.writer.name, s.world.name("writer")
 	s.log.alive[name] = s
 	s.writer.name, s.writer.registered, s.writer.switched = name, false, ""
-	s.append(layout.Record{Type: layout.TypeRegister, Writer: name, Gone: []string{previous}}, func(error) {
+	s.append(layout.Register{Writer: name, Gone: []string{previous}}, func(error) {
 		s.writer.registered = s.writer.name == name
 		delete(s.log.alive, previous)
 	})
@@ -125,7 +125,7 @@ func (s *sidecar) announceSwitch() {
 	}
 	if old := l.Old.Generation.ID; w.switched != old && s.parts.hasSwitched(w, old) {
 		w.switched = old
-		s.append(layout.Record{Type: layout.TypeSwitched, Generation: old, Writer: w.name}, nil)
+		s.append(layout.Switched{Ref: layout.Ref{Queue: queueName, Generation: old}, Writer: w.name}, nil)
 	}
 }
 

@@ -26,7 +26,7 @@ func newControlLog(w *world) controlLog {
 
 func (c *controlLog) apply(record layout.Record) error {
 	w := c.world
-	data, err := record.Encode()
+	data, err := layout.Encode(record, "")
 	if err != nil {
 		w.fail(changesFinish, "%v", err)
 	}
@@ -55,7 +55,6 @@ func (s *sidecar) call(step func() error, then func(error)) {
 }
 
 func (s *sidecar) append(record layout.Record, then func(verdict error)) {
-	record.Queue = queueName
 	s.call(func() error {
 		verdict := s.log.apply(record)
 		if s.rough && s.chance(0.1) {
@@ -74,14 +73,14 @@ func (s *sidecar) alter(change func(*routing.Generation), g routing.Generation, 
 func (s *sidecar) change(p layout.Proposal) {
 	g := p.Spec.Generation
 	p.Queue, p.At = queueName, s.now().UTC()
-	s.append(layout.Record{Type: layout.TypePropose, Proposal: &p}, func(verdict error) {
+	s.append(layout.Propose{Proposal: &p}, func(verdict error) {
 		if s.answered = verdict != nil; s.answered {
 			return
 		}
 		s.alter(s.broker.declare, g, func() {
-			s.append(layout.Record{Type: layout.TypeOpen, Generation: g.ID}, func(verdict error) {
+			s.append(layout.Open{Generation: g.ID}, func(verdict error) {
 				if s.answered = true; verdict != nil {
-					s.append(layout.Record{Type: layout.TypeAbandon, Generation: g.ID}, nil)
+					s.append(layout.Abandon{Generation: g.ID}, nil)
 				}
 			})
 		})
@@ -97,11 +96,11 @@ func (s *sidecar) keepUp() {
 		return
 	}
 	for _, g := range s.state.Discarded {
-		s.alter(s.broker.delete, g, func() { s.append(layout.Record{Type: layout.TypeSwept, Generation: g.ID}, nil) })
+		s.alter(s.broker.delete, g, func() { s.append(layout.Swept{Generation: g.ID}, nil) })
 	}
 	for _, p := range s.state.Proposals {
 		if s.now().Sub(p.At) > proposalLifetime {
-			s.append(layout.Record{Type: layout.TypeAbandon, Generation: p.Spec.Generation.ID}, nil)
+			s.append(layout.Abandon{Generation: p.Spec.Generation.ID}, nil)
 		}
 	}
 	if l != nil && l.Old != nil {
@@ -114,14 +113,14 @@ func (s *sidecar) advance(old *layout.Old) {
 	switch s.parts.next(old) {
 	case layout.StepSwitch:
 		if dead := slices.DeleteFunc(slices.Clone(old.Writers), func(writer string) bool { return s.log.alive[writer] != nil }); len(dead) > 0 {
-			s.append(layout.Record{Type: layout.TypeGone, Gone: dead}, nil)
+			s.append(layout.Gone{Writers: dead}, nil)
 		}
 	case layout.StepRead:
 		s.finishUnread(old)
 	case layout.StepCut:
-		s.alter(s.broker.deleteExchanges, g, func() { s.append(layout.Record{Type: layout.TypeCut, Generation: g.ID}, nil) })
+		s.alter(s.broker.deleteExchanges, g, func() { s.append(layout.Cut{Ref: layout.Ref{Queue: queueName, Generation: g.ID}}, nil) })
 	case layout.StepRetire:
-		s.append(layout.Record{Type: layout.TypeRetire, Generation: g.ID}, nil)
+		s.append(layout.Retire{Ref: layout.Ref{Queue: queueName, Generation: g.ID}}, nil)
 	}
 }
 
@@ -131,7 +130,7 @@ func (s *sidecar) finishUnread(old *layout.Old) {
 		switch shard := s.broker.shards[g.ShardName(i)]; {
 		case shard == nil || len(shard.entries)+len(shard.line) > 0:
 		case shard.stream:
-			s.append(layout.Record{Type: layout.TypeRead, Generation: g.ID, Round: old.Round(), Shards: []int{i}}, nil)
+			s.append(layout.Read{Ref: layout.Ref{Queue: queueName, Generation: g.ID}, Round: old.Round(), Shards: []int{i}}, nil)
 		default:
 			s.unitFor(g).Shards[i].Sweep()
 		}

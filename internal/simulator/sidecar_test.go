@@ -200,7 +200,7 @@ func (s *sidecar) Bury(*consumerpool.Message) bool { return false }
 func (s *sidecar) Freed(m *consumerpool.Message, _ bool) { delete(s.read, m) }
 
 func (s *sidecar) Emptied(shard *consumerpool.Shard, round int) {
-	s.append(layout.Record{Type: layout.TypeRead, Generation: shard.Unit.Key, Round: round, Shards: []int{shard.Index}}, nil)
+	s.append(layout.Read{Ref: layout.Ref{Queue: queueName, Generation: shard.Unit.Key}, Round: round, Shards: []int{shard.Index}}, nil)
 }
 
 // loseReaders breaks the readers' connection. Each end learns of it in its own time.
@@ -241,7 +241,7 @@ func (s *sidecar) stop() {
 }
 
 func (s *sidecar) resign() {
-	s.append(layout.Record{Type: layout.TypeGone, Gone: []string{s.writer.name}}, nil)
+	s.append(layout.Gone{Writers: []string{s.writer.name}}, nil)
 	s.exit()
 }
 
