@@ -21,19 +21,19 @@ install:
 	CGO_ENABLED=0 go install $(BUILDFLAGS) ./cmd/shardproxy
 
 test:
-	go run ./internal/tools/withbroker go test $(RACE) -count=1 -timeout=20m $(TESTFLAGS) $(PACKAGES)
+	go run ./internal/testkit/cmd/withbroker go test $(RACE) -count=1 -timeout=20m $(TESTFLAGS) $(PACKAGES)
 
 demo:
-	@go run ./internal/tools/demo
+	@go run ./internal/testkit/cmd/demo
 
 bench:
-	go run ./internal/tools/bench $(BENCHFLAGS)
+	go run ./internal/testkit/cmd/bench $(BENCHFLAGS)
 ifeq ($(BENCHFLAGS),)
-	go run ./internal/tools/gossipsim
+	go run ./internal/testkit/cmd/gossipsim
 endif
 
 soak:
-	go run ./internal/tools/soak $(SOAKFLAGS)
+	go run ./internal/testkit/cmd/soak $(SOAKFLAGS)
 
 lint:
 	@unformatted=$$(gofmt -l .); test -z "$$unformatted" || { echo "run gofmt -w on:" $$unformatted; exit 1; }

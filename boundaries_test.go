@@ -32,11 +32,11 @@ func TestSomePackagesHaveFewImporters(t *testing.T) {
 	for imported, allowed := range map[string][]string{
 		"github.com/hashicorp/memberlist":               {"membership"},
 		"go.opentelemetry.io":                           {"telemetry"},
-		"github.com/rabbitmq/rabbitmq-stream-go-client": {"internal/streambackend"},
+		"github.com/rabbitmq/rabbitmq-stream-go-client": {"internal/backend/stream"},
 		"github.com/spf13/cobra":                        {"cmd"},
 		"proxy":                                         {"internal/sidecar"},
-		"membership":                                    {"internal/sidecar", "internal/tools"},
-		"internal/rig":                                  {"internal/rig", "internal/tools", "internal/soak", "integration"},
+		"membership":                                    {"internal/sidecar", "internal/testkit/cmd"},
+		"internal/testkit/rig":                                  {"internal/testkit/rig", "internal/testkit/cmd", "internal/testkit/soak", "integration"},
 	} {
 		used := false
 		for importer, paths := range graph {
@@ -54,15 +54,15 @@ func TestSomePackagesHaveFewImporters(t *testing.T) {
 
 func TestSomePackagesImportLittle(t *testing.T) {
 	graph := imports(t)
-	outsideWorld := []string{"net", "os", "log", "crypto/rand", "math/rand", "internal/broker", "internal/engine", "internal/controllog"}
+	outsideWorld := []string{"net", "os", "log", "crypto/rand", "math/rand", "internal/rabbit", "internal/engine", "internal/controllog"}
 	product := []string{"routing", "proxy", "consumerpool", "internal"}
 	for importer, forbidden := range map[string][]string{
 		"routing":              outsideWorld,
 		"consumerpool":         outsideWorld,
 		"internal/layout":      outsideWorld,
-		"internal/origin":      outsideWorld,
-		"internal/wire":        product,
-		"internal/rig/traffic": product,
+		"internal/message/origin":      outsideWorld,
+		"internal/message/wire":        product,
+		"internal/testkit/traffic": product,
 		"membership":           {"consumerpool", "internal/engine"},
 	} {
 		if graph[importer] == nil {

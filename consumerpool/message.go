@@ -4,7 +4,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
-	"github.com/shardproxy/shardproxy/internal/observe"
+	"github.com/shardproxy/shardproxy/internal/support/observe"
 )
 
 type messageState uint8

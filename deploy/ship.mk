@@ -8,7 +8,7 @@ PLATFORMS ?= linux_amd64 linux_arm64 darwin_amd64 darwin_arm64
 
 # $(call compile,OS ARCH,FILE)
 compile = CGO_ENABLED=0 GOOS=$(word 1,$(1)) GOARCH=$(word 2,$(1)) go build -trimpath \
-	-ldflags '-s -w -X github.com/shardproxy/shardproxy/internal/buildinfo.version=$(VERSION)' -o $(2) ./cmd/shardproxy
+	-ldflags '-s -w -X github.com/shardproxy/shardproxy/internal/support/buildinfo.version=$(VERSION)' -o $(2) ./cmd/shardproxy
 SHA256SUM = $(if $(shell command -v sha256sum),sha256sum,shasum -a 256)
 # Archives name no account of the machine that made them.
 TAR = COPYFILE_DISABLE=1 tar --numeric-owner $(if $(findstring GNU,$(shell tar --version)),--owner 0 --group 0,--uid 0 --gid 0)

@@ -19,7 +19,7 @@ import (
 
 	"github.com/hashicorp/memberlist"
 
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (

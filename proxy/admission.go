@@ -2,8 +2,8 @@ package proxy
 
 import (
 	"github.com/shardproxy/shardproxy/internal/engine"
-	"github.com/shardproxy/shardproxy/internal/origin"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/origin"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

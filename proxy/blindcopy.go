@@ -3,7 +3,7 @@ package proxy
 import (
 	"slices"
 
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 // addBlindCopy has the broker route a publish by one more key, which no consumer

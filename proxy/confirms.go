@@ -1,6 +1,6 @@
 package proxy
 
-import "github.com/shardproxy/shardproxy/internal/wire"
+import "github.com/shardproxy/shardproxy/internal/message/wire"
 
 type verdict uint8
 

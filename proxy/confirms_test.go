@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/shardproxy/shardproxy/internal/engine"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 // confirmWorld plays a broker and a stream that confirm in any order, and an app

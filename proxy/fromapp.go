@@ -1,6 +1,6 @@
 package proxy
 
-import "github.com/shardproxy/shardproxy/internal/wire"
+import "github.com/shardproxy/shardproxy/internal/message/wire"
 
 // fromApp handles one frame of the app. Whatever is wrong with a frame that is
 // not ours is left for the broker to say.

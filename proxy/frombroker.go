@@ -1,6 +1,6 @@
 package proxy
 
-import "github.com/shardproxy/shardproxy/internal/wire"
+import "github.com/shardproxy/shardproxy/internal/message/wire"
 
 // fromBroker handles one frame of the broker.
 func (c *connection) fromBroker(frame wire.Frame) {

@@ -3,7 +3,7 @@ package proxy
 import (
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/sockopt"
+	"github.com/shardproxy/shardproxy/internal/support/sockopt"
 )
 
 const (

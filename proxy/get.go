@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/engine"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 const (

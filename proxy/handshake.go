@@ -10,9 +10,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/broker"
-	"github.com/shardproxy/shardproxy/internal/queuebackend"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
 const (
@@ -113,9 +113,9 @@ func (h *handshake) run(ctx context.Context) error {
 func (h *handshake) dial(ctx context.Context) (*wire.ConnectionStart, error) {
 	var start wire.ConnectionStart
 	dialer := h.server.engine.Dialer()
-	return &start, dialer.Each(ctx, func(endpoint broker.Endpoint) error {
+	return &start, dialer.Each(ctx, func(endpoint rabbit.Endpoint) error {
 		// An address that hangs must leave time for the others.
-		ctx, cancel := context.WithTimeout(ctx, min(broker.DialTimeout, handshakeTimeout/time.Duration(len(dialer.Endpoints)+1)))
+		ctx, cancel := context.WithTimeout(ctx, min(rabbit.DialTimeout, handshakeTimeout/time.Duration(len(dialer.Endpoints)+1)))
 		defer cancel()
 		socket, err := dialer.Socket(ctx, endpoint.Address, endpoint.TLS)
 		if err != nil {

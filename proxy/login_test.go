@@ -3,7 +3,7 @@ package proxy
 import (
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 func TestLoginsThatWouldBorrowTheSidecarsStandingAreRefused(t *testing.T) {

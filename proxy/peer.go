@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 const (

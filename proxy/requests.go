@@ -5,7 +5,7 @@ import (
 	"math"
 	"slices"
 
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 var errClosed = errors.New("the channel closed")

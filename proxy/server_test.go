@@ -4,7 +4,7 @@ import (
 	"context"
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 func TestServerIsStuckWhileAConnectionsLockIsHeld(t *testing.T) {

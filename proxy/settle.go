@@ -2,7 +2,7 @@ package proxy
 
 import (
 	"github.com/shardproxy/shardproxy/consumerpool"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 // settle handles basic.ack, basic.nack and basic.reject.

@@ -6,7 +6,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/engine"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 // Every method here is called with the connection's lock held, and may give it

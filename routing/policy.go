@@ -6,7 +6,7 @@ import (
 	"regexp"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 // Kind says whether apps publish to an exchange or to a queue of the name.

@@ -10,8 +10,8 @@ import (
 
 	"github.com/go-rod/rod"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 func openBrowser(t *testing.T) *rod.Browser {

@@ -22,9 +22,9 @@ import (
 	"go.opentelemetry.io/otel/sdk/resource"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 
-	"github.com/shardproxy/shardproxy/internal/display"
-	"github.com/shardproxy/shardproxy/internal/observe"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/support/display"
+	"github.com/shardproxy/shardproxy/internal/support/observe"
 )
 
 const (

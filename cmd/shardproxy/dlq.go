@@ -11,7 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/shardproxy/shardproxy/internal/dlq"
+	"github.com/shardproxy/shardproxy/internal/admin/dlq"
 )
 
 const defaultListLimit = 100

@@ -12,8 +12,8 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/dlq"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/admin/dlq"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 // maxListedKey keeps one long key from widening every row.

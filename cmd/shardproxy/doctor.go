@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/shardproxy/shardproxy/internal/display"
-	"github.com/shardproxy/shardproxy/internal/doctor"
+	"github.com/shardproxy/shardproxy/internal/admin/doctor"
+	"github.com/shardproxy/shardproxy/internal/support/display"
 )
 
 func newDoctorCommand() *cobra.Command {

@@ -5,8 +5,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/doctor"
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/admin/doctor"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 func TestDoctorExitsWithOneOnAFault(t *testing.T) {

@@ -8,11 +8,11 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/shardproxy/shardproxy/internal/admin/migration"
 	"github.com/shardproxy/shardproxy/internal/config"
-	"github.com/shardproxy/shardproxy/internal/display"
-	"github.com/shardproxy/shardproxy/internal/management"
-	"github.com/shardproxy/shardproxy/internal/migration"
+	"github.com/shardproxy/shardproxy/internal/rabbit/management"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/support/display"
 )
 
 func newReshardCommand() *cobra.Command {

@@ -13,10 +13,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/shardproxy/shardproxy/internal/buildinfo"
 	"github.com/shardproxy/shardproxy/internal/config"
-	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/sidecar"
+	"github.com/shardproxy/shardproxy/internal/support/buildinfo"
+	"github.com/shardproxy/shardproxy/internal/support/display"
 )
 
 // Exit codes.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/shardproxy/shardproxy/internal/buildinfo"
+	"github.com/shardproxy/shardproxy/internal/support/buildinfo"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/shardproxy/shardproxy/internal/budget"
 	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/support/budget"
 )
 
 func newRunCommand(serve func(context.Context, *config.Config, *slog.Logger) error) *cobra.Command {

@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/shardproxy/shardproxy/internal/config"
-	"github.com/shardproxy/shardproxy/internal/display"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/support/display"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/shardproxy/shardproxy/internal/buildinfo"
+	"github.com/shardproxy/shardproxy/internal/support/buildinfo"
 )
 
 func newVersionCommand() *cobra.Command {

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 const restrictedNamespace = `

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/config"
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 // load mounts the sidecar's volumes under a temporary root, and reads its

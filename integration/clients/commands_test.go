@@ -5,8 +5,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 )
 
 func contains(t *testing.T, text string, parts ...string) {

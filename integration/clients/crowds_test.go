@@ -15,8 +15,8 @@ import (
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

@@ -3,8 +3,8 @@ package dropin_test
 import (
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 // Each subtest shows the row of docs/compatibility.md that it is named after.

@@ -9,7 +9,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 // Some of the deadlines pass while the lock's record is on its way to the log.

@@ -9,9 +9,9 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/origin"
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/origin"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

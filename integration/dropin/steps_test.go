@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 // otherKey is the key of the messages on the queue that neither side shards.

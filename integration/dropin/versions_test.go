@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 // These tests cover what differs between the broker's versions. Each takes the

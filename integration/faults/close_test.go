@@ -7,8 +7,8 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 )
 
 // closeScene has apps that publish with and without confirms until they are told to stop.

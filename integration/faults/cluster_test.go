@@ -4,8 +4,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/soak"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/soak"
 )
 
 // TestCluster restarts three nodes in turn, and then runs a short soak. Each

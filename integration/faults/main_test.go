@@ -6,7 +6,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 func TestMain(m *testing.M) { rig.Main(m) }

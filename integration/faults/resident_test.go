@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 )
 
 // BenchmarkResidentSize measures a sidecar's peak with the default budget, while

@@ -3,9 +3,9 @@ package hotkeys_test
 import (
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/rig/traffic"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 )
 
 func TestAllConsumersWorkOneHotShardInOrder(t *testing.T) {

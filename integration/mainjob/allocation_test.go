@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/shardproxy/shardproxy/internal/config"
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/sidecar"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 // The sidecar runs in this process, beside a client that allocates nothing.

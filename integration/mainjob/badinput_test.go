@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/rig/traffic"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 )
 
 const smallFrameMax = 8192

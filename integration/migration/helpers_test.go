@@ -13,8 +13,8 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

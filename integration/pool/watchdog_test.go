@@ -6,9 +6,9 @@ import (
 	"strconv"
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/rig/traffic"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 )
 
 func TestSilentPartitionShowsInStatusAndIsFreed(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/rig/traffic"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 )
 
 func streamAddress(b *rig.Broker) string { return fmt.Sprint("127.0.0.1:", b.StreamPort) }

@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 // receiver is an OTLP collector that keeps all spans, and each sidecar's latest metrics.

@@ -9,8 +9,8 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 	trace "go.opentelemetry.io/proto/otlp/trace/v1"
 
-	"github.com/shardproxy/shardproxy/internal/rig"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 const policies = `[{queue: "^orders$", key: "header:key", shards: 6}]`

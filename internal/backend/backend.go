@@ -6,8 +6,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/origin"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/origin"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 // ErrGone reports that a shard does not exist on the broker.

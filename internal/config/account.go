@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
 // account is a user and a way to learn the current password.
@@ -61,15 +61,15 @@ func (d *draft) setBrokers(v value) (err error) {
 	return nil
 }
 
-func (d *draft) endpoint(v value) (broker.Endpoint, error) {
+func (d *draft) endpoint(v value) (rabbit.Endpoint, error) {
 	parsed, err := parseURL(v, "amqp", "amqp://host:5672/%2Fvhost")
 	if err != nil {
-		return broker.Endpoint{}, err
+		return rabbit.Endpoint{}, err
 	}
 	if parsed.Fragment != "" {
-		return broker.Endpoint{}, errors.New("write # in the URL as %23")
+		return rabbit.Endpoint{}, errors.New("write # in the URL as %23")
 	}
-	endpoint := broker.Endpoint{TLS: parsed.Scheme == "amqps", VHost: cmp.Or(strings.TrimPrefix(parsed.Path, "/"), "/")}
+	endpoint := rabbit.Endpoint{TLS: parsed.Scheme == "amqps", VHost: cmp.Or(strings.TrimPrefix(parsed.Path, "/"), "/")}
 	port := amqpPort
 	if endpoint.TLS {
 		port = amqpsPort

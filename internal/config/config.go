@@ -6,7 +6,7 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -33,7 +33,7 @@ type Config struct {
 	AdminLogin Login
 
 	// Brokers has at least one entry. The first one's vhost is the home vhost.
-	Brokers []broker.Endpoint
+	Brokers []rabbit.Endpoint
 	// BrokerTLS returns the current settings for 0-9-1, stream and management
 	// connections to host.
 	BrokerTLS func(host string) (*tls.Config, error)
@@ -84,10 +84,10 @@ type ManagementAPI struct {
 	Password func() string
 	// Suspect is the broker behind a guess, when that is not on its standard port.
 	// Its host may then run several, and the API may be another's.
-	Suspect *broker.Endpoint
+	Suspect *rabbit.Endpoint
 }
 
 // Dialer returns a dialer for the sidecar's own account.
-func (c *Config) Dialer() *broker.Dialer {
-	return &broker.Dialer{Endpoints: c.Brokers, TLSConfig: c.BrokerTLS, Heartbeat: c.Heartbeat, Name: "shardproxy " + c.Name}
+func (c *Config) Dialer() *rabbit.Dialer {
+	return &rabbit.Dialer{Endpoints: c.Brokers, TLSConfig: c.BrokerTLS, Heartbeat: c.Heartbeat, Name: "shardproxy " + c.Name}
 }

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/shardproxy/shardproxy/internal/config"
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 func TestPasswordFileIsReadOnEachUse(t *testing.T) {

@@ -7,9 +7,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 // BackupName is a stream of snapshots, and its exchange. It is read when the log is gone.

@@ -8,10 +8,10 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (
@@ -132,7 +132,7 @@ func (l *Log) keepUp(ctx context.Context, t *tail) error {
 	}
 }
 
-func declare(connection *broker.Connection) error {
+func declare(connection *rabbit.Connection) error {
 	channel, err := connection.Channel()
 	if err != nil {
 		return err
@@ -143,7 +143,7 @@ func declare(connection *broker.Connection) error {
 
 // catchUp folds the log to its end, and mends it if need be. While an alarm keeps
 // the first record from an empty log, it calls serve and goes on waiting.
-func (l *Log) catchUp(ctx context.Context, connection *broker.Connection, serve func(*amqp.Channel) error) (*tail, error) {
+func (l *Log) catchUp(ctx context.Context, connection *rabbit.Connection, serve func(*amqp.Channel) error) (*tail, error) {
 	search, stop := context.WithCancel(ctx)
 	defer stop()
 	l.tasks.Go(func() {

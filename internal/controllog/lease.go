@@ -10,8 +10,8 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -52,7 +52,7 @@ func (s *lease) review(state *layout.State) {
 
 // showLife declares the life queue and renews the lease until ctx ends. Nobody
 // else may make requests on the channel from then on.
-func (l *Log) showLife(ctx context.Context, connection *broker.Connection, channel *amqp.Channel) error {
+func (l *Log) showLife(ctx context.Context, connection *rabbit.Connection, channel *amqp.Channel) error {
 	s := &l.lease
 	s.sessions++
 	writer := fmt.Sprintf("%s.%d", l.options.Member, s.sessions)

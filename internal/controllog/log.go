@@ -11,9 +11,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -24,7 +24,7 @@ const Name = routing.Prefix + "control"
 
 // Options says which log to follow.
 type Options struct {
-	Dialer *broker.Dialer
+	Dialer *rabbit.Dialer
 	VHost  string
 	// Member is this process's unique name.
 	Member string
@@ -52,7 +52,7 @@ type Log struct {
 	mu sync.Mutex
 	// fold is a copy of the follower's, taken after Changed has returned.
 	fold       layout.Fold
-	connection *broker.Connection
+	connection *rabbit.Connection
 	failure    error
 	// standingIn says that an alarm keeps the log empty, and fold is from elsewhere.
 	standingIn bool

@@ -18,10 +18,10 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -33,7 +33,7 @@ func patient(t *testing.T) context.Context {
 	return ctx
 }
 
-func open(t *testing.T, dialer *broker.Dialer, vhost *rig.VHost, member string) *Log {
+func open(t *testing.T, dialer *rabbit.Dialer, vhost *rig.VHost, member string) *Log {
 	l := New(Options{Dialer: dialer, VHost: vhost.Name, Member: member, Changed: func(*layout.State) {}, Logger: slog.New(slog.DiscardHandler)})
 	l.Start()
 	t.Cleanup(l.Close)
@@ -242,7 +242,7 @@ func (s *slowStart) Write(data []byte) (int, error) {
 }
 
 // underAlarm opens a log that believes its appends to be blocked.
-func underAlarm(t *testing.T, dialer *broker.Dialer, vhost *rig.VHost, changed func(*layout.State)) *Log {
+func underAlarm(t *testing.T, dialer *rabbit.Dialer, vhost *rig.VHost, changed func(*layout.State)) *Log {
 	l := New(Options{Dialer: dialer, VHost: vhost.Name, Member: "alarmed", Changed: changed, Logger: slog.New(slog.DiscardHandler)})
 	l.silence = shortSilence
 	l.appender.blocked.Store(true)

@@ -7,9 +7,9 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
 )
 
 // backupsRead is how many of the latest backups are compared, since those of
@@ -18,7 +18,7 @@ const backupsRead = 32
 
 // Peek reads the state once, and neither creates nor appends anything. A vhost
 // with no log has the backup's state, or else the empty one.
-func Peek(ctx context.Context, connection *broker.Connection) (*layout.State, error) {
+func Peek(ctx context.Context, connection *rabbit.Connection) (*layout.State, error) {
 	defer context.AfterFunc(ctx, connection.Abort)()
 	var t *tail
 	last, err := amqpstream.LastOrEmpty(ctx, connection, Name)
@@ -63,7 +63,7 @@ func holdsNothing(err error) bool {
 }
 
 // readBackup returns the newest state in the backup, or nil when there is none.
-func readBackup(ctx context.Context, connection *broker.Connection) (*layout.Fold, error) {
+func readBackup(ctx context.Context, connection *rabbit.Connection) (*layout.Fold, error) {
 	last, err := amqpstream.LastOrEmpty(ctx, connection, BackupName)
 	// An account whose rights name only the log has never written a backup.
 	refusal, _ := errors.AsType[*amqp.Error](err)
@@ -79,7 +79,7 @@ func readBackup(ctx context.Context, connection *broker.Connection) (*layout.Fol
 	return newest, err
 }
 
-func newestBackup(ctx context.Context, connection *broker.Connection, from, end int64) (newest *layout.Fold, err error) {
+func newestBackup(ctx context.Context, connection *rabbit.Connection, from, end int64) (newest *layout.Fold, err error) {
 	cursor, err := amqpstream.Open(connection, BackupName, from, backupsRead)
 	if err != nil {
 		return nil, err

@@ -13,10 +13,10 @@ import (
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/rig"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -24,7 +24,7 @@ import (
 type site struct {
 	*testing.T
 	vhost      *rig.VHost
-	connection *broker.Connection
+	connection *rabbit.Connection
 	first      *Log
 	secret     []byte
 
@@ -65,7 +65,7 @@ func (s *site) hasLogged(words string) bool {
 }
 
 // start fails the test if the member ever forgets the queue.
-func (s *site) start(member string, dialer *broker.Dialer) *Log {
+func (s *site) start(member string, dialer *rabbit.Dialer) *Log {
 	knew := false
 	l := New(Options{
 		Dialer: dialer, VHost: s.vhost.Name, Member: member, Logger: slog.New(slog.NewTextHandler(s, nil)),

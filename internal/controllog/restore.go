@@ -10,15 +10,15 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
 const secretSize = 32
 
 // copies returns the states that exist outside the log, the best first: this
 // sidecar's own, and the backup's. It fails rather than overlook the only one.
-func (l *Log) copies(ctx context.Context, connection *broker.Connection) ([]*layout.Fold, error) {
+func (l *Log) copies(ctx context.Context, connection *rabbit.Connection) ([]*layout.Fold, error) {
 	known := l.known()
 	saved, err := readBackup(ctx, connection)
 	switch usable := known.State.Founded() && !known.Newer; {
@@ -39,7 +39,7 @@ func (l *Log) copies(ctx context.Context, connection *broker.Connection) ([]*lay
 }
 
 // putBack gives the log what it lacks of a deleted one, or else its secret.
-func (l *Log) putBack(ctx context.Context, connection *broker.Connection, t *tail) error {
+func (l *Log) putBack(ctx context.Context, connection *rabbit.Connection, t *tail) error {
 	if t.fold.Newer {
 		return nil
 	}
@@ -91,7 +91,7 @@ func (l *Log) putBack(ctx context.Context, connection *broker.Connection, t *tai
 
 // isWiped reports whether the shards of every layout went with the log, as when the
 // vhost was deleted. Putting those layouts back would bring back deleted queues.
-func isWiped(connection *broker.Connection, state *layout.State) (bool, error) {
+func isWiped(connection *rabbit.Connection, state *layout.State) (bool, error) {
 	for _, l := range state.Layouts {
 		channel, err := connection.Channel()
 		if err != nil {
@@ -125,7 +125,7 @@ func (l *Log) appendAndFold(ctx context.Context, t *tail, record layout.Record) 
 
 // standIn serves the best copy in place of a log that an alarm keeps empty, since
 // only consumers can end the alarm.
-func (l *Log) standIn(ctx context.Context, connection *broker.Connection, serve func(*amqp.Channel) error) error {
+func (l *Log) standIn(ctx context.Context, connection *rabbit.Connection, serve func(*amqp.Channel) error) error {
 	copies, err := l.copies(ctx, connection)
 	if err != nil {
 		return err

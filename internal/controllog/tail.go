@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
 )
 
 // tailRecords is how far back a starting sidecar looks for a snapshot.
@@ -40,7 +40,7 @@ func (t *tail) advance(ctx context.Context) error {
 }
 
 // foldTail reads the whole log only when its last records hold no snapshot.
-func foldTail(ctx context.Context, connection *broker.Connection, end int64) (*tail, error) {
+func foldTail(ctx context.Context, connection *rabbit.Connection, end int64) (*tail, error) {
 	t, err := foldFrom(ctx, connection, max(0, end-tailRecords), end, layout.Resume)
 	if errors.Is(err, ErrTruncated) && end > tailRecords {
 		return foldFrom(ctx, connection, 0, end, layout.Resume)
@@ -51,7 +51,7 @@ func foldTail(ctx context.Context, connection *broker.Connection, end int64) (*t
 // folder is layout.Resume, or a fold's Continue.
 type folder func([]layout.Entry, func(nonce string, verdict error)) (*layout.Fold, bool)
 
-func foldFrom(ctx context.Context, connection *broker.Connection, from, end int64, fold folder) (*tail, error) {
+func foldFrom(ctx context.Context, connection *rabbit.Connection, from, end int64, fold folder) (*tail, error) {
 	cursor, err := amqpstream.Open(connection, Name, from, readPrefetch)
 	if err != nil {
 		return nil, err

@@ -7,10 +7,10 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 
 // bridge folds a log whose start and snapshots a retention policy has removed.
 // It tries the ways that lose nothing first.
-func (l *Log) bridge(ctx context.Context, connection *broker.Connection, end int64) (*tail, error) {
+func (l *Log) bridge(ctx context.Context, connection *rabbit.Connection, end int64) (*tail, error) {
 	copies, unreadable := l.copies(ctx, connection)
 	for _, other := range copies {
 		t, err := foldFrom(ctx, connection, 0, end, other.Continue)
@@ -50,7 +50,7 @@ func (l *Log) bridge(ctx context.Context, connection *broker.Connection, end int
 }
 
 // ask appends a record, and waits a while for the log to become readable.
-func (l *Log) ask(ctx context.Context, connection *broker.Connection, record layout.Record, nonce string) (*tail, error) {
+func (l *Log) ask(ctx context.Context, connection *rabbit.Connection, record layout.Record, nonce string) (*tail, error) {
 	if err := l.send(ctx, record, nonce); err != nil {
 		return nil, err
 	}

@@ -6,14 +6,14 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/broker"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
 // appender is the connection that publishes records.
 type appender struct {
 	// turn guards connection, channel and closed.
 	turn       chan struct{}
-	connection *broker.Connection
+	connection *rabbit.Connection
 	channel    *amqp.Channel
 	closed     chan *amqp.Error
 	blocked    atomic.Bool
@@ -22,7 +22,7 @@ type appender struct {
 }
 
 // writer returns the connection that publishes, and its channel to the log.
-func (l *Log) writer(ctx context.Context) (*broker.Connection, *amqp.Channel, error) {
+func (l *Log) writer(ctx context.Context) (*rabbit.Connection, *amqp.Channel, error) {
 	a := &l.appender
 	select {
 	case a.turn <- struct{}{}:

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

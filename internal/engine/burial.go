@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (

@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	streambackend "github.com/shardproxy/shardproxy/internal/backend/stream"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/status"
-	"github.com/shardproxy/shardproxy/internal/streambackend"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

@@ -18,12 +18,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/broker"
-	"github.com/shardproxy/shardproxy/internal/budget"
 	"github.com/shardproxy/shardproxy/internal/config"
-	"github.com/shardproxy/shardproxy/internal/management"
-	"github.com/shardproxy/shardproxy/internal/observe"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/management"
+	"github.com/shardproxy/shardproxy/internal/support/budget"
+	"github.com/shardproxy/shardproxy/internal/support/observe"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -54,7 +54,7 @@ type Engine struct {
 	logger     *slog.Logger
 	command    bool
 	member     string
-	dialer     *broker.Dialer
+	dialer     *rabbit.Dialer
 	budget     *budget.Budget
 	management *management.Client
 	problems   problems
@@ -130,7 +130,7 @@ func (e *Engine) Start() {
 func (e *Engine) Member() string { return e.member }
 
 // Dialer reaches the broker.
-func (e *Engine) Dialer() *broker.Dialer { return e.dialer }
+func (e *Engine) Dialer() *rabbit.Dialer { return e.dialer }
 
 // Home is the vhost of the broker URL, whose control log forms the pool.
 func (e *Engine) Home() *VHost {

@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 // checkExclusive refuses a consumer that an exclusive one shuts out, or the

@@ -6,8 +6,8 @@ import (
 	"maps"
 	"slices"
 
+	streambackend "github.com/shardproxy/shardproxy/internal/backend/stream"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/streambackend"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
-	"github.com/shardproxy/shardproxy/internal/management"
-	"github.com/shardproxy/shardproxy/internal/streambackend"
+	streambackend "github.com/shardproxy/shardproxy/internal/backend/stream"
+	"github.com/shardproxy/shardproxy/internal/rabbit/management"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

@@ -1,8 +1,8 @@
 package engine
 
 import (
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/parking"
-	"github.com/shardproxy/shardproxy/internal/wire"
 )
 
 func (q *Queue) park(m *wire.Message) error {

@@ -6,7 +6,7 @@ import (
 	"sync"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
-	"github.com/shardproxy/shardproxy/internal/budget"
+	"github.com/shardproxy/shardproxy/internal/support/budget"
 )
 
 // pump reads one shard for a job of the sidecar's own, with no consumer behind it.

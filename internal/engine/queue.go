@@ -10,7 +10,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/origin"
+	"github.com/shardproxy/shardproxy/internal/message/origin"
 )
 
 // Queue is one sharded queue as this sidecar works on it.

@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
-	"github.com/shardproxy/shardproxy/internal/buildinfo"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/status"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/support/buildinfo"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

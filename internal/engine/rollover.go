@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
+	streambackend "github.com/shardproxy/shardproxy/internal/backend/stream"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/streambackend"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

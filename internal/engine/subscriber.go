@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
+	streambackend "github.com/shardproxy/shardproxy/internal/backend/stream"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/streambackend"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

@@ -7,8 +7,8 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/queuebackend"
 )
 
 // SwapInlets begins to replace inlets. From then on the pool finishes the swap,

@@ -8,11 +8,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
+	streambackend "github.com/shardproxy/shardproxy/internal/backend/stream"
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/queuebackend"
-	"github.com/shardproxy/shardproxy/internal/streambackend"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

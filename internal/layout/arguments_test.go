@@ -3,7 +3,7 @@ package layout
 import (
 	"testing"
 
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 func argument(name string, value wire.Value) wire.Table { return wire.Table{}.Append(name, value) }

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

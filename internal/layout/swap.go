@@ -3,7 +3,7 @@ package layout
 import (
 	"slices"
 
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

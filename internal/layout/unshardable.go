@@ -1,6 +1,6 @@
 package layout
 
-import "github.com/shardproxy/shardproxy/internal/wire"
+import "github.com/shardproxy/shardproxy/internal/message/wire"
 
 // Unshardable is a reason why a queue that matches a policy stays an ordinary one.
 type Unshardable string

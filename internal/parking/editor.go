@@ -7,9 +7,9 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/broker"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/wait"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (
@@ -24,7 +24,7 @@ const (
 type Editor struct{ Reader }
 
 // Edit takes the lot's lock, which the connection holds until it ends.
-func (l Lot) Edit(ctx context.Context, connection *broker.Connection) (*Editor, error) {
+func (l Lot) Edit(ctx context.Context, connection *rabbit.Connection) (*Editor, error) {
 	name := lockName(l.Queue)
 	err := lock(connection, name)
 	for deadline := time.Now().Add(rivalPatience); refusedWith(err, amqp.ResourceLocked); err = lock(connection, name) {
@@ -44,7 +44,7 @@ func (l Lot) Edit(ctx context.Context, connection *broker.Connection) (*Editor, 
 }
 
 // lock consumes from an exclusive queue, so that an expires policy spares it.
-func lock(connection *broker.Connection, name string) error {
+func lock(connection *rabbit.Connection, name string) error {
 	channel, err := connection.Channel()
 	if err != nil {
 		return err

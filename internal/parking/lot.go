@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"time"
 
+	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/queuebackend"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
 // callTimeout bounds one step on the broker.

@@ -12,14 +12,14 @@ import (
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
-	"github.com/shardproxy/shardproxy/internal/broker"
-	"github.com/shardproxy/shardproxy/internal/budget"
+	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/internal/queuebackend"
-	"github.com/shardproxy/shardproxy/internal/rig"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
+	"github.com/shardproxy/shardproxy/internal/support/budget"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 func TestMain(m *testing.M) { rig.Main(m) }
@@ -55,7 +55,7 @@ func alone(t *testing.T) *member {
 	return newMember(t, rig.Shared(t).NewVHost(t), "alone")
 }
 
-func (m *member) connect() *broker.Connection {
+func (m *member) connect() *rabbit.Connection {
 	connection, err := m.vhost.Dialer().Connect(m.ctx, m.vhost.Name, "test")
 	rig.Check(m.t, "connect", err)
 	m.t.Cleanup(connection.Shutdown)

@@ -8,10 +8,10 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/amqpstream"
-	"github.com/shardproxy/shardproxy/internal/broker"
-	"github.com/shardproxy/shardproxy/internal/wait"
-	"github.com/shardproxy/shardproxy/internal/wire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (
@@ -27,7 +27,7 @@ var errMoved = errors.New("the parked messages changed while they were read; try
 // Reader takes the messages that were parked when it opened, and no later ones.
 type Reader struct {
 	lot        Lot
-	connection *broker.Connection
+	connection *rabbit.Connection
 	// locked says that no other command removes or moves messages meanwhile.
 	locked bool
 
@@ -44,7 +44,7 @@ type Reader struct {
 }
 
 // Read changes nothing on the broker. The reader ends with the connection.
-func (l Lot) Read(ctx context.Context, connection *broker.Connection) (*Reader, error) {
+func (l Lot) Read(ctx context.Context, connection *rabbit.Connection) (*Reader, error) {
 	r := &Reader{lot: l, connection: connection}
 	return r, r.survey(ctx)
 }

@@ -10,11 +10,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/buildinfo"
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/engine"
-	"github.com/shardproxy/shardproxy/internal/quietlog"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/support/buildinfo"
+	"github.com/shardproxy/shardproxy/internal/support/quietlog"
 	"github.com/shardproxy/shardproxy/proxy"
 	"github.com/shardproxy/shardproxy/telemetry"
 )

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/shardproxy/shardproxy/internal/display"
+	"github.com/shardproxy/shardproxy/internal/support/display"
 	"github.com/shardproxy/shardproxy/routing"
 )
 

@@ -1,0 +1,90 @@
+package migration
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+)
+
+func (m *Migrator) onChannel(ctx context.Context, work func(*amqp.Channel) error) error {
+	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.Topology().Do(ctx, work) })
+}
+
+// restoreQueue gives an exchange layout a real queue of its name, in place of the internal inlet.
+func (m *Migrator) restoreQueue(ctx context.Context, screen *screen) error {
+	l := m.Queue.Layout()
+	declared := l.Declared
+	if declared == nil {
+		declared = &layout.Declaration{Durable: true, Arguments: l.Arguments}
+	}
+	declare := func(durable bool) error {
+		return m.onChannel(ctx, func(channel *amqp.Channel) error {
+			queue, err := channel.QueueDeclare(l.Name, durable, false, false, false, declared.Arguments.Decoded())
+			if err == nil && queue.Name != l.Name {
+				return errors.New("a policy of the sharding plugin has taken the name; clear it")
+			}
+			return err
+		})
+	}
+	err := declare(declared.Durable)
+	if wire.HasCode(err, wire.InternalError) && !declared.Durable {
+		// That is how a broker that denies transient queues says so, as RabbitMQ 4.3 does.
+		err = declare(true)
+	}
+	if err != nil {
+		return fmt.Errorf("declaring queue %q: %w", l.Name, err)
+	}
+	return m.swap(ctx, layout.Swap{From: l.Inlets, To: l.Name}, screen)
+}
+
+// swap moves all bindings of some inlets to another, and waits until they are empty.
+func (m *Migrator) swap(ctx context.Context, swap layout.Swap, screen *screen) error {
+	for _, queue := range swap.From {
+		bindings, err := m.Management.BindingsToQueue(ctx, m.VHost.Name(), queue)
+		if err != nil {
+			return err
+		}
+		for _, b := range bindings {
+			swap.Bindings = append(swap.Bindings, layout.Binding{Exchange: b.Source, Queue: queue, Key: b.RoutingKey, Arguments: b.Arguments})
+		}
+	}
+	if err := within(ctx, stepTimeout, func(ctx context.Context) error { return m.Queue.SwapInlets(ctx, swap) }); err != nil {
+		return err
+	}
+	return m.awaitSwap(ctx, screen)
+}
+
+func (m *Migrator) awaitSwap(ctx context.Context, screen *screen) error {
+	var meter meter
+	return m.await(ctx, func(l *layout.Layout) bool { return l.Swap == nil }, func(l *layout.Layout) {
+		screen.show(meter.observe(m.sampleInlets(ctx, l.Swap), time.Now()))
+	})
+}
+
+func (m *Migrator) sampleInlets(ctx context.Context, swap *layout.Swap) sample {
+	ctx, cancel := context.WithTimeout(ctx, sampleTimeout)
+	defer cancel()
+	var s sample
+	for _, inlet := range swap.From {
+		left, err := m.VHost.CountInlets(ctx, []string{inlet})
+		switch {
+		case err != nil:
+			s.blockers = append(s.blockers, fmt.Sprintf("queue %q: %v", inlet, err))
+		case left.Messages > 0:
+			s.blockers = append(s.blockers, fmt.Sprintf("a sidecar must forward %d messages from %q", left.Messages, inlet))
+		case left.Consumers > 0:
+			s.blockers = append(s.blockers, fmt.Sprintf("queue %q still has %d consumers; any that bypass the sidecars must leave", inlet, left.Consumers))
+		}
+		s.add(inlet, err == nil && left.Messages == 0, int64(left.Messages))
+	}
+	if m.VHost.Log().Blocked() {
+		s.blockers = append(s.blockers, alarmBlocker)
+	}
+	return s
+}

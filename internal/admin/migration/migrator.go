@@ -1,0 +1,286 @@
+package migration
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/rabbit/management"
+	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// stepTimeout bounds what needs only the broker. Draining has no limit: it
+	// goes at the apps' pace.
+	stepTimeout = time.Minute
+	// buildTimeout is for making up to routing.MaxShards replicated queues.
+	buildTimeout = 5 * time.Minute
+
+	alarmBlocker = "a memory or disk alarm on the broker blocks the control log"
+)
+
+// Migrator changes the layout of one queue.
+type Migrator struct {
+	VHost *engine.VHost
+	Queue *engine.Queue
+	// Management may be nil.
+	Management *management.Client
+	// Pool asks a sidecar what the pool holds. It may be nil.
+	Pool func(context.Context) (*status.Pool, error)
+	// Out takes the progress: a bar if it is a Terminal, else lines.
+	Out      io.Writer
+	Terminal bool
+}
+
+// Plan asks the broker what it needs to know, and changes nothing.
+func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	l := m.Queue.Layout()
+	policy := m.VHost.Policy(l.Kind, l.Name)
+	shape, err := r.shape(l, policy)
+	if err != nil {
+		return nil, err
+	}
+	f := facts{same: r.has(&l.Generation, &shape), hasManagement: m.Management != nil}
+	if f.spec, err = m.currentSettings(ctx, l, policy); err != nil {
+		return nil, err
+	}
+	r.Dispatch.applyTo(&f.spec)
+	if f.spec.Generation, err = m.VHost.NewGeneration(ctx, l.Name, r.StreamName, shape); err != nil {
+		return nil, err
+	}
+	if f.capturedBy, err = m.capturedBy(ctx, &f.spec.Generation); err != nil {
+		return nil, err
+	}
+	if r.Finish {
+		if f.strangers, err = m.strangers(ctx, l); err != nil {
+			return nil, err
+		}
+	}
+	f.backlog = m.sample(ctx).remaining
+	plan, err := decide(l, &r, &f)
+	if err != nil {
+		return nil, err
+	}
+	plan.VHost = m.VHost.Name()
+	return plan, nil
+}
+
+// currentSettings reads the broker's policies again, where it can.
+func (m *Migrator) currentSettings(ctx context.Context, l *layout.Layout, policy *routing.Policy) (layout.Spec, error) {
+	spec := l.Spec
+	if policy != nil && policy.MaxDeliveries != l.MaxDeliveries {
+		// The layout's limit may have come from a flag or from another file.
+		policy = &routing.Policy{Arguments: policy.Arguments}
+	}
+	if err := m.VHost.ReadSettings(ctx, engine.FirstUse{Name: l.Name, Policy: policy}, &spec); err != nil || spec.Unknown {
+		return l.Spec, err
+	}
+	return spec, nil
+}
+
+func (m *Migrator) capturedBy(ctx context.Context, g *routing.Generation) (string, error) {
+	if m.Management == nil || g.Backend.Borrowed() {
+		return "", nil
+	}
+	exchange := g.ShardName(0)
+	if g.Backend == routing.Stream {
+		exchange = g.Base
+	}
+	policy, err := m.Management.PluginPolicy(ctx, m.VHost.Name(), exchange)
+	if policy == nil {
+		return "", err
+	}
+	return policy.Name, nil
+}
+
+// Run carries out a plan, and returns when the old shards are drained and gone.
+func (m *Migrator) Run(ctx context.Context, p *Plan) error {
+	screen := &screen{out: m.Out, terminal: m.Terminal}
+	err := m.run(ctx, p, screen)
+	screen.clear()
+	switch {
+	case errors.Is(err, layout.ErrStale) && m.Queue.Layout().Generation.ID == p.proposal.From:
+		return fmt.Errorf("%w, so this one was not made; run the command again", err)
+	case errors.Is(err, layout.ErrStale), errors.Is(err, layout.ErrBusy):
+		return fmt.Errorf("%w, so this one was not made; the queue is going to %s", err, shapeOf(&m.Queue.Layout().Generation))
+	case err != nil && ctx.Err() != nil:
+		return errors.New("interrupted; the sidecars finish the step that has begun, and the same command does the rest")
+	}
+	return err
+}
+
+func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
+	if p.Action == ActionNone && !p.Finish {
+		screen.say("Nothing to change.")
+		return nil
+	}
+	if m.Queue.Layout().Swap != nil {
+		if err := m.awaitSwap(ctx, screen); err != nil {
+			return err
+		}
+		p.swapped(m.Queue.Layout())
+	}
+	if p.Action == ActionChange && p.To.Backend == routing.Plain && !m.Queue.Layout().HasRealQueue() {
+		if err := m.restoreQueue(ctx, screen); err != nil {
+			return err
+		}
+		p.swapped(m.Queue.Layout())
+	}
+	if err := m.begin(ctx, p, screen); err != nil {
+		return err
+	}
+	if err := m.drain(ctx, p.proposal.From, screen); err != nil {
+		return err
+	}
+	if p.Finish {
+		if err := m.finish(ctx, screen); err != nil {
+			return err
+		}
+	}
+	if err := within(ctx, buildTimeout, m.VHost.SweepDiscarded); err != nil {
+		return fmt.Errorf("removing the old shards: %w", err)
+	}
+	if p.To.Backend == routing.Plain {
+		if err := within(ctx, stepTimeout, m.VHost.FlushDeadQueue); err != nil {
+			return fmt.Errorf("passing on the shards' dead letters: %w", err)
+		}
+	}
+	screen.say("Done: %q is %s.", p.Queue, p.To)
+	return nil
+}
+
+func within(ctx context.Context, limit time.Duration, step func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	return step(ctx)
+}
+
+func (m *Migrator) append(ctx context.Context, record layout.Record) error {
+	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.Log().Append(ctx, record) })
+}
+
+// begin names an alarm while it waits, since that holds back the first record.
+func (m *Migrator) begin(ctx context.Context, p *Plan, screen *screen) error {
+	begun := make(chan error, 1)
+	go func() { begun <- m.record(ctx, p) }()
+	for tick := time.Tick(pollInterval); ; {
+		select {
+		case err := <-begun:
+			return err
+		case <-tick:
+			if m.VHost.Log().Blocked() {
+				screen.waitingFor([]string{alarmBlocker})
+			}
+		}
+	}
+}
+
+func (m *Migrator) record(ctx context.Context, p *Plan) error {
+	if p.alsoSets != nil {
+		if err := within(ctx, stepTimeout, func(ctx context.Context) error { return m.Queue.Amend(ctx, p.alsoSets.applyTo) }); err != nil {
+			return err
+		}
+	}
+	switch p.Action {
+	case ActionChange:
+		return within(ctx, buildTimeout, func(ctx context.Context) error { return m.VHost.Change(ctx, p.proposal) })
+	case ActionAmend:
+		return m.append(ctx, layout.Amend{Queue: m.Queue.Layout().Name, Spec: &p.proposal.Spec})
+	case ActionForce:
+		// It is stale when the change has just ended by itself.
+		if err := m.append(ctx, layout.Force{Ref: layout.Ref{Queue: m.Queue.Layout().Name, Generation: p.proposal.From}}); !errors.Is(err, layout.ErrStale) {
+			return err
+		}
+	}
+	return nil
+}
+
+// drain shows the progress until a generation is no longer being left.
+func (m *Migrator) drain(ctx context.Context, generation string, screen *screen) error {
+	var meter meter
+	over := func(l *layout.Layout) bool { return l.Old == nil || l.Old.Generation.ID != generation }
+	return m.await(ctx, over, func(*layout.Layout) { screen.show(meter.observe(m.sample(ctx), time.Now())) })
+}
+
+// await drives the queue's work until it is over, and calls meanwhile now and then.
+func (m *Migrator) await(ctx context.Context, over func(*layout.Layout) bool, meanwhile func(*layout.Layout)) error {
+	for {
+		m.Queue.Drive()
+		// Running out of time is the usual end of this wait.
+		_ = within(ctx, pollInterval, func(ctx context.Context) error {
+			return m.VHost.Await(ctx, func(*layout.State) bool { return over(m.Queue.Layout()) })
+		})
+		l := m.Queue.Layout()
+		if err := m.usable(ctx); err != nil || over(l) {
+			return err
+		}
+		meanwhile(l)
+	}
+}
+
+// usable fails when waiting any longer is of no use.
+func (m *Migrator) usable(ctx context.Context) error {
+	if health := m.VHost.Log().Health(); errors.Is(health, layout.ErrNewer) {
+		return health
+	}
+	if m.VHost.Queue(m.Queue.Layout().Name) != m.Queue {
+		return errors.New("the queue has been deleted")
+	}
+	return ctx.Err()
+}
+
+// sample looks at the oldest generation, through the broker and then through a sidecar.
+func (m *Migrator) sample(ctx context.Context) sample {
+	ctx, cancel := context.WithTimeout(ctx, sampleTimeout)
+	defer cancel()
+	m.Queue.PollBacklogs(ctx, true)
+	var s sample
+	reports := m.Queue.Report()
+	for _, report := range reports {
+		for _, shard := range report.Generations[0].Shards {
+			s.add(shard.Name, shard.Drained, shard.Backlog)
+		}
+		s.blockers = append(s.blockers, report.Blockers...)
+	}
+	if health := m.VHost.Log().Health(); health != nil {
+		s.blockers = append(s.blockers, "the broker: "+health.Error())
+	}
+	if m.Pool != nil {
+		s = m.askPool(ctx, &reports[0], s)
+	}
+	slices.Sort(s.blockers)
+	s.blockers = slices.Compact(s.blockers)
+	return s
+}
+
+// askPool improves on the broker's view, which lacks what sidecars and apps hold.
+func (m *Migrator) askPool(ctx context.Context, own *status.QueueReport, fallback sample) sample {
+	pool, err := m.Pool(ctx)
+	if err != nil {
+		return fallback
+	}
+	var s sample
+	for _, q := range pool.Queues {
+		if q.VHost != own.VHost || q.Name != own.Name || len(q.Generations) == 0 || q.Generations[0].ID != own.Generations[0].ID {
+			continue
+		}
+		for _, shard := range q.Generations[0].Shards {
+			s.add(shard.Name, shard.Drained, shard.Lag)
+		}
+		if q.Change != nil {
+			s.blockers = append(s.blockers, q.Change.Blockers...)
+		}
+	}
+	if s.shards == 0 {
+		return fallback
+	}
+	return s
+}

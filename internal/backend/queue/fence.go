@@ -1,0 +1,221 @@
+package queue
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"strconv"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// fencePoll is how often a standby counts the queue's consumers.
+	fencePoll = 200 * time.Millisecond
+	// firstFencePoll starts the pauses short, since a reader often comes just as the last one leaves.
+	firstFencePoll = 5 * time.Millisecond
+	// fenceYield lets a standby elsewhere take a fence that was given up here.
+	fenceYield = 3 * fencePoll
+)
+
+var errFenceLost = errors.New("the reader's fence was deleted")
+
+// turn lets one reader of a source at a time at a shard's fence, since an
+// exclusive queue does not keep out its own connection.
+type turn struct {
+	taken    semaphore
+	released time.Time
+}
+
+// fencePace doubles a standby's pauses up to fencePoll.
+type fencePace struct{ pause time.Duration }
+
+func (p *fencePace) sleep(ctx context.Context) error {
+	p.pause = min(max(2*p.pause, firstFencePoll), fencePoll)
+	if !wait.Sleep(ctx, p.pause) {
+		return context.Cause(ctx)
+	}
+	return nil
+}
+
+// fenceName must be the same in every release.
+func fenceName(queue string, slot int) string {
+	sum := sha256.Sum256([]byte(queue))
+	name := routing.Prefix + "fence." + hex.EncodeToString(sum[:16])
+	if slot > 0 {
+		name += "." + strconv.Itoa(slot)
+	}
+	return name
+}
+
+func (r *reader) readFenced() error {
+	r.tell(nil)
+	if err := r.turn.taken.acquire(r.ctx); err != nil {
+		return err
+	}
+	defer r.turn.taken.release()
+	if !wait.Sleep(r.ctx, fenceYield-time.Since(r.turn.released)) {
+		return context.Cause(r.ctx)
+	}
+	fence, contested, err := r.takeFence()
+	if err != nil {
+		return err
+	}
+	defer r.dropFence(fence)
+	guard, err := r.guardFence(fence)
+	if err != nil {
+		return err
+	}
+	defer guard.Close()
+	if contested {
+		if err := r.awaitLastHolder(); err != nil {
+			return err
+		}
+	}
+	r.tell(func(sink backend.Sink) { sink.Deliver(nil) })
+	return r.read()
+}
+
+// awaitLastHolder is needed because a holder's fence can vanish just before its messages
+// are back in the queue. Consumers that are still there after fencePoll are apps.
+func (r *reader) awaitLastHolder() error {
+	return r.onSideChannel(func(channel *amqpconn.Channel) error {
+		var pace fencePace
+		for deadline := time.Now().Add(fencePoll); time.Now().Before(deadline); {
+			shown, err := r.countReaders(channel)
+			if err != nil || shown.Consumers == 0 {
+				return err
+			}
+			if err := pace.sleep(r.ctx); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// guardFence consumes from the fence, so that no policy's `expires` removes it.
+// If it goes all the same, another reader may start, so this one must end.
+func (r *reader) guardFence(fence string) (*amqpconn.Channel, error) {
+	guard, err := r.link.conn.Open(amqpconn.Handler{Cancel: func() { r.stop(errFenceLost) }})
+	if err != nil {
+		return nil, err
+	}
+	return guard, guard.Call(&wire.BasicConsume{Queue: fence, NoAck: true}, wire.BasicConsumeOKID)
+}
+
+// takeFence waits for a fence, and says whether the queue had consumers then.
+func (r *reader) takeFence() (fence string, contested bool, err error) {
+	watch := fenceWatch{leakAfter: r.source.leakAfter}
+	var pace fencePace
+	for {
+		if contested, err = r.awaitChance(&watch, &pace); err != nil {
+			return "", false, err
+		}
+		for slot := 0; slot <= watch.leaked; slot++ {
+			taken, err := r.claim(slot, contested)
+			if taken && slot > 0 {
+				r.source.Logger.Warn("the broker kept an exclusive queue whose connection has gone, so another stands in for it",
+					"queue", r.queue, "leaked", fenceName(r.queue, slot-1), "remedy", "a restart of its node removes it")
+			}
+			if taken || err != nil {
+				return fenceName(r.queue, slot), contested, err
+			}
+		}
+		if err := pace.sleep(r.ctx); err != nil {
+			return "", false, err
+		}
+	}
+}
+
+// claim takes one fence. A consumer of the queue may hold a later one, in place
+// of this one that had leaked and has been removed since.
+func (r *reader) claim(slot int, contested bool) (taken bool, err error) {
+	fence := fenceName(r.queue, slot)
+	err = r.declareFence(&wire.QueueDeclare{Queue: fence, Exclusive: true, Arguments: classicQueue()})
+	if isTaken(err, fence) {
+		return false, nil
+	}
+	for later := slot + 1; err == nil && contested && later < fenceSlots; later++ {
+		if !wire.HasCode(r.declareFence(&wire.QueueDeclare{Queue: fenceName(r.queue, later), Passive: true}), wire.NotFound) {
+			r.dropFence(fence)
+			return false, nil
+		}
+	}
+	return err == nil, err
+}
+
+// isTaken reports whether a declare met another's fence. The 404 is for one that is being deleted.
+func isTaken(err error, fence string) bool {
+	return mentions(err, fence) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound))
+}
+
+func (r *reader) declareFence(declare *wire.QueueDeclare) error {
+	return r.onSideChannel(func(channel *amqpconn.Channel) error { return channel.Call(declare, wire.QueueDeclareOKID) })
+}
+
+func (r *reader) awaitChance(watch *fenceWatch, pace *fencePace) (contested bool, err error) {
+	err = r.onSideChannel(func(channel *amqpconn.Channel) error {
+		for {
+			shown, err := r.countReaders(channel)
+			if contested = shown.Consumers > 0; err != nil || watch.worthTrying(shown, time.Now()) {
+				return err
+			}
+			if err := pace.sleep(r.ctx); err != nil {
+				return err
+			}
+		}
+	})
+	return contested, err
+}
+
+func (r *reader) countReaders(channel *amqpconn.Channel) (Count, error) {
+	shown, err := count(channel, r.queue)
+	if err == nil && shown.Consumers == 0 && r.source.Front != nil {
+		// A holder that is busy with the front queue has not come to this one yet.
+		front, _ := r.countFront()
+		shown.Consumers = front.Consumers
+	}
+	return shown, err
+}
+
+// dropFence ends the connection if it must: a fence with no reader would
+// strand the queue.
+func (r *reader) dropFence(fence string) {
+	err := r.onSideChannel(func(channel *amqpconn.Channel) error {
+		return channel.Call(&wire.QueueDelete{Queue: fence}, wire.QueueDeleteOKID)
+	})
+	if err != nil {
+		r.link.cancel(err)
+	}
+	r.turn.released = time.Now()
+}
+
+func (r *reader) onSideChannel(work func(*amqpconn.Channel) error) error {
+	channel, err := r.link.conn.Open(amqpconn.Handler{})
+	if err != nil {
+		return err
+	}
+	defer channel.Close()
+	return work(channel)
+}
+
+// IsFenced reports whether some sidecar holds a queue's fence. The broker logs an error either way.
+func (t *Topology) IsFenced(ctx context.Context, queue string) (bool, error) {
+	for slot := range fenceSlots {
+		_, err := t.Count(ctx, []string{fenceName(queue, slot)})
+		if !errors.Is(err, backend.ErrGone) {
+			if wire.HasCode(err, wire.ResourceLocked) {
+				return true, nil
+			}
+			return false, err
+		}
+	}
+	return false, nil
+}

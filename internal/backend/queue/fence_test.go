@@ -1,0 +1,81 @@
+package queue
+
+import (
+	"testing"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+func TestStandbyTriesAHeldFenceRarelyAndAFreedOneAtOnce(t *testing.T) {
+	var watch fenceWatch
+	now := time.Unix(0, 0)
+	tries := func(consumers int, span time.Duration) (count int) {
+		for end := now.Add(span); now.Before(end); now = now.Add(fencePoll) {
+			if watch.worthTrying(Count{Consumers: consumers}, now) {
+				count++
+			}
+		}
+		return count
+	}
+	if got := tries(2, time.Hour); got < 12 || got > 20 {
+		t.Errorf("%d tries in an hour", got)
+	}
+	if got := tries(1, firstFenceRetry+fencePoll); got != 2 {
+		t.Errorf("%d tries after a consumer left, want one at once and one soon after", got)
+	}
+	if got := tries(0, 3*fencePoll); got != 3 {
+		t.Errorf("%d tries in 3 polls of a queue with no consumer", got)
+	}
+}
+
+func TestOnlyAStrandedQueueShowsALeak(t *testing.T) {
+	watch, now := fenceWatch{leakAfter: 10 * time.Second}, time.Unix(0, 0)
+	for i, step := range []struct {
+		shown           Count
+		seconds, leaked int
+	}{
+		{Count{}, 60, 0},
+		{Count{Messages: 1, Consumers: 1}, 60, 0},
+		{Count{Messages: 1}, 10, 0},
+		{Count{Messages: 1}, 1, 1},
+		{Count{Messages: 1}, 60, fenceSlots - 1},
+		{Count{Messages: 1, Consumers: 1}, 1, 0},
+	} {
+		for range step.seconds {
+			now = now.Add(time.Second)
+			watch.worthTrying(step.shown, now)
+		}
+		if watch.leaked != step.leaked {
+			t.Errorf("step %d: %d fences count as leaked, want %d", i, watch.leaked, step.leaked)
+		}
+	}
+}
+
+func TestALeakedFenceStrandsNothingAndAdmitsOneReader(t *testing.T) {
+	t.Parallel()
+	b := plainBed(t, routing.Classic, 5)
+	leak := b.vhost.Dial(t)
+	_, err := rig.Channel(t, leak).QueueDeclare(fenceName("orders", 0), false, false, true, false, nil)
+	rig.Check(t, "hold the fence", err)
+	b.fill(0, 0, 10, nil)
+	impatient := b.member()
+	impatient.Source.(*source).leakAfter = time.Second
+	holder := impatient.open(0)
+	holder.awaitDeliveries(5)
+
+	// The first fence is free again, but the queue has a reader.
+	rig.Check(t, "close", leak.Close())
+	standby := b.member().subscribe(0)
+	holder.ackUpTo(5)
+	holder.awaitDeliveries(10)
+	waiting := standby.Reader.(*reader)
+	<-waiting.link.ready
+	rival := newReader(waiting.source, waiting.link, 0, &turn{}, nil)
+	if taken, err := rival.claim(0, true); taken || err != nil || standby.now().active {
+		t.Fatalf("a second reader got a fence: %v", err)
+	}
+	holder.release()
+	standby.awaitDeliveries(5)
+}

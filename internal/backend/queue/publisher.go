@@ -1,0 +1,213 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
+	"github.com/shardproxy/shardproxy/internal/support/budget"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// maxWaitingCalls limits the channels of PublishAndWait; more callers wait.
+const maxWaitingCalls = 32
+
+// Publisher publishes with confirms on one connection, which it opens on
+// demand. It is safe for concurrent use. Publish, each Writer and each call of
+// PublishAndWait have their own channel, so order holds within each of them,
+// and a refusal that closes one channel fails nothing on the others.
+type Publisher struct {
+	dialer  *rabbit.Dialer
+	vhost   string
+	account *budget.Account
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+
+	shared, marks *lane
+	spare         chan *lane
+
+	connecting semaphore
+	conn       atomic.Pointer[amqpconn.Conn]
+
+	mu   sync.Mutex
+	held int
+	// drained ends when held reaches zero. It exists while somebody waits.
+	drained      context.Context
+	endOfDrained context.CancelFunc
+}
+
+// NewPublisher charges unconfirmed messages to account.
+func NewPublisher(dialer *rabbit.Dialer, vhost string, account *budget.Account) *Publisher {
+	p := &Publisher{
+		dialer: dialer, vhost: vhost, account: account,
+		spare: make(chan *lane, maxWaitingCalls), connecting: make(semaphore, 1),
+	}
+	p.ctx, p.cancel = context.WithCancelCause(context.Background())
+	p.shared, p.marks = &lane{publisher: p}, &lane{publisher: p}
+	for range maxWaitingCalls {
+		p.spare <- &lane{publisher: p}
+	}
+	return p
+}
+
+// Publish copies a mandatory message into the next batch; see Flush. It blocks
+// to connect, and while the budget is spent. With an error the confirmer is not
+// called. Otherwise it gets nil, ErrNacked, ErrUnroutable, backend.ErrGone for
+// a missing exchange, or the reason for which the channel ended.
+func (p *Publisher) Publish(ctx context.Context, exchange string, m *wire.Message, to backend.Confirmer, token uint64) error {
+	return p.shared.publish(ctx, exchange, m, to, token)
+}
+
+// PublishAndWait returns the outcome of one publish.
+func (p *Publisher) PublishAndWait(ctx context.Context, exchange string, m *wire.Message) error {
+	return p.PublishAll(ctx, exchange, []wire.Message{*m})[0]
+}
+
+// PublishAll sends messages in order, and returns the outcome of each.
+func (p *Publisher) PublishAll(ctx context.Context, exchange string, messages []wire.Message) []error {
+	var own *lane
+	select {
+	case own = <-p.spare:
+	case <-ctx.Done():
+		return slices.Repeat([]error{ctx.Err()}, len(messages))
+	}
+	defer func() { p.spare <- own }()
+	results := make([]outcome, len(messages))
+	var failure error
+	for i := range messages {
+		results[i] = make(outcome, 1)
+		err := failure
+		if err == nil {
+			err = own.publish(ctx, exchange, &messages[i], results[i], 0)
+		}
+		if err != nil {
+			results[i] <- err
+		}
+		if !errors.Is(err, ErrUnfit) {
+			failure = err
+		}
+	}
+	p.Flush()
+	verdicts := make([]error, len(messages))
+	for i, result := range results {
+		select {
+		case verdicts[i] = <-result:
+		case <-ctx.Done():
+			own.detach()
+			verdicts[i] = ctx.Err()
+		}
+	}
+	return verdicts
+}
+
+// outcome is the confirmer of a single message.
+type outcome chan error
+
+func (o outcome) Confirmed(_ []uint64, err error) { o <- err }
+
+// Flush starts sending what was published, without blocking.
+func (p *Publisher) Flush() {
+	if conn := p.conn.Load(); conn != nil {
+		conn.Flush()
+	}
+}
+
+// Blocked reports whether an alarm holds up publishes. The broker tells only a
+// connection that has published during the alarm.
+func (p *Publisher) Blocked() bool {
+	conn := p.conn.Load()
+	return conn != nil && conn.Blocked()
+}
+
+// Close fails what is unconfirmed, also in the writers.
+func (p *Publisher) Close() {
+	p.cancel(ErrClosed)
+	_ = p.connecting.acquire(context.Background())
+	defer p.connecting.release()
+	if conn := p.conn.Swap(nil); conn != nil {
+		conn.Close()
+	}
+}
+
+func (p *Publisher) connect(ctx context.Context) (*amqpconn.Conn, error) {
+	ctx, cancel := either(ctx, p.ctx)
+	defer cancel()
+	if err := p.connecting.acquire(ctx); err != nil {
+		return nil, err
+	}
+	defer p.connecting.release()
+	if conn := p.conn.Load(); conn != nil {
+		if conn.Err() == nil {
+			return conn, nil
+		}
+		conn.Close()
+		p.conn.Store(nil)
+	}
+	conn, err := amqpconn.Dial(ctx, p.dialer, amqpconn.Options{VHost: p.vhost, Role: "publisher"})
+	p.conn.Store(conn)
+	return conn, err
+}
+
+func (p *Publisher) charge(bytes int) {
+	p.account.Add(bytes)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.held += bytes; p.held == 0 && p.drained != nil {
+		p.endOfDrained()
+		p.drained = nil
+	}
+}
+
+// awaitRoom lets a message pass when nothing is unconfirmed: the account may
+// be full of the very messages that wait to be forwarded.
+func (p *Publisher) awaitRoom(ctx context.Context) error {
+	for !p.account.HasRoom() && ctx.Err() == nil {
+		drained := p.whenDrained()
+		if drained == nil {
+			break
+		}
+		p.Flush()
+		wait, cancel := either(ctx, drained)
+		p.account.Wait(wait.Done())
+		cancel()
+	}
+	return ctx.Err()
+}
+
+func (p *Publisher) whenDrained() context.Context {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.held > 0 && p.drained == nil {
+		p.drained, p.endOfDrained = context.WithCancel(context.Background())
+	}
+	return p.drained
+}
+
+// Writer publishes to the exchanges of g's shards.
+func (p *Publisher) Writer(g routing.Generation) backend.Writer {
+	return &writer{lane: lane{publisher: p}, exchanges: g.ShardNames()}
+}
+
+type writer struct {
+	lane
+	exchanges []string
+}
+
+func (w *writer) Write(ctx context.Context, shard int, m *wire.Message, _ *wire.Properties, to backend.Confirmer, token uint64) error {
+	return w.publish(ctx, w.exchanges[shard], m, to, token)
+}
+
+func (w *writer) Flush() { w.publisher.Flush() }
+
+func (w *writer) Close() {
+	w.closed.Store(true)
+	if flight := w.detach(); flight != nil {
+		flight.fail(ErrClosed)
+	}
+}

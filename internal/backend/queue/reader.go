@@ -1,0 +1,346 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// closeLimit bounds the end of a reader. Past it the connection is dropped.
+	closeLimit = 10 * time.Second
+	// ackGrace is how long a fenced queue gets to apply the last acks.
+	ackGrace = 500 * time.Millisecond
+	ackPoll  = 5 * time.Millisecond
+
+	readerTag = "shardproxy"
+)
+
+var (
+	errReleased      = errors.New("the reader was asked to close")
+	errCancelled     = errors.New("the broker cancelled the reader")
+	errCloseTimedOut = fmt.Errorf("the broker did not close a reader within %s", closeLimit)
+)
+
+// reader is one subscription. Its own goroutine makes all requests to the
+// broker; deliveries come from the connection's goroutine.
+type reader struct {
+	source *source
+	link   *link
+	shard  int
+	queue  string
+	// frontName is "" unless the source has a Front.
+	frontName string
+	turn      *turn
+	// ctx ends when the reader should; its cause says why.
+	ctx  context.Context
+	stop context.CancelCauseFunc
+	wake chan struct{}
+	// spent says that only shed messages are unsettled.
+	spent chan struct{}
+
+	// telling keeps the sink's calls apart.
+	telling    sync.Mutex
+	sink       backend.Sink
+	subscribed bool
+
+	// These belong to the connection's goroutine.
+	batch   []backend.Delivery
+	marks   []uint64
+	reached bool
+
+	mu        sync.Mutex
+	channel   *amqpconn.Channel
+	window    window
+	settles   []wire.Settle
+	settledAt time.Time
+	search    search
+	// shed counts the deliveries that were read and forgotten.
+	shed int
+	// withheld is not nil while acks must wait, so that they bring no more deliveries.
+	withheld []wire.Settle
+
+	// These belong to the reader's own goroutine.
+	consuming bool
+	front     frontState
+}
+
+func newReader(s *source, l *link, shard int, turn *turn, sink backend.Sink) *reader {
+	r := &reader{
+		source: s, link: l, shard: shard, queue: s.Generation.ShardName(shard), turn: turn,
+		sink: sink, wake: make(chan struct{}, 1), spent: make(chan struct{}, 1),
+	}
+	if s.Front != nil {
+		r.frontName = FrontName(&s.Generation, shard)
+	}
+	r.ctx, r.stop = context.WithCancelCause(l.ctx)
+	return r
+}
+
+func (r *reader) Ack(ids []uint64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.send(r.window.ack(r.settles[:0], ids))
+}
+
+func (r *reader) Reject(id uint64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.send(r.window.reject(r.settles[:0], id))
+}
+
+func (r *reader) send(settles []wire.Settle) {
+	r.settles = settles
+	if r.withheld != nil {
+		r.withheld = append(r.withheld, settles...)
+	} else if len(settles) > 0 && r.ctx.Err() == nil {
+		r.settledAt = time.Now()
+		r.channel.Settle(settles)
+		r.noteSettled()
+	}
+}
+
+func (r *reader) Fresh() bool {
+	if r.ctx.Err() != nil {
+		return false
+	}
+	select {
+	case <-r.link.ready:
+		return r.link.conn.Fresh()
+	default:
+		return true
+	}
+}
+
+// Close has no use for the position: the broker flags all that it takes back.
+func (r *reader) Close(uint64) { r.stop(errReleased) }
+
+func (r *reader) run() {
+	finished := make(chan struct{})
+	var watching sync.WaitGroup
+	watching.Go(func() { r.limitClosing(finished) })
+	watching.Go(r.endWhenSpent)
+	err := r.hold()
+	r.stop(err)
+	close(finished)
+	watching.Wait()
+	r.source.leave(r.link)
+	if errors.Is(err, errReleased) {
+		err = nil
+	}
+	r.telling.Lock()
+	defer r.telling.Unlock()
+	r.sink.Closed(markGone(err))
+}
+
+func (r *reader) limitClosing(finished <-chan struct{}) {
+	<-r.ctx.Done()
+	r.link.hurry(1)
+	defer r.link.hurry(-1)
+	select {
+	case <-finished:
+	case <-time.After(closeLimit):
+		r.link.cancel(errCloseTimedOut)
+	}
+}
+
+// hold is the reader's whole life. It returns errReleased after a clean end.
+func (r *reader) hold() error {
+	select {
+	case <-r.link.ready:
+	case <-r.ctx.Done():
+	}
+	if err := context.Cause(r.ctx); err != nil {
+		return err
+	}
+	if r.source.Fenced {
+		return r.readFenced()
+	}
+	return r.read()
+}
+
+func (r *reader) read() error {
+	channel, err := r.link.conn.Open(amqpconn.Handler{
+		Deliver: r.received, BatchEnd: r.handOver, Cancel: func() { r.stop(errCancelled) }, Closed: r.stop,
+	})
+	if err != nil {
+		return err
+	}
+	r.mu.Lock()
+	r.channel = channel
+	r.mu.Unlock()
+	if err := r.start(); err != nil {
+		r.stop(err)
+	}
+	r.tell(nil)
+	if r.source.Roll != "" {
+		defer r.answerRoll()()
+	}
+	r.answerFindEnd()
+	return r.release()
+}
+
+func (r *reader) start() error {
+	if r.source.Front != nil {
+		if err := r.readFront(); err != nil || r.ctx.Err() != nil {
+			return err
+		}
+	}
+	r.channel.Cast(&wire.BasicQos{PrefetchCount: uint16(r.source.Generation.Prefetch)})
+	return r.consume()
+}
+
+func (r *reader) consume() error {
+	r.consuming = true
+	arguments := readerArguments(r.source.Quorum && !r.source.notQuorum.Load())
+	err := r.channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: readerTag, Arguments: arguments}, wire.BasicConsumeOKID)
+	if refusesTimeout(err) {
+		r.source.notQuorum.Store(true)
+	}
+	return err
+}
+
+// answerRoll counts the reader among the sidecars' own. If that fails, it passes
+// for a consumer that bypasses them, which only delays a take-over.
+func (r *reader) answerRoll() (leave func()) {
+	channel, err := r.link.conn.Open(amqpconn.Handler{})
+	if err != nil {
+		return func() {}
+	}
+	channel.Cast(&wire.QueueDeclare{Queue: r.source.Roll, Durable: true, AutoDelete: true, Arguments: classicQueue()})
+	channel.Cast(&wire.BasicConsume{Queue: r.source.Roll, NoAck: true})
+	return channel.Abandon
+}
+
+func classicQueue() wire.Table {
+	return wire.Table{}.Append("x-queue-type", wire.String(string(routing.Classic)))
+}
+
+// release closes the channel. A step that fails ends the channel too, so Close
+// reports it.
+func (r *reader) release() error {
+	reason := context.Cause(r.ctx)
+	if errors.Is(reason, errCancelled) {
+		// This fails when the reason is that the queue was deleted.
+		_, _ = count(r.channel, r.queue)
+	} else {
+		r.copyToFront()
+		r.flushAcks()
+		if leaver, ok := r.sink.(backend.Leaver); ok && errors.Is(reason, errReleased) && r.queueAnswers() {
+			leaver.Leaving()
+		}
+	}
+	if err := r.channel.Close(); err != nil {
+		return err
+	}
+	return reason
+}
+
+// flushAcks waits for the acks to reach the queue. It does not cancel the reader:
+// that promotes a standby past the unacked messages, and reorders those in flight.
+func (r *reader) flushAcks() {
+	r.mu.Lock()
+	settledAt := r.settledAt
+	r.mu.Unlock()
+	switch {
+	case settledAt.IsZero():
+	case r.source.Fenced, r.source.Generation.Backend.Borrowed():
+		// A spare consumer would get messages here, and return them out of order.
+		// A window that is full again proves the acks; else only time is left.
+		for !r.windowIsFull() && time.Since(settledAt) < ackGrace {
+			if !wait.Sleep(r.link.ctx, ackPoll) {
+				return
+			}
+		}
+	case r.source.Generation.Backend == routing.Quorum:
+		_ = r.channel.FlushAcks(r.queue)
+	}
+}
+
+// queueAnswers makes a round trip behind the acks. A quorum queue that has lost its
+// leader, and with it perhaps the last acks, shows no consumer.
+func (r *reader) queueAnswers() bool {
+	r.mu.Lock()
+	settled := !r.settledAt.IsZero()
+	r.mu.Unlock()
+	if !settled {
+		return r.channel.Err() == nil
+	}
+	shown, err := count(r.channel, r.queue)
+	return err == nil && (shown.Consumers > 0 || !r.consuming)
+}
+
+func (r *reader) unsettled() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.window.unsettled
+}
+
+func (r *reader) windowIsFull() bool { return r.unsettled() >= r.source.Generation.Prefetch }
+
+// tell calls the sink, after Subscribed if that is still due. A reader that is
+// ending says nothing but Closed.
+func (r *reader) tell(news func(backend.Sink)) {
+	r.telling.Lock()
+	defer r.telling.Unlock()
+	if !r.subscribed && r.ctx.Err() == nil {
+		r.subscribed = true
+		r.sink.Subscribed()
+	}
+	if news != nil && r.ctx.Err() == nil {
+		news(r.sink)
+	}
+}
+
+func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
+	nonce, isMark := markNonce(&m)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.window.add(tag)
+	r.search.received++
+	if isMark {
+		r.marks = append(r.marks, tag)
+		r.reached = r.shed == 0 && r.search.arrived(nonce) || r.reached
+		return
+	}
+	passesOn, mayCopy := !r.search.sealed && r.ctx.Err() == nil, r.source.Front != nil
+	if !passesOn && !mayCopy || !r.keeps(m.Size()) {
+		return
+	}
+	copied := mayCopy && m.Exchange == r.frontName
+	if mayCopy {
+		r.window.keep(m)
+	}
+	if passesOn {
+		// The broker flags all that it takes back from a reader, and so do we.
+		r.batch = append(r.batch, backend.Delivery{Message: m, ID: tag, Redelivered: redelivered || copied, Copied: copied})
+	}
+}
+
+func (r *reader) handOver() {
+	if len(r.batch)+len(r.marks) == 0 {
+		return
+	}
+	r.Ack(r.marks)
+	r.tell(func(sink backend.Sink) { sink.Deliver(r.batch) })
+	if r.reached {
+		r.tell(backend.Sink.ReachedEnd)
+		wait.Wake(r.wake)
+	}
+	clear(r.batch)
+	r.batch, r.marks, r.reached = r.batch[:0], r.marks[:0], false
+}
+
+func count(channel *amqpconn.Channel, queue string) (Count, error) {
+	var reply wire.QueueDeclareOK
+	err := channel.Call(&wire.QueueDeclare{Queue: queue, Passive: true}, &reply)
+	return Count{int(reply.Messages), int(reply.Consumers)}, err
+}

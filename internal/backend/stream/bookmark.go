@@ -1,0 +1,183 @@
+package stream
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const (
+	// defaultGroup is the consumer name of the group "".
+	defaultGroup = "shardproxy"
+	// MaxGroupName leaves room for seenSuffix in the broker's 255 bytes.
+	MaxGroupName = 200
+
+	// TransientPrefix starts the name of a group that does not come back, so
+	// that retention may erase all trace of it.
+	TransientPrefix = "shardproxy-private-"
+
+	seenSuffix = ".shardproxy-seen-v1"
+	// seenBias keeps the seen mark above every offset. Retention erases a stored
+	// number that is below the first, and the group would then look new.
+	seenBias = 1 << 62
+	// seenAll is a seen mark that the next reader lowers to the stream's end.
+	seenAll = 1 << 61
+
+	commitPoll    = 2 * time.Millisecond
+	commitTimeout = 10 * time.Second
+)
+
+var errNotStored = errors.New("the broker did not store the position")
+
+// bookmark is a group's place in one partition, as the stream itself holds it.
+type bookmark struct {
+	// acked lists what was acked beyond the position, for counting.
+	acked  []span
+	link   *link
+	stream string
+	name   string
+	// note is the key of the offsets that are acked beyond next.
+	note string
+	// bias is added to the seen mark as it is stored.
+	bias uint64
+
+	// next is the first offset that is not acked.
+	next uint64
+	// seen is an offset from which no app has seen anything.
+	seen uint64
+	// saved is false for a new group.
+	saved bool
+}
+
+func newBookmark(g *routing.Generation, shard int, group string) (bookmark, error) {
+	if len(group) > MaxGroupName {
+		return bookmark{}, fmt.Errorf("a group's name is limited to %d bytes", MaxGroupName)
+	}
+	name := cmp.Or(group, defaultGroup)
+	b := bookmark{stream: g.ShardName(shard), name: name, note: fmt.Sprintf("acked/%s/%d/%s", g.ID, shard, name)}
+	if !strings.HasPrefix(name, TransientPrefix) {
+		b.bias = seenBias
+	}
+	return b, nil
+}
+
+func (b *bookmark) load(ctx context.Context) error {
+	last, hasLast, err := b.link.QueryOffset(ctx, b.name, b.stream)
+	if err != nil {
+		return err
+	}
+	seen, hasSeen, err := b.link.QueryOffset(ctx, b.name+seenSuffix, b.stream)
+	b.next, b.saved = 0, hasLast || hasSeen
+	if hasLast {
+		b.next = last + 1
+	}
+	b.seen = max(seen, b.bias) - b.bias
+	return err
+}
+
+// storeNext saves the last acked offset, as native clients do. Before the
+// first message that is -1 to them.
+func (b *bookmark) storeNext(next uint64) {
+	b.next = next
+	b.link.StoreOffset(b.name, b.stream, next-1)
+}
+
+func (b *bookmark) storeSeen(seen uint64) {
+	b.seen = seen
+	b.link.StoreOffset(b.name+seenSuffix, b.stream, b.bias+seen)
+}
+
+// verify returns once the number and all stores before it would survive the
+// loss of the leader.
+func (b *bookmark) verify(ctx context.Context, name string, want uint64) error {
+	got, found, err := b.link.QueryOffset(ctx, name, b.stream)
+	if err != nil {
+		return err
+	}
+	if !found || got != want {
+		return errNotStored
+	}
+	_, err = b.committed(ctx)
+	return err
+}
+
+// saveNext stores only when it must, since each store adds a chunk and an app
+// that polls closes readers all the time. Retention may have erased the number.
+func (b *bookmark) saveNext(ctx context.Context, next uint64) error {
+	if next == b.next {
+		if err := b.verify(ctx, b.name, next-1); !errors.Is(err, errNotStored) {
+			return err
+		}
+	}
+	b.storeNext(next)
+	return b.verify(ctx, b.name, next-1)
+}
+
+func (b *bookmark) saveSeen(ctx context.Context, seen uint64) error {
+	b.storeSeen(seen)
+	return b.verify(ctx, b.name+seenSuffix, b.bias+seen)
+}
+
+// committed waits until what the stream holds now can be read.
+func (b *bookmark) committed(ctx context.Context) (streamwire.Stats, error) {
+	stats, err := b.link.Stats(ctx, b.stream)
+	deadline := time.Now().Add(commitTimeout)
+	for now, pause := stats, commitPoll; err == nil && now.Committed < stats.Last; pause += pause / 2 {
+		if time.Now().After(deadline) || !wait.Sleep(ctx, pause) {
+			return stats, cmp.Or(ctx.Err(), errors.New("too few of the stream's replicas answer"))
+		}
+		now, err = b.link.Stats(ctx, b.stream)
+	}
+	return stats, err
+}
+
+// bounds returns the first offset, and one between the messages that exist and
+// those to come. Storing a number starts a chunk, whose offset is that place.
+func (b *bookmark) bounds(ctx context.Context) (first, end uint64, err error) {
+	// Retention erases this number, and nobody reads it.
+	const name = "shardproxy-probe"
+	b.link.StoreOffset(name, b.stream, 0)
+	if _, _, err := b.link.QueryOffset(ctx, name, b.stream); err != nil {
+		return 0, 0, err
+	}
+	return b.roughBounds(ctx)
+}
+
+// roughBounds writes nothing, so its end may lie before the last chunk's messages.
+func (b *bookmark) roughBounds(ctx context.Context) (first, end uint64, err error) {
+	stats, err := b.committed(ctx)
+	return uint64(max(0, stats.First)), uint64(max(0, stats.Last)), err
+}
+
+// resolve turns a start into an offset within the bounds.
+func (b *bookmark) resolve(ctx context.Context, start routing.Start, first, end uint64) (uint64, error) {
+	var from streamwire.From
+	switch start.Kind {
+	case routing.StartFirst:
+		return first, nil
+	case routing.StartNext:
+		return end, nil
+	case routing.StartOffset:
+		return min(max(start.Offset, first), end), nil
+	case routing.StartLast:
+		from = streamwire.Last
+	case routing.StartTime:
+		from = streamwire.FromTime(start.Time)
+	case routing.StartAgo:
+		from = streamwire.FromTime(time.Now().Add(-start.Ago))
+	default:
+		return 0, fmt.Errorf("%q is not a place in a stream", start.Kind)
+	}
+	header, found, err := b.link.peek(ctx, b.stream, from)
+	if !found {
+		return end, err
+	}
+	return min(header.First, end), err
+}

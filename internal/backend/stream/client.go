@@ -1,0 +1,187 @@
+// Package stream keeps a sharded queue in a super stream.
+// docs/streams.md describes what it stores and promises.
+package stream
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+)
+
+const (
+	// maxBalancerDials is how often a load balancer is tried for one node.
+	maxBalancerDials = 12
+	// leaderPatience is how long no other node stands in for one that was within
+	// reach. Such a leader is most likely about to be replaced.
+	leaderPatience   = 10 * time.Second
+	defaultHeartbeat = 5 * time.Second
+)
+
+// Options say how to reach the streams of one vhost.
+type Options struct {
+	Dialer *rabbit.Dialer
+	// Port is the stream port on the dialer's hosts.
+	Port int
+	// Addresses, when set, are the only ones dialled: a load balancer or mapped
+	// ports, behind which the hosts that the broker advertises are out of reach.
+	Addresses []string
+	VHost     string
+	Logger    *slog.Logger
+}
+
+// Client is safe for concurrent use. Close its writers and sources first.
+type Client struct {
+	options Options
+	queries *pool
+	// library admits one call of the stream library at a time.
+	library chan struct{}
+	// publishingID grows across writers, so that one can take over another's name.
+	publishingID atomic.Uint64
+
+	mu        sync.Mutex
+	freeNames []string
+	// reached remembers the way that last led to each node.
+	reached map[string]route
+	// lost says since when such a node has been out of reach.
+	lost map[string]time.Time
+}
+
+// New returns a client that connects when it has to.
+func New(options Options) *Client {
+	options.Logger = cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
+	c := &Client{options: options, library: make(chan struct{}, 1), reached: map[string]route{}, lost: map[string]time.Time{}}
+	c.queries = c.newPool("stream queries", readersPerLink)
+	return c
+}
+
+// Close drops the client's own connections.
+func (c *Client) Close() { c.queries.close() }
+
+// route is a stream address and the account to use there.
+type route struct {
+	address  string
+	endpoint *rabbit.Endpoint
+}
+
+// seeds lists the configured ways into the cluster, after one that worked.
+func (c *Client) seeds(node string) []route {
+	var routes []route
+	endpoints := c.options.Dialer.Endpoints
+	for i, address := range c.options.Addresses {
+		routes = append(routes, route{address, &endpoints[i%len(endpoints)]})
+	}
+	if len(routes) == 0 {
+		for i, endpoint := range endpoints {
+			host, _, _ := net.SplitHostPort(endpoint.Address)
+			routes = append(routes, route{net.JoinHostPort(host, strconv.Itoa(c.options.Port)), &endpoints[i]})
+		}
+		if node != anyNode {
+			routes = append(routes, route{node, &endpoints[0]})
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	first := max(0, slices.Index(routes, c.reached[node]))
+	return slices.Concat(routes[first:], routes[:first])
+}
+
+// dial connects to the node, or to another when no way leads there.
+func (c *Client) dial(ctx context.Context, node, role string) (*streamwire.Conn, error) {
+	var other *streamwire.Conn
+	var failures []error
+	routes := c.seeds(node)
+	for tries := len(routes) + maxBalancerDials; tries > 0 && len(routes) > 0 && ctx.Err() == nil; tries-- {
+		way := routes[0]
+		routes = routes[1:]
+		conn, err := c.open(ctx, way, role)
+		if err != nil {
+			failures = append(failures, fmt.Errorf("stream port %s: %w", way.address, err))
+			continue
+		}
+		if other != nil {
+			other.Close()
+		}
+		if node == anyNode || conn.Node == node {
+			c.mu.Lock()
+			c.reached[node], c.reached[conn.Node] = way, way
+			delete(c.lost, conn.Node)
+			c.mu.Unlock()
+			return conn, nil
+		}
+		other, routes = conn, append(routes, way)
+	}
+	if other == nil {
+		return nil, cmp.Or(errors.Join(failures...), ctx.Err())
+	}
+	if c.justLost(node) {
+		other.Close()
+		return nil, fmt.Errorf("the leader %s is out of reach", node)
+	}
+	c.options.Logger.Warn("cannot reach a stream's leader; going through another node", "leader", node, "node", other.Node)
+	return other, nil
+}
+
+func (c *Client) justLost(node string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, wasReached := c.reached[node]; wasReached && c.lost[node].IsZero() {
+		c.lost[node] = time.Now()
+	}
+	return time.Since(c.lost[node]) < leaderPatience
+}
+
+func (c *Client) open(ctx context.Context, way route, role string) (*streamwire.Conn, error) {
+	dialer := c.options.Dialer
+	socket, err := dialer.Socket(ctx, way.address, way.endpoint.TLS)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, rabbit.DialTimeout)
+	defer cancel()
+	return streamwire.Open(ctx, socket, streamwire.Login{
+		User: way.endpoint.User, Password: way.endpoint.Password(), VHost: c.options.VHost,
+		Name: dialer.Name + " " + role, Heartbeat: cmp.Or(dialer.Heartbeat, defaultHeartbeat),
+	})
+}
+
+// takeName returns a producer name that no living writer has, anywhere.
+func (c *Client) takeName() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.freeNames) == 0 {
+		return "shardproxy-" + rand.Text()[:16]
+	}
+	name := c.freeNames[0]
+	c.freeNames = c.freeNames[1:]
+	return name
+}
+
+func (c *Client) releaseName(name string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.freeNames = append(c.freeNames, name)
+}
+
+// streamError names the stream, and says backend.ErrGone when it is.
+func streamError(stream string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if errors.Is(err, streamwire.NoSuchStream) {
+		err = backend.ErrGone
+	}
+	return fmt.Errorf("stream %q: %w", stream, err)
+}

@@ -1,0 +1,223 @@
+package stream
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend/stream/streammsg"
+	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
+)
+
+const (
+	// courierLinger is how long a partition keeps an unused courier.
+	courierLinger = time.Second
+	// commitGrace is the time that the broker gets to finish a commit whose
+	// answer was lost, before the partition is searched for the record.
+	commitGrace = time.Second
+)
+
+var errRefused = errors.New("the broker refused a message that is too large for a stream frame")
+
+// detour is the progress of a record that no stream frame can hold. The broker
+// cannot drop a repeat of it, as it has no publishing id there.
+type detour struct {
+	mark string
+	// inDoubt says that a commit went unanswered. If it took effect, the record
+	// lies at or after the offset from.
+	inDoubt bool
+	from    uint64
+}
+
+// detours sends one partition's oversized records, while its other batches wait.
+type detours struct {
+	writer  *writer
+	outbox  *outbox
+	link    *link
+	courier *courier
+	alarmed atomic.Bool
+}
+
+// serve returns when the link ends.
+func (d *detours) serve() {
+	defer d.hangUp()
+	for delay := minRedial; ; {
+		var idle <-chan time.Time
+		if d.courier != nil {
+			idle = time.After(courierLinger)
+		}
+		select {
+		case <-d.link.Done():
+			return
+		case <-idle:
+			d.hangUp()
+		case <-d.outbox.detourDue:
+			if d.attempt() {
+				delay = minRedial
+				continue
+			}
+			wait.Sleep(d.writer.pool.ctx, delay)
+			delay = min(2*delay, maxRedial)
+			wait.Wake(d.outbox.detourDue)
+		}
+	}
+}
+
+func (d *detours) hangUp() {
+	if d.courier != nil {
+		d.courier.close()
+		d.courier = nil
+	}
+}
+
+// attempt reports whether the oldest batch needs no further one.
+func (d *detours) attempt() (done bool) {
+	w, o := d.writer, d.outbox
+	ctx, abandon := context.WithCancelCause(w.pool.ctx)
+	defer abandon(nil)
+	w.mu.Lock()
+	if len(o.batches) == 0 || o.batches[0].detour == nil {
+		w.mu.Unlock()
+		return true
+	}
+	b := o.batches[0]
+	o.abandon = abandon
+	w.mu.Unlock()
+
+	err := d.store(ctx, b)
+	if err != nil {
+		d.hangUp()
+	}
+	w.settle(o, func() (count int, outcome error) {
+		o.abandon, done = nil, true
+		o.setFault(nil)
+		switch {
+		case err == nil:
+			return 1, nil
+		case ctx.Err() != nil:
+			return len(o.batches), context.Cause(ctx)
+		case errors.Is(err, errRefused):
+			return 1, streamError(o.stream, err)
+		}
+		o.fault, done = err, false
+		return 0, nil
+	})
+	return done
+}
+
+func (d *detours) store(ctx context.Context, b *batch) error {
+	record, progress := b.Records()[0], b.detour
+	if progress.inDoubt {
+		found, err := d.search(ctx, progress, len(record.Data))
+		if found || err != nil {
+			return err
+		}
+	} else {
+		stats, err := d.link.Stats(ctx, d.outbox.stream)
+		if err != nil {
+			return err
+		}
+		progress.mark, progress.from = rand.Text(), uint64(max(0, stats.Committed))
+	}
+	err := d.upload(ctx, streammsg.Envelope{Record: record.Data, Filter: record.Filter, Mark: progress.mark})
+	if isRefusal(err) {
+		return fmt.Errorf("%w: %w", errRefused, err)
+	}
+	if err != nil {
+		return err
+	}
+	progress.inDoubt = true
+	return d.courier.commit(ctx)
+}
+
+func (d *detours) upload(ctx context.Context, envelope streammsg.Envelope) (err error) {
+	// An alarm that came while the courier was idle is told only to a new one.
+	if d.alarmed.Load() {
+		d.hangUp()
+	}
+	if d.courier == nil {
+		d.alarmed.Store(false)
+		d.courier, err = d.writer.client.dialCourier(ctx, d.blocked)
+		if err != nil {
+			return err
+		}
+	}
+	return d.courier.upload(ctx, d.outbox.stream, envelope)
+}
+
+// blocked passes on an alarm that holds up a record. Unlike the stream protocol,
+// AMQP 0-9-1 is stopped by a memory alarm too.
+func (d *detours) blocked(active bool) {
+	d.writer.mu.Lock()
+	defer d.writer.mu.Unlock()
+	d.alarmed.Store(active)
+	switch o := d.outbox; {
+	case o.abandon == nil:
+	case active:
+		o.setFault(errAlarm)
+	default:
+		o.setFault(nil)
+	}
+}
+
+// search reports whether a record in doubt was stored.
+func (d *detours) search(ctx context.Context, progress *detour, size int) (bool, error) {
+	if !wait.Sleep(ctx, commitGrace) {
+		return false, context.Cause(ctx)
+	}
+	stream := d.outbox.stream
+	end, err := d.awaitCommitted(ctx)
+	if err != nil {
+		return false, err
+	}
+	finder := &markFinder{mark: []byte(progress.mark), smallest: size / 2}
+	err = d.link.scanWith(ctx, stream, streamwire.FromOffset(progress.from), finder, func(headers []streamwire.ChunkHeader) int {
+		if finder.found.Load() || int64(headers[len(headers)-1].First) >= end {
+			return 0
+		}
+		return 2 * min(len(headers), maxCountedChunks)
+	})
+	if finder.found.Load() {
+		return true, nil
+	}
+	return false, err
+}
+
+// awaitCommitted returns the newest chunk once readers can see it. A chunk that
+// the leader has written may still wait for its replicas.
+func (d *detours) awaitCommitted(ctx context.Context) (int64, error) {
+	stats, err := d.link.Stats(ctx, d.outbox.stream)
+	last := stats.Last
+	for err == nil && stats.Committed < last {
+		if !wait.Sleep(ctx, minRedial) {
+			return 0, context.Cause(ctx)
+		}
+		stats, err = d.link.Stats(ctx, d.outbox.stream)
+	}
+	return last, err
+}
+
+// markFinder looks into the chunks that are large enough to hold a record.
+type markFinder struct {
+	headerList
+	mark     []byte
+	smallest int
+	found    atomic.Bool
+}
+
+func (f *markFinder) Offer(header streamwire.ChunkHeader) bool {
+	f.headerList.Offer(header)
+	return header.Size >= f.smallest
+}
+
+func (f *markFinder) Receive(chunk streamwire.Chunk) {
+	// The broker writes a record from AMQP 0-9-1 into no sub-entry.
+	if bytes.Contains(chunk.Unread(), f.mark) {
+		f.found.Store(true)
+	}
+}

@@ -1,0 +1,248 @@
+package stream
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/backend/stream/streammsg"
+	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
+)
+
+const (
+	// saveEvery is how often a position that moves is saved.
+	saveEvery = 500 * time.Millisecond
+	// noteTimeout bounds each use of the notes, which an alarm can block.
+	noteTimeout = 2 * time.Second
+)
+
+var (
+	errReleased = errors.New("the reader was closed")
+	errDemoted  = errors.New("the broker gave the partition to another reader")
+)
+
+// reader is the goroutine behind one handle.
+type reader struct {
+	*handle
+	source *source
+	shard  int
+	sink   backend.Sink
+	// untilClose ends early, with Close. Saving uses the pool's context.
+	untilClose context.Context
+
+	link     *link
+	bookmark bookmark
+	// place is the single active consumer. It also serves the first feed.
+	place        *streamwire.Subscription
+	feed         *feed
+	overdrawn    bool
+	awaitingRoom atomic.Bool
+
+	ledger  ledger
+	chunk   streamwire.Chunk
+	decoder streammsg.Decoder
+	batch   []backend.Delivery
+	// inherited is the seen mark that earlier readers left.
+	inherited uint64
+	stride    stride
+	// noteEnd is the position from which the loaded note says nothing, or 0.
+	noteEnd uint64
+
+	end endSearch
+	upkeep
+}
+
+func (r *reader) run() (err error) {
+	defer func() {
+		if errors.Is(err, errReleased) {
+			err = nil
+		}
+	}()
+	if r.bookmark, err = newBookmark(&r.source.generation, r.shard, r.source.Group); err != nil {
+		return err
+	}
+	if r.link, err = r.source.pool.forStream(r.untilClose, r.bookmark.stream); err != nil {
+		return err
+	}
+	defer r.link.release()
+	r.bookmark.link, r.decoder.Stream = r.link, r.bookmark.stream
+	r.conn.Store(r.link.Conn)
+	// When leaving fails, the connection ends, which has the same effect.
+	defer func() { _ = r.leave() }()
+
+	if err := r.awaitTurn(r.untilClose); err != nil {
+		return err
+	}
+	defer r.stale.Store(true)
+	ctx := r.source.pool.ctx
+	if err := r.activate(ctx); err != nil {
+		return err
+	}
+	r.place.Begin(streamwire.FromOffset(r.ledger.next))
+	r.sink.Deliver(nil)
+	return r.read(ctx)
+}
+
+// leave ends the reader's subscriptions and frees what it holds.
+func (r *reader) leave() error {
+	if r.place == nil {
+		return nil
+	}
+	err := cmp.Or(r.endFeed(), r.link.cancel(r.place))
+	r.place = nil
+	return err
+}
+
+// activate finds where to start, and saves that for a new group.
+func (r *reader) activate(ctx context.Context) error {
+	b := &r.bookmark
+	if err := b.load(ctx); err != nil {
+		return err
+	}
+	first, end, err := b.roughBounds(ctx)
+	if err == nil && (!b.saved || max(b.next, b.seen) > end) {
+		first, end, err = b.bounds(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	// A position can lie past the end when the broker lost what it had not synced.
+	// A replica's end proves no such thing: it may lag.
+	if r.link.standsIn() {
+		end = max(end, b.next, b.seen)
+	}
+	start := min(max(b.next, first), end)
+	if (b.saved || r.source.Owed) && b.next < first {
+		r.overtaken()
+	}
+	r.ledger.next, r.inherited = start, min(b.seen, end)
+	if r.inherited > start {
+		r.loadNote(ctx)
+	}
+	if b.saved && start == b.next && b.seen != seenAll {
+		return nil
+	}
+	b.storeNext(start)
+	return b.saveSeen(ctx, r.inherited)
+}
+
+func (r *reader) overtaken() {
+	r.source.client.options.Logger.Warn("retention removed messages before they were read", "stream", r.bookmark.stream, "group", r.bookmark.name)
+	if r.source.Overtaken != nil {
+		r.source.Overtaken(r.shard)
+	}
+}
+
+// loadNote may fail: what the note holds is below the seen mark, so it comes
+// again as redelivered.
+func (r *reader) loadNote(ctx context.Context) {
+	if r.source.Notes == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, noteTimeout)
+	defer cancel()
+	note, err := r.source.Notes.Load(ctx, r.bookmark.note)
+	if err == nil && len(note) > 0 {
+		var acked ackedNote
+		acked, err = decodeAcked(note)
+		r.noteEnd = 1
+		if spans := acked.spans; acked.appliesTo(r.ledger.next, r.inherited) {
+			r.ledger.ahead, r.ledger.newest, r.noteEnd = spans, acked.newest, spans[len(spans)-1].to
+		}
+	}
+	if err != nil {
+		r.source.client.options.Logger.Warn("some acked messages may come again", "stream", r.bookmark.stream, "reason", err)
+	}
+}
+
+func (r *reader) saveNote(ctx context.Context, note []byte) error {
+	if r.source.Notes == nil {
+		return errors.New("there is nowhere to keep them")
+	}
+	ctx, cancel := context.WithTimeout(ctx, noteTimeout)
+	defer cancel()
+	return r.source.Notes.Save(ctx, r.bookmark.note, note)
+}
+
+func (r *reader) read(ctx context.Context) error {
+	ticker := time.NewTicker(saveEvery)
+	defer ticker.Stop()
+	var asked asks
+	for ticked := false; ; {
+		asked = r.collect(asked.acks)
+		r.ledger.ack(asked.acks)
+		switch {
+		case r.stale.Load():
+			return errDemoted
+		case !r.link.Fresh():
+			return cmp.Or(r.link.Err(), streamwire.ErrSilent)
+		case asked.close:
+			return r.handOver(ctx, asked.firstUnseen)
+		}
+		if err := r.step(ctx, asked.findEnd, ticked); err != nil {
+			return err
+		}
+		ticked = false
+		select {
+		case <-r.wakeup:
+		case <-ticker.C:
+			ticked = true
+		case <-r.link.Done():
+		}
+	}
+}
+
+func (r *reader) step(ctx context.Context, findEnd, ticked bool) error {
+	if findEnd {
+		if err := r.seekEnd(ctx, true); err != nil {
+			return err
+		}
+	}
+	if ticked {
+		if err := r.keepUp(ctx); err != nil {
+			return err
+		}
+	}
+	if err := r.deliver(ctx); err != nil {
+		return err
+	}
+	if err := r.refill(ctx); err != nil {
+		return err
+	}
+	return r.checkEnd(ctx)
+}
+
+// handOver saves all that the next reader needs, while this one still holds the partition.
+func (r *reader) handOver(ctx context.Context, firstUnseen uint64) error {
+	b, position, spans := &r.bookmark, r.ledger.position(), r.ledger.beyondGap()
+	seen := max(r.inherited, min(firstUnseen, r.ledger.next), r.ledger.ackedEnd)
+	// Above the seen mark there is only what the filter passed over.
+	for len(spans) > 0 && spans[len(spans)-1].from >= seen {
+		spans = spans[:len(spans)-1]
+	}
+	var noteErr error
+	if len(spans) > 0 {
+		last := &spans[len(spans)-1]
+		last.to = min(last.to, seen)
+		if err := r.saveNote(ctx, ackedNote{r.ledger.newest, position, spans}.encode()); err != nil {
+			noteErr = fmt.Errorf("acks beyond a gap were not saved, so those messages will come again: %w", err)
+		}
+	} else if r.noteEnd > 0 {
+		// One that stays says nothing above the position.
+		_ = r.saveNote(ctx, nil)
+	}
+	if seen != b.seen {
+		b.storeSeen(seen)
+	}
+	if err := cmp.Or(b.saveNext(ctx, position), noteErr); err != nil {
+		return err
+	}
+	if leaver, ok := r.sink.(backend.Leaver); ok {
+		leaver.Leaving()
+	}
+	return nil
+}

@@ -1,0 +1,180 @@
+package stream
+
+import (
+	"context"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/backend/stream/streammsg"
+	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/support/budget"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// SourceOptions say who reads, and what.
+type SourceOptions struct {
+	// Group is "" for the default group. With no saved position it reads everything.
+	Group string
+	// Filter lists the filter values to deliver; none means every message.
+	Filter []string
+	// MatchUnfiltered adds the messages that have no filter value.
+	MatchUnfiltered bool
+	// Account is charged for what was read and is not yet delivered.
+	Account *budget.Account
+	Notes   backend.Notes
+	// Owed says that the group was to read the partitions from their very start,
+	// so it can be overtaken before it has saved a position.
+	Owed bool
+	// Overtaken is told when retention removed what was not read. It must not block.
+	Overtaken func(shard int)
+}
+
+type source struct {
+	SourceOptions
+	client     *Client
+	generation routing.Generation
+	pool       *pool
+	wanted     map[string]bool
+	overdrafts chan struct{}
+}
+
+// NewSource returns a source that connects when a reader needs it.
+func (c *Client) NewSource(g routing.Generation, options SourceOptions) backend.Source {
+	s := &source{SourceOptions: options, client: c, generation: g, pool: c.newPool("stream reader", readersPerLink)}
+	s.overdrafts = make(chan struct{}, maxOverdrafts)
+	if len(options.Filter) > 0 {
+		s.wanted = map[string]bool{"": options.MatchUnfiltered}
+		for _, value := range options.Filter {
+			s.wanted[value] = true
+		}
+	}
+	return s
+}
+
+func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
+	h := &handle{wakeup: make(chan struct{}, 1)}
+	var ctx context.Context
+	ctx, h.interrupt = context.WithCancelCause(s.pool.ctx)
+	r := &reader{source: s, handle: h, shard: shard, sink: sink, untilClose: ctx}
+	s.pool.spawn(func() {
+		err := r.run()
+		h.end()
+		sink.Closed(streamError(s.generation.ShardName(shard), err))
+	})
+	return h
+}
+
+func (s *source) Close() { s.pool.close() }
+
+// properties are those of a subscription that delivers.
+func (s *source) properties() map[string]string {
+	properties := map[string]string{}
+	for i, value := range s.Filter {
+		properties["filter."+strconv.Itoa(i)] = value
+	}
+	if s.wanted[""] || slices.ContainsFunc(s.Filter, streammsg.MayLoseFilter) {
+		properties["match-unfiltered"] = "true"
+	}
+	return properties
+}
+
+// wants filters exactly; the broker only skips chunks that hold no match.
+func (s *source) wants(m *wire.Message) bool {
+	if s.wanted == nil {
+		return true
+	}
+	var properties wire.Properties
+	return wire.ParseProperties(m.Properties, &properties) != nil || s.wanted[filterValue(s.generation.Stream.Filter, m, &properties)]
+}
+
+// handle is the part of a reader that other goroutines use.
+type handle struct {
+	wakeup    chan struct{}
+	interrupt context.CancelCauseFunc
+	// conn is nil before the reader connects.
+	conn  atomic.Pointer[streamwire.Conn]
+	stale atomic.Bool
+
+	mu   sync.Mutex
+	asks asks
+	// eager says that the reader waits for acks.
+	eager bool
+	ended bool
+}
+
+// asks is what a reader has yet to act on.
+type asks struct {
+	acks        []uint64
+	findEnd     bool
+	close       bool
+	firstUnseen uint64
+}
+
+func (h *handle) wake() { wait.Wake(h.wakeup) }
+
+func (h *handle) Ack(ids []uint64) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.ended || h.asks.close {
+		return
+	}
+	h.asks.acks = append(h.asks.acks, ids...)
+	if h.eager {
+		h.eager = false
+		h.wake()
+	}
+}
+
+func (h *handle) Reject(id uint64) { h.Ack([]uint64{id}) }
+
+func (h *handle) Fresh() bool {
+	conn := h.conn.Load()
+	return !h.stale.Load() && (conn == nil || conn.Fresh())
+}
+
+func (h *handle) FindEnd() { h.ask(func(a *asks) { a.findEnd = true }) }
+
+func (h *handle) Close(firstUnseen uint64) {
+	h.ask(func(a *asks) { a.close, a.firstUnseen = true, firstUnseen })
+	h.interrupt(errReleased)
+}
+
+func (h *handle) ask(change func(*asks)) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.asks.close {
+		change(&h.asks)
+	}
+	h.wake()
+}
+
+// collect takes the asks, and leaves spare as the buffer for the next acks.
+func (h *handle) collect(spare []uint64) asks {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	taken := h.asks
+	h.asks = asks{acks: spare[:0], close: taken.close, firstUnseen: taken.firstUnseen}
+	return taken
+}
+
+// wakeOnAck makes the next ack wake the reader. Others wait for its next tick.
+func (h *handle) wakeOnAck() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.eager = len(h.asks.acks) == 0; !h.eager {
+		h.wake()
+	}
+}
+
+func (h *handle) end() {
+	h.stale.Store(true)
+	h.interrupt(errClosed)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.ended = true
+}

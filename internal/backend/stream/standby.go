@@ -1,0 +1,117 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
+)
+
+const (
+	watchEvery = 2 * time.Second
+	// A standby queues up again after minStall, and then ever more rarely.
+	minStall = 2 * watchEvery
+	maxStall = 16 * watchEvery
+)
+
+// join queues up as a single active consumer.
+func (r *reader) join(ctx context.Context) (<-chan struct{}, error) {
+	properties := r.source.properties()
+	properties["single-active-consumer"], properties["name"] = "true", r.bookmark.name
+	turns, promoted := make(chan struct{}, 1), false
+	r.feed = newFeed(r.source.Account, r.wake, 0)
+	var err error
+	r.place, err = r.link.subscribe(ctx, streamwire.Request{
+		Stream: r.bookmark.stream, From: streamwire.Next, Properties: properties, Subscriber: r.feed,
+		Turn: func(active bool) {
+			switch {
+			case promoted:
+				// Whichever way a second turn goes, another reader may have been active.
+				r.stale.Store(true)
+				r.wake()
+			case active:
+				promoted = true
+				turns <- struct{}{}
+			}
+		},
+	})
+	if errors.Is(err, streamwire.PreconditionFailed) {
+		err = errors.New("the broker refused to add to the group; do super stream consumers use the same name?")
+	}
+	r.feed.subscription = r.place
+	return turns, err
+}
+
+// awaitTurn waits in line. The broker can take a consumer for active without
+// telling it, and then nobody reads. Such a consumer cannot know, so every
+// standby leaves and returns when a backlog stands still. That makes the broker
+// choose again if it was at fault, and never touches a reader that is active.
+func (r *reader) awaitTurn(ctx context.Context) error {
+	turns, err := r.join(ctx)
+	if err != nil {
+		return err
+	}
+	r.sink.Subscribed()
+	watch := watchdog{lastChunk: -1}
+	for err == nil {
+		select {
+		case <-turns:
+			return nil
+		case <-r.link.Done():
+			err = r.link.Err()
+		case <-ctx.Done():
+			err = context.Cause(ctx)
+		case <-time.After(watchEvery):
+			if err = watch.look(ctx, &r.bookmark); err != nil || !watch.due() || len(turns) > 0 {
+				continue
+			}
+			r.source.client.options.Logger.Debug("a backlog stands still; queueing up again", "stream", r.bookmark.stream)
+			if err = r.leave(); err == nil {
+				turns, err = r.join(ctx)
+			}
+		}
+	}
+	return err
+}
+
+// watchdog times how long a backlog has stood at one position.
+type watchdog struct {
+	lastChunk      int64
+	next           uint64
+	backlog        bool
+	stalled, limit time.Duration
+}
+
+func (w *watchdog) look(ctx context.Context, b *bookmark) error {
+	stats, err := b.link.Stats(ctx, b.stream)
+	// Saving a position adds a chunk too, so nothing has changed without one.
+	if err != nil || stats.Committed == w.lastChunk {
+		return err
+	}
+	if err := b.load(ctx); err != nil {
+		return err
+	}
+	if b.next != w.next {
+		*w = watchdog{next: b.next, lastChunk: -1}
+		return nil
+	}
+	if w.lastChunk = stats.Committed; !w.backlog {
+		last, _, err := b.link.peek(ctx, b.stream, streamwire.Last)
+		w.backlog = last.End() > b.next
+		return err
+	}
+	return nil
+}
+
+// due is called after each look.
+func (w *watchdog) due() bool {
+	if !w.backlog {
+		return false
+	}
+	if w.stalled += watchEvery; w.stalled < max(w.limit, minStall) {
+		return false
+	}
+	w.stalled, w.limit = 0, min(2*w.stalled, maxStall)
+	return true
+}

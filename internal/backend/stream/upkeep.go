@@ -1,0 +1,129 @@
+package stream
+
+import (
+	"context"
+)
+
+const (
+	// quietTicks without a delivery bring the seen mark back to what was delivered.
+	quietTicks = 4
+	// A filtered reader looks every skipTicks for chunks that the broker skipped.
+	skipTicks = 20
+	// minSkip keeps its own saves, which take offsets, from moving it for ever.
+	minSkip = 16
+)
+
+// upkeep is the state of what a reader does on each tick.
+type upkeep struct {
+	ticks, idleTicks int
+	// gap is the widest jump between chunks since the last tick.
+	gap span
+}
+
+func (r *reader) keepUp(ctx context.Context) error {
+	r.ticks++
+	r.idleTicks++
+	b, position := &r.bookmark, r.ledger.position()
+	if seen := max(r.inherited, r.ledger.next); r.idleTicks == quietTicks && seen < b.seen {
+		b.storeSeen(seen)
+	}
+	if position != b.next {
+		b.storeNext(position)
+	}
+	if r.noteEnd > 0 && position >= r.noteEnd {
+		// One try: an alarm must not hold up every tick, and a passed note is harmless.
+		r.noteEnd = 0
+		if err := b.saveNext(ctx, position); err != nil {
+			return err
+		}
+		_ = r.saveNote(ctx, nil)
+	}
+	// A stuck partition gives its read-ahead to the others.
+	if r.idleTicks > 1 && r.windowFull() && r.inChunk() && !r.source.Account.HasRoom() {
+		r.dropChunk()
+		r.feed.drop()
+	}
+	if r.source.wanted != nil && r.ticks%skipTicks == 0 && !r.end.active {
+		if err := r.seekEnd(ctx, false); err != nil {
+			return err
+		}
+	}
+	return r.checkGap(ctx)
+}
+
+// checkGap tells retention from the usual gaps, which saved positions and
+// filters leave. Only after retention is there nothing before the gap's end.
+func (r *reader) checkGap(ctx context.Context) error {
+	gap := r.gap
+	r.gap = span{}
+	// Each segment starts with a tracking record.
+	if gap.to-gap.from <= 1 {
+		return nil
+	}
+	stats, err := r.link.Stats(ctx, r.bookmark.stream)
+	if err == nil && stats.First > int64(gap.from)+1 {
+		r.overtaken()
+	}
+	return err
+}
+
+// endSearch looks for the place where the stream ended at some moment.
+type endSearch struct {
+	active bool
+	// report says that the sink asked.
+	report bool
+	// chunk is the first offset of the last chunk then, or -1.
+	chunk int64
+	// offset is, once known, where delivery must get to.
+	offset uint64
+	known  bool
+}
+
+func (r *reader) seekEnd(ctx context.Context, report bool) error {
+	stats, err := r.bookmark.committed(ctx)
+	r.end = endSearch{active: true, report: report, chunk: stats.Last}
+	return err
+}
+
+func (r *reader) checkEnd(ctx context.Context) error {
+	if !r.end.active {
+		return nil
+	}
+	if !r.end.known {
+		if err := r.locateEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if !r.end.known || r.ledger.next < r.end.offset {
+		return nil
+	}
+	if r.end.chunk > int64(r.ledger.next+minSkip) && r.source.wanted != nil {
+		r.ledger.pass(uint64(r.end.chunk))
+	}
+	if r.end.active = false; r.end.report {
+		r.sink.ReachedEnd()
+	}
+	return nil
+}
+
+// locateEnd cannot wait for the last chunk, which may hold only positions or be
+// filtered out. But the broker spends credit at once, so some that is left
+// after a round trip shows that it had nothing more to send.
+func (r *reader) locateEnd(ctx context.Context) error {
+	reached := func(s feedState) bool { return s.last.Records > 0 && int64(s.last.First) >= r.end.chunk }
+	state := r.feed.state()
+	if !reached(state) {
+		if state.broken || state.credits == 0 || state.chunks > 0 || r.inChunk() {
+			return nil
+		}
+		r.feed.subscription.Credit(0)
+		if err := r.link.Sync(ctx); err != nil {
+			return err
+		}
+		if state = r.feed.state(); state.broken || state.credits == 0 {
+			return nil
+		}
+	}
+	r.end.known, r.end.offset = true, state.last.End()
+	return nil
+}

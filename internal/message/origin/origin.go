@@ -1,0 +1,146 @@
+// Package origin carries, across a sidecar's own republishing, what the broker
+// would otherwise drop or refuse: the exchange, user_id, the redelivered flag
+// and the dead-letter history.
+//
+// They travel in one reserved header with a seal, because any user can put any
+// header on a message that reaches an inlet or a shard without a sidecar.
+package origin
+
+import (
+	"bytes"
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/binary"
+	"strings"
+
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// Header holds a version byte, the seal and a field table.
+const Header = routing.HeaderPrefix + "origin"
+
+const (
+	version  = 1
+	sealSize = 16
+
+	fieldExchange    = "exchange"
+	fieldUserID      = "user-id"
+	fieldRedelivered = "redelivered"
+	fieldHistory     = "history"
+	// fieldCounted says that the history already counts the queue's own rejection.
+	fieldCounted = "counted"
+	// fieldShown says that the history was also left in the message's own headers.
+	fieldShown = "shown"
+)
+
+// Carrier wraps and unwraps the messages of one sharded queue.
+type Carrier struct {
+	Secret []byte
+	Queue  string
+	// Exchange is the one through which apps publish to the queue.
+	Exchange string
+}
+
+// sealedProperties are those that no broker changes. Sealing them and the body
+// keeps a header that was read from a dead letter from vouching for another message.
+var sealedProperties = []wire.Property{
+	wire.ContentType, wire.ContentEncoding, wire.CorrelationID, wire.ReplyTo, wire.MessageID, wire.Type, wire.AppID,
+}
+
+func (c Carrier) seal(fields wire.Table, properties *wire.Properties, body []byte) []byte {
+	text := append(binary.BigEndian.AppendUint32([]byte(Header), uint32(len(fields))), fields...)
+	for _, property := range sealedProperties {
+		text = append(append(text, byte(len(properties[property]))), properties[property]...)
+	}
+	mac := hmac.New(sha256.New, c.Secret)
+	mac.Write(text)
+	mac.Write(body)
+	return mac.Sum(nil)[:sealSize]
+}
+
+func (c Carrier) open(properties *wire.Properties, body []byte) wire.Table {
+	sealed := sealedIn(properties)
+	if len(sealed) < 1+sealSize || sealed[0] != version {
+		return nil
+	}
+	fields := wire.Table(sealed[1+sealSize:])
+	if !hmac.Equal(sealed[1:1+sealSize], c.seal(fields, properties, body)) {
+		return nil
+	}
+	return fields
+}
+
+func isReserved(name []byte) bool { return bytes.HasPrefix(name, []byte(routing.HeaderPrefix)) }
+
+// Strip removes all that only a sidecar may set, and reports whether there was any.
+func Strip(properties *wire.Properties) bool {
+	pocketed := isPocket(properties[wire.ClusterID])
+	if pocketed {
+		properties[wire.ClusterID] = nil
+	}
+	if !properties.Headers().HasPrefixed(routing.HeaderPrefix) {
+		return pocketed
+	}
+	properties.SetHeaders(properties.Headers().Filter(func(name []byte) bool { return !isReserved(name) }))
+	return true
+}
+
+// Wrap changes the properties so that a sidecar can republish the message, and
+// Unwrap can restore it.
+func (c Carrier) Wrap(m *wire.Message, properties *wire.Properties, redelivered bool) {
+	c.wrap(m, properties, wire.Table{}.Append(fieldRedelivered, wire.Bool(redelivered)))
+}
+
+func (c Carrier) wrap(m *wire.Message, properties *wire.Properties, fields wire.Table) {
+	fields = fields.Append(fieldExchange, wire.String(m.Exchange))
+	if user := properties[wire.UserID]; user != nil {
+		fields = fields.Append(fieldUserID, wire.String(string(user)))
+		properties[wire.UserID] = nil
+	}
+	history := properties.Headers().Filter(isHistory)
+	if fields.Flag(fieldShown) {
+		// The next death replaces these, and until then they are in the headers.
+		history = history.Filter(func(name []byte) bool { return !bytes.HasPrefix(name, []byte(lastDeathPrefix)) })
+	}
+	if len(history) > 0 {
+		fields = fields.Append(fieldHistory, wire.Nested(history))
+	}
+	sealed := append(append([]byte{version}, c.seal(fields, properties, m.Body)...), fields...)
+	headers := properties.Headers().Filter(func(name []byte) bool { return !isHistory(name) && !isReserved(name) })
+	properties[wire.Headers] = headers.Append(Header, wire.Bytes(sealed))
+}
+
+// Unwrap restores a message that was read from a shard or an inlet, and drops
+// its reserved headers. On one from an inlet, the broker's exchange stands.
+func (c Carrier) Unwrap(m *wire.Message, properties *wire.Properties, fromInlet bool) (redelivered, changed bool) {
+	fields := c.open(properties, m.Body)
+	changed = Strip(properties)
+	if fields != nil && !fromInlet {
+		m.Exchange, redelivered = fields.Text(fieldExchange), fields.Flag(fieldRedelivered)
+	}
+	if user, carried := fields.Get(fieldUserID); carried && properties[wire.UserID] == nil {
+		properties[wire.UserID] = user.Data
+	}
+	if fields != nil {
+		// A death in the shard since then belongs to the exchange that was carried.
+		c.Exchange = fields.Text(fieldExchange)
+	}
+	carried, _ := fields.Get(fieldHistory)
+	if _, died := properties.Headers().Get(deathsHeader); carried.Data != nil || died && fromInlet {
+		properties[wire.Headers] = c.mergeHistory(fields, properties.Headers())
+		changed = true
+	}
+	return redelivered, changed
+}
+
+// MayNeedUnwrap is false for the many messages that Unwrap would leave as they are.
+func MayNeedUnwrap(properties *wire.Properties) bool {
+	return bytes.Contains(properties.Headers(), []byte("x-")) || properties[wire.ClusterID] != nil
+}
+
+// Owns reports whether a name is one of the queue's shards, or their exchanges.
+func (c Carrier) Owns(name string) bool {
+	rest, found := strings.CutPrefix(name, routing.Stem(c.Queue))
+	return found && !strings.Contains(rest, ".")
+}

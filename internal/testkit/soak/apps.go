@@ -1,0 +1,192 @@
+package soak
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
+)
+
+const (
+	// keys is enough to reach every shard.
+	keys           = 48
+	reconnectDelay = 250 * time.Millisecond
+	burstInterval  = 250 * time.Millisecond
+	window         = 500
+	// outsiderShare is the part of a sidecar's traffic that an app with none sends.
+	outsiderShare = 0.2
+)
+
+// app is one life of an app's connection. It tells the number that it has in the history.
+type app func(ctx context.Context, connection *amqp.Connection, tell func(id int)) error
+
+// startApps gives each queue a publisher and a consumer on every sidecar, and a
+// publisher with no sidecar. Each of the results stops some, and waits for them.
+func (p *pool) startApps(perSecond int) (stopPublishers, stopConsumers func()) {
+	publishers, consumers := p.newApps(), p.newApps()
+	share := float64(perSecond) / float64(len(p.queues)) / (sidecars + outsiderShare)
+	for _, q := range p.queues {
+		// Apps that start together would race to seed the queue, which other tests cover.
+		connection := p.members[0].Dial(p.t)
+		rig.Check(p.t, "declare "+q.name, q.declare(connection))
+		rig.Check(p.t, "close", connection.Close())
+		for i, m := range p.members {
+			mode := traffic.Confirms
+			if i == sidecars-1 {
+				mode = traffic.Transactions
+			}
+			publishers.keep(fmt.Sprintf("publisher of %s on %s", q.name, m.Name), []string{m.URL()}, q.publisher(mode, share))
+			consumers.keep(fmt.Sprintf("consumer of %s on %s", q.name, m.Name), []string{m.URL()}, q.consume)
+		}
+		publishers.keep("outside publisher of "+q.name, p.cluster.URLs(p.vhost), q.publisher(traffic.Confirms, share*outsiderShare))
+	}
+	return publishers.stop, consumers.stop
+}
+
+// apps are those that stop together.
+type apps struct {
+	pool   *pool
+	ctx    context.Context
+	cancel context.CancelFunc
+	ended  []chan struct{}
+}
+
+func (p *pool) newApps() *apps {
+	a := &apps{pool: p}
+	a.ctx, a.cancel = context.WithCancel(context.Background())
+	p.t.Cleanup(a.cancel)
+	return a
+}
+
+func (a *apps) stop() {
+	a.cancel()
+	for _, ended := range a.ended {
+		select {
+		case <-ended:
+		case <-time.After(2 * rig.Patience):
+			a.pool.t.Fatalf("an app still waits for a reply, long after the last fault")
+		}
+	}
+}
+
+// keep runs an app, and connects it again after each failure.
+func (a *apps) keep(name string, urls []string, run app) {
+	ended := make(chan struct{})
+	a.ended = append(a.ended, ended)
+	go func() {
+		defer close(ended)
+		for life := 0; a.ctx.Err() == nil; life++ {
+			err := a.pool.connected(a.ctx, name, urls[life%len(urls)], run)
+			if errors.Is(err, traffic.ErrStalled) {
+				a.pool.journal.breach("%s got no ack, nack or close", name)
+			}
+			pause(a.ctx, reconnectDelay)
+		}
+	}()
+}
+
+func (p *pool) connected(ctx context.Context, name, url string, run app) (err error) {
+	defer func() {
+		if err != nil {
+			p.journal.note("%s: %v", name, err)
+		}
+	}()
+	connection, err := amqp.Dial(url)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = connection.CloseDeadline(time.Now().Add(time.Second)) }()
+	closed := connection.NotifyClose(make(chan *amqp.Error, 1))
+	tell := func(id int) { p.journal.note("%s is number %d", name, id) }
+	if err = run(ctx, connection, tell); err != nil && connection.IsClosed() {
+		return fmt.Errorf("%w: %s", err, fmt.Sprint(<-closed))
+	}
+	return err
+}
+
+func pause(ctx context.Context, duration time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(duration):
+		return true
+	}
+}
+
+func (q *queue) declare(connection *amqp.Connection) error {
+	channel, err := connection.Channel()
+	if err != nil {
+		return err
+	}
+	if _, err := channel.QueueDeclare(q.name, true, false, false, false, amqp.Table{"x-queue-type": q.kind}); err != nil {
+		return err
+	}
+	return channel.Close()
+}
+
+func (q *queue) consume(ctx context.Context, connection *amqp.Connection, tell func(int)) error {
+	if err := q.declare(connection); err != nil {
+		return err
+	}
+	// Acks in batches leave something unacked for each fault to hit.
+	consumer, err := q.history.OpenConsumer(connection, traffic.ConsumerOptions{Queue: q.name, Prefetch: 100, Batch: 20})
+	if err != nil {
+		return err
+	}
+	defer consumer.Disown()
+	tell(consumer.ID())
+	select {
+	case <-ctx.Done():
+		return nil
+	case <-consumer.Done():
+		return errors.New("the consumer was ended")
+	}
+}
+
+// publisher keeps to an average rate, at up to twice that after a stall.
+func (q *queue) publisher(mode traffic.Mode, perSecond float64) app {
+	began, sent := time.Now(), 0
+	return func(ctx context.Context, connection *amqp.Connection, tell func(int)) error {
+		publisher, err := q.history.OpenPublisher(connection, traffic.PublisherOptions{Queue: q.name, Keys: keys, Mode: mode, Window: window})
+		if err != nil {
+			return err
+		}
+		tell(publisher.ID())
+		for pause(ctx, burstInterval/2+rand.N(burstInterval)) {
+			burst := min(int(time.Since(began).Seconds()*perSecond)-sent, int(2*burstInterval.Seconds()*perSecond)+1)
+			sent += burst
+			if err = publisher.Send(burst); err == nil && mode == traffic.Transactions {
+				err = publisher.Flush()
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return publisher.Flush()
+	}
+}
+
+// probe has one message of each key confirmed.
+func (q *queue) probe(_ context.Context, connection *amqp.Connection, tell func(int)) error {
+	publisher, err := q.history.OpenPublisher(connection, traffic.PublisherOptions{Queue: q.name, Keys: keys})
+	if err != nil {
+		return err
+	}
+	tell(publisher.ID())
+	answers := publisher.Channel.NotifyPublish(make(chan amqp.Confirmation, keys))
+	if err := publisher.Send(keys); err != nil {
+		return err
+	}
+	for range keys {
+		if answer := <-answers; !answer.Ack {
+			return errors.New("a probe was not confirmed")
+		}
+	}
+	return publisher.Flush()
+}
