@@ -11,13 +11,13 @@ import (
 // MaxStandbys is the most members that wait behind a shard's owner.
 const MaxStandbys = 2
 
-// Assign returns a seat for each shard of each unit that self has a claim on. The view holds every living
+// Assign returns an assignment for each shard of each set that self has a claim on. The view holds every living
 // member's claims, by name, and members with the same view agree on every owner.
 //
 // It keeps no memory: the claims are the memory. Every choice ranks the options by how strongly they are
 // claimed, then by a fixed hash. Carrying out the answer only strengthens claims that won and weakens claims
 // that lost, so the answer is the same in every view on the way there.
-func Assign(self string, view map[string]Claims) map[string][]Seat {
+func Assign(self string, view map[string]Claims) map[string][]Assignment {
 	contests := gatherContests(view)
 	var counted []*contest
 	for _, c := range contests {
@@ -27,14 +27,14 @@ func Assign(self string, view map[string]Claims) map[string][]Seat {
 	}
 	shareByCount(counted, len(view))
 
-	seats := make(map[string][]Seat, len(view[self]))
+	assignments := make(map[string][]Assignment, len(view[self]))
 	for _, c := range contests {
-		if claim, ok := view[self][c.unit]; ok {
+		if claim, ok := view[self][c.set]; ok {
 			c.place()
-			seats[c.unit] = c.seats(self)[:claim.shardCount()]
+			assignments[c.set] = c.assignments(self)[:claim.shardCount()]
 		}
 	}
-	return seats
+	return assignments
 }
 
 // grip is how strongly a member claims a shard.
@@ -48,9 +48,9 @@ const (
 
 const noBidder = -1
 
-// contest is the assignment of one unit.
+// contest is the assignment of one set.
 type contest struct {
-	unit      string
+	set       string
 	seed      uint64
 	shards    int
 	consumers int64
@@ -61,7 +61,7 @@ type contest struct {
 	spare     int   // shards left once every bidder has its least
 }
 
-// bidder is a member that has consumers for a unit.
+// bidder is a member that has consumers for a set.
 type bidder struct {
 	name        string
 	member      int // position among all members
@@ -78,21 +78,21 @@ type bid struct {
 	affinity      uint64
 }
 
-// gatherContests regroups the view by unit, in an order that does not depend on map iteration.
+// gatherContests regroups the view by set, in an order that does not depend on map iteration.
 func gatherContests(view map[string]Claims) []*contest {
 	byUnit := map[string]*contest{}
 	for member, name := range slices.Sorted(maps.Keys(view)) {
 		seed := xxhash.Sum64String(name)
-		for unit, claim := range view[name] {
-			c := byUnit[unit]
+		for set, claim := range view[name] {
+			c := byUnit[set]
 			if c == nil {
-				c = &contest{unit: unit, seed: scramble(xxhash.Sum64String(unit))}
-				byUnit[unit] = c
+				c = &contest{set: set, seed: scramble(xxhash.Sum64String(set))}
+				byUnit[set] = c
 			}
 			c.enter(bidder{name: name, member: member, seed: scramble(seed ^ c.seed)}, claim)
 		}
 	}
-	contests := slices.SortedFunc(maps.Values(byUnit), func(a, b *contest) int { return cmp.Compare(a.unit, b.unit) })
+	contests := slices.SortedFunc(maps.Values(byUnit), func(a, b *contest) int { return cmp.Compare(a.set, b.set) })
 	for _, c := range contests {
 		c.owners = slices.Repeat([]int{noBidder}, c.shards)
 		slices.SortFunc(c.bids, func(a, b bid) int {
@@ -166,20 +166,20 @@ func (c *contest) give(shard, i int) {
 	c.owners[shard] = i
 }
 
-func (c *contest) seats(self string) []Seat {
-	seats := make([]Seat, c.shards)
+func (c *contest) assignments(self string) []Assignment {
+	assignments := make([]Assignment, c.shards)
 	me := slices.IndexFunc(c.bidders, func(b bidder) bool { return b.name == self })
 	for shard, owner := range c.owners {
 		if owner != noBidder {
-			seats[shard] = Seat{Owner: c.bidders[owner].name, Standby: me >= 0 && c.standsBy(me, shard)}
+			assignments[shard] = Assignment{Owner: c.bidders[owner].name, Standby: me >= 0 && c.standsBy(me, shard)}
 		}
 	}
 	for _, b := range c.bids {
 		if b.grip >= gripOwned && c.owners[b.shard] == b.bidder {
-			seats[b.shard].OwnerReady = true
+			assignments[b.shard].OwnerReady = true
 		}
 	}
-	return seats
+	return assignments
 }
 
 // standsBy reports whether a bidder is among those with the most affinity for a shard, its owner aside. They
@@ -198,7 +198,7 @@ func (c *contest) standsBy(me, shard int) bool {
 	return ahead < MaxStandbys
 }
 
-// affinity is a fixed, evenly spread score for a member and a shard of a unit.
+// affinity is a fixed, evenly spread score for a member and a shard of a set.
 func (b *bidder) affinity(shard int) uint64 {
 	return scramble(b.seed + uint64(shard+1)*0x9e3779b97f4a7c15)
 }
@@ -208,4 +208,19 @@ func scramble(x uint64) uint64 {
 	x = (x ^ x>>30) * 0xbf58476d1ce4e5b9
 	x = (x ^ x>>27) * 0x94d049bb133111eb
 	return x ^ x>>31
+}
+
+// AssignApart is Assign with the sets that apart picks spread by themselves. Otherwise a
+// member that forwards many idle inlets would get fewer shards for its consumers.
+func AssignApart(self string, view map[string]Claims, apart func(set string) bool) map[string][]Assignment {
+	assignments := map[string][]Assignment{}
+	for _, wanted := range []bool{false, true} {
+		part := map[string]Claims{}
+		for member, claims := range view {
+			part[member] = maps.Clone(claims)
+			maps.DeleteFunc(part[member], func(set string, _ Claim) bool { return apart(set) != wanted })
+		}
+		maps.Copy(assignments, Assign(self, part))
+	}
+	return assignments
 }

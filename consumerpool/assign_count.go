@@ -5,8 +5,8 @@ import (
 	"slices"
 )
 
-// A member's share of a unit is seldom whole. It gets the whole part, and the shards that are left over go to
-// some of the members with a fraction: their shares are rounded up. This file picks them for all units at once,
+// A member's share of a set is seldom whole. It gets the whole part, and the shards that are left over go to
+// some of the members with a fraction: their shares are rounded up. This file picks them for all sets at once,
 // so that each member's total is within one of the sum of its shares too.
 
 const (
@@ -18,15 +18,15 @@ const (
 	tieBits      = 26
 )
 
-// rounding is the choice of whether one member's share of one unit is rounded up.
+// rounding is the choice of whether one member's share of one set is rounded up.
 type rounding struct {
-	bidder       *bidder
-	unit, member int // nodes of the roundingGraph
-	worth        int64
-	up           bool
+	bidder      *bidder
+	set, member int // nodes of the roundingGraph
+	worth       int64
+	up          bool
 }
 
-// roundingNode is a member or a unit.
+// roundingNode is a member or a set.
 type roundingNode struct {
 	choices     []*rounding
 	fractions   int64 // a member's fractions, summed
@@ -36,7 +36,7 @@ type roundingNode struct {
 	queued      bool
 }
 
-// roundingGraph holds the members, then the units.
+// roundingGraph holds the members, then the sets.
 type roundingGraph struct {
 	nodes   []roundingNode
 	members int
@@ -56,8 +56,8 @@ func shareByCount(contests []*contest, members int) {
 			improved = g.swapInto(member) || improved
 		}
 	}
-	for _, unit := range g.nodes[members:] {
-		for _, r := range unit.choices {
+	for _, set := range g.nodes[members:] {
+		for _, r := range set.choices {
 			if r.up {
 				r.bidder.least++
 			}
@@ -65,8 +65,8 @@ func shareByCount(contests []*contest, members int) {
 	}
 }
 
-// addUnit hands out the whole shares, and rounds up those that would be best if there were no other unit.
-func (g *roundingGraph) addUnit(unit int, c *contest) {
+// addUnit hands out the whole shares, and rounds up those that would be best if there were no other set.
+func (g *roundingGraph) addUnit(set int, c *contest) {
 	left := c.shards
 	for i := range c.bidders {
 		b := &c.bidders[i]
@@ -87,14 +87,14 @@ func (g *roundingGraph) addUnit(unit int, c *contest) {
 		if grips[i] != 0 {
 			worth += (int64(gripBoth) + int64(grips[i])) * gripWorth
 		}
-		choices = append(choices, rounding{bidder: b, unit: unit, member: b.member, worth: worth})
+		choices = append(choices, rounding{bidder: b, set: set, member: b.member, worth: worth})
 	}
 	ranked := make([]*rounding, len(choices))
 	for i := range choices {
 		ranked[i] = &choices[i]
 	}
 	slices.SortFunc(ranked, func(a, b *rounding) int { return cmp.Or(cmp.Compare(b.worth, a.worth), a.member-b.member) })
-	g.nodes[unit].choices = ranked
+	g.nodes[set].choices = ranked
 	for i, r := range ranked {
 		member := &g.nodes[r.member]
 		member.choices = append(member.choices, r)
@@ -136,7 +136,7 @@ func (g *roundingGraph) unbalanced() bool {
 }
 
 // findChains finds, for each member, the cheapest way to pass it a rounding up from another member, through any
-// number of units and members between. These are the shortest paths of a minimum-cost flow, by Bellman-Ford.
+// number of sets and members between. These are the shortest paths of a minimum-cost flow, by Bellman-Ford.
 func (g *roundingGraph) findChains() {
 	queue := make([]int, 0, len(g.nodes))
 	for i := range g.nodes {
@@ -156,7 +156,7 @@ func (g *roundingGraph) findChains() {
 			}
 			next, cost := r.member, from.cost-r.worth
 			if isMember {
-				next, cost = r.unit, from.cost+r.worth
+				next, cost = r.set, from.cost+r.worth
 			}
 			if to := &g.nodes[next]; cost < to.cost {
 				to.cost, to.reachedFrom = cost, r
@@ -175,7 +175,7 @@ func (g *roundingGraph) swapInto(member int) bool {
 	giver, cost := taker, taker.costOfUp(taker.ups+1)
 	for giver.reachedFrom != nil {
 		gained := giver.reachedFrom
-		lost := g.nodes[gained.unit].reachedFrom
+		lost := g.nodes[gained.set].reachedFrom
 		if gained.up || !lost.up {
 			return false
 		}

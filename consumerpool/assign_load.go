@@ -6,7 +6,7 @@ import (
 )
 
 const (
-	// quietLoad is the least that counts as a unit's usual load, so that a trickle is never uneven.
+	// quietLoad is the least that counts as a set's usual load, so that a trickle is never uneven.
 	quietLoad = 25
 	// A shard is hot at hotFactor times the usual load.
 	hotFactor = 2
@@ -61,7 +61,7 @@ func (c *contest) shareByLoad() bool {
 	return true
 }
 
-// hotShards returns the hot shards, hottest first, and the load of the whole unit.
+// hotShards returns the hot shards, hottest first, and the load of the whole set.
 func (c *contest) hotShards() (hot []int, total int64) {
 	if 2*len(c.loads) <= c.shards {
 		return nil, 0

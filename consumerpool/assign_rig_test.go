@@ -11,31 +11,31 @@ import (
 // poolView is everybody's claims, with ways to act on an assignment.
 type poolView map[string]Claims
 
-// ownerTable is the owner of each shard, by unit.
+// ownerTable is the owner of each shard, by set.
 type ownerTable map[string][]string
 
-func (v poolView) join(name string, consumers, units, shards int) {
+func (v poolView) join(name string, consumers, sets, shards int) {
 	v[name] = Claims{}
-	for u := range units {
+	for u := range sets {
 		v[name][fmt.Sprint("q", u)] = Claim{Shards: shards, Consumers: consumers}
 	}
 }
 
-func evenPool(members, units, shards int) poolView {
+func evenPool(members, sets, shards int) poolView {
 	v := poolView{}
 	for m := range members {
-		v.join(fmt.Sprint("m", m), 1, units, shards)
+		v.join(fmt.Sprint("m", m), 1, sets, shards)
 	}
 	return v
 }
 
-// randomPool has a member m0 that sees every unit.
+// randomPool has a member m0 that sees every set.
 func randomPool(r *rand.Rand) poolView {
 	v := evenPool(2+r.IntN(7), 1+r.IntN(6), 0)
-	for _, unit := range slices.Sorted(maps.Keys(v["m0"])) {
+	for _, set := range slices.Sorted(maps.Keys(v["m0"])) {
 		shards := 1 + r.IntN(1<<r.IntN(7))
 		for _, name := range v.names() {
-			v[name][unit] = Claim{Shards: shards, Consumers: r.IntN(5)}
+			v[name][set] = Claim{Shards: shards, Consumers: r.IntN(5)}
 		}
 	}
 	return v
@@ -45,9 +45,9 @@ func (v poolView) names() []string { return slices.Sorted(maps.Keys(v)) }
 
 func (v poolView) ownersSeenBy(name string) ownerTable {
 	table := ownerTable{}
-	for unit, seats := range Assign(name, v) {
-		for _, seat := range seats {
-			table[unit] = append(table[unit], seat.Owner)
+	for set, assignments := range Assign(name, v) {
+		for _, assignment := range assignments {
+			table[set] = append(table[set], assignment.Owner)
 		}
 	}
 	return table
@@ -60,10 +60,10 @@ func (v poolView) following(table ownerTable) poolView {
 	next := poolView{}
 	for name, claims := range v {
 		next[name] = Claims{}
-		for unit, claim := range claims {
-			claim.Owned = table.shardsOf(name, unit)
+		for set, claim := range claims {
+			claim.Owned = table.shardsOf(name, set)
 			claim.Active = claim.Owned
-			next[name][unit] = claim
+			next[name][set] = claim
 		}
 	}
 	return next
@@ -88,11 +88,11 @@ func (v poolView) withLoad(load func(shard int) uint32) poolView {
 func (v poolView) partWay(r *rand.Rand, table ownerTable) poolView {
 	view := v.following(table)
 	for _, name := range v.names() {
-		for _, unit := range slices.Sorted(maps.Keys(v[name])) {
-			claim := v[name][unit]
+		for _, set := range slices.Sorted(maps.Keys(v[name])) {
+			claim := v[name][set]
 			had := claim.Owned
 			claim.Owned, claim.Active = nil, nil
-			for shard, owner := range table[unit] {
+			for shard, owner := range table[set] {
 				old, assigned, stage := slices.Contains(had, shard), owner == name, r.IntN(3)
 				if old && assigned || (old || assigned) && stage > 0 {
 					claim.Owned = append(claim.Owned, shard)
@@ -101,14 +101,14 @@ func (v poolView) partWay(r *rand.Rand, table ownerTable) poolView {
 					claim.Active = append(claim.Active, shard)
 				}
 			}
-			view[name][unit] = claim
+			view[name][set] = claim
 		}
 	}
 	return view
 }
 
-func (o ownerTable) shardsOf(name, unit string) (shards []int) {
-	for shard, owner := range o[unit] {
+func (o ownerTable) shardsOf(name, set string) (shards []int) {
+	for shard, owner := range o[set] {
 		if owner == name {
 			shards = append(shards, shard)
 		}
@@ -117,9 +117,9 @@ func (o ownerTable) shardsOf(name, unit string) (shards []int) {
 }
 
 func (o ownerTable) movesTo(next ownerTable) (moves int) {
-	for unit := range o {
-		for shard := range o[unit] {
-			if o[unit][shard] != next[unit][shard] {
+	for set := range o {
+		for shard := range o[set] {
+			if o[set][shard] != next[set][shard] {
 				moves++
 			}
 		}
@@ -127,28 +127,28 @@ func (o ownerTable) movesTo(next ownerTable) (moves int) {
 	return moves
 }
 
-// requireProportion checks each member's share of each unit, and of all units together.
+// requireProportion checks each member's share of each set, and of all sets together.
 func (v poolView) requireProportion(t *testing.T, table ownerTable) {
 	t.Helper()
 	excess := map[string]float64{}
-	for unit, owners := range table {
+	for set, owners := range table {
 		consumers := 0
 		for _, claims := range v {
-			consumers += claims[unit].Consumers
+			consumers += claims[set].Consumers
 		}
-		if unowned := len(table.shardsOf("", unit)); consumers > 0 && unowned > 0 || consumers == 0 && unowned < len(owners) {
-			t.Fatalf("%s has %d consumers and the owners %q", unit, consumers, owners)
+		if unowned := len(table.shardsOf("", set)); consumers > 0 && unowned > 0 || consumers == 0 && unowned < len(owners) {
+			t.Fatalf("%s has %d consumers and the owners %q", set, consumers, owners)
 		}
 		for name, claims := range v {
-			off := float64(len(table.shardsOf(name, unit))) - float64(len(owners)*claims[unit].Consumers)/float64(max(consumers, 1))
+			off := float64(len(table.shardsOf(name, set))) - float64(len(owners)*claims[set].Consumers)/float64(max(consumers, 1))
 			if excess[name] += off; off <= -1 || off >= 1 {
-				t.Fatalf("%s is %.2f shards off its share of %s", name, off, unit)
+				t.Fatalf("%s is %.2f shards off its share of %s", name, off, set)
 			}
 		}
 	}
 	for name, off := range excess {
 		if off < -0.999999 || off > 0.999999 {
-			t.Fatalf("%s is %.2f shards off its share of all units", name, off)
+			t.Fatalf("%s is %.2f shards off its share of all sets", name, off)
 		}
 	}
 }

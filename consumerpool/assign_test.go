@@ -16,10 +16,10 @@ func (v poolView) disturb(r *rand.Rand) {
 		return
 	}
 	claims := Claims{}
-	for _, unit := range slices.Sorted(maps.Keys(v["m0"])) {
-		claim := v[name][unit]
-		claim.Shards, claim.Consumers = v["m0"][unit].Shards, r.IntN(5)
-		claims[unit] = claim
+	for _, set := range slices.Sorted(maps.Keys(v["m0"])) {
+		claim := v[name][set]
+		claim.Shards, claim.Consumers = v["m0"][set].Shards, r.IntN(5)
+		claims[set] = claim
 	}
 	v[name] = claims
 }
@@ -78,13 +78,13 @@ func TestAssignSettlesWhenMembersActOnStaleViews(t *testing.T) {
 }
 
 func TestAssignMovesFewShards(t *testing.T) {
-	for _, c := range []struct{ members, units, shards int }{{3, 1, 8}, {10, 1, 1024}, {300, 1, 1024}, {1, 1000, 1}, {10, 1000, 1}, {7, 100, 4}} {
-		v := evenPool(c.members, c.units, c.shards).settled()
+	for _, c := range []struct{ members, sets, shards int }{{3, 1, 8}, {10, 1, 1024}, {300, 1, 1024}, {1, 1000, 1}, {10, 1000, 1}, {7, 100, 4}} {
+		v := evenPool(c.members, c.sets, c.shards).settled()
 		before := v.owners()
-		v.join("new", 1, c.units, c.shards)
+		v.join("new", 1, c.sets, c.shards)
 		joined := v.owners()
 		v.requireProportion(t, joined)
-		fewest := c.units * c.shards / (c.members + 1)
+		fewest := c.sets * c.shards / (c.members + 1)
 		if moves := before.movesTo(joined); moves > fewest+1 {
 			t.Errorf("%+v: a join moved %d shards, and %d would do", c, moves, fewest)
 		}
@@ -104,8 +104,8 @@ func TestAssignPrefersThePromotedStandby(t *testing.T) {
 		delete(v, "m3")
 		claim.Active = append(claim.Active, orphan)
 		v[heir]["q0"] = claim
-		if seat := Assign("m0", v)["q0"][orphan]; seat.Owner != heir || seat.OwnerReady {
-			t.Errorf("%s was promoted and has not claimed the shard, but the seat is %+v", heir, seat)
+		if assignment := Assign("m0", v)["q0"][orphan]; assignment.Owner != heir || assignment.OwnerReady {
+			t.Errorf("%s was promoted and has not claimed the shard, but the assignment is %+v", heir, assignment)
 		}
 	}
 }
@@ -119,10 +119,10 @@ func TestAssignHealsASplitWithoutMovingReaders(t *testing.T) {
 		}
 		for _, half := range halves {
 			for name, claims := range half.following(half.ownersSeenBy(half.names()[0])) {
-				for unit, claim := range claims {
-					claim.Active = v[name][unit].Active
+				for set, claim := range claims {
+					claim.Active = v[name][set].Active
 					claim.Owned = append(claim.Owned, claim.Active...)
-					v[name][unit] = claim
+					v[name][set] = claim
 				}
 			}
 		}
@@ -135,8 +135,8 @@ func TestAssignHealsASplitWithoutMovingReaders(t *testing.T) {
 func (v poolView) standbys() map[int][]string {
 	standbys := map[int][]string{}
 	for _, name := range v.names() {
-		for shard, seat := range Assign(name, v)["q0"] {
-			if seat.Standby {
+		for shard, assignment := range Assign(name, v)["q0"] {
+			if assignment.Standby {
 				standbys[shard] = append(standbys[shard], name)
 			}
 		}
@@ -172,12 +172,12 @@ func TestAssignStandbysAreFewSpreadAndSteady(t *testing.T) {
 }
 
 func TestAssignIgnoresImpossibleClaims(t *testing.T) {
-	seats := Assign("a", poolView{
+	assignments := Assign("a", poolView{
 		"a": {"q": {Shards: 2, Consumers: 1, Owned: []int{1, 1, -1, 0, 9}, Load: map[int]uint32{7: 1}}},
 		"b": {"q": {Shards: 1 << 30, Consumers: -1, Owned: []int{0}}},
 	})
-	if want := (Seat{Owner: "a", OwnerReady: true}); !slices.Equal(seats["q"], []Seat{want, want}) {
-		t.Errorf("got %+v", seats)
+	if want := (Assignment{Owner: "a", OwnerReady: true}); !slices.Equal(assignments["q"], []Assignment{want, want}) {
+		t.Errorf("got %+v", assignments)
 	}
 }
 
@@ -223,10 +223,10 @@ func TestAssignKeepsItsRuleNearTheMark(t *testing.T) {
 }
 
 func BenchmarkAssign(b *testing.B) {
-	for _, c := range []struct{ members, units, shards int }{{1000, 1, 1024}, {10, 1000, 4}, {100, 1000, 1}} {
-		cold := evenPool(c.members, c.units, c.shards)
+	for _, c := range []struct{ members, sets, shards int }{{1000, 1, 1024}, {10, 1000, 4}, {100, 1000, 1}} {
+		cold := evenPool(c.members, c.sets, c.shards)
 		joined := cold.settled()
-		joined.join("new", 1, c.units, c.shards)
+		joined.join("new", 1, c.sets, c.shards)
 		for name, v := range map[string]poolView{"cold": cold, "settled": cold.settled(), "join": joined} {
 			b.Run(fmt.Sprintf("%+v/%s", c, name), func(b *testing.B) {
 				for b.Loop() {

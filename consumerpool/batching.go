@@ -11,8 +11,8 @@ func (g *Group) HeldBack(patience time.Duration, now time.Time) bool {
 		return false
 	}
 	lastDelivery, wanting := map[*Consumer]int64{}, map[*Consumer]bool{}
-	for _, unit := range g.units {
-		for _, shard := range unit.Shards {
+	for _, set := range g.sets {
+		for _, shard := range set.Shards {
 			for m := range shard.subscription.inState(unacked) {
 				holder := m.lane.holder
 				lastDelivery[holder] = max(lastDelivery[holder], m.since)

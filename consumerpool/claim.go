@@ -12,9 +12,9 @@ const (
 	maxLoad             = 1 << 30
 )
 
-// Claim is what one member tells the pool about one unit.
+// Claim is what one member tells the pool about one set.
 type Claim struct {
-	// Shards is the number of shards in the unit.
+	// Shards is the number of shards in the set.
 	Shards int
 	// Consumers is the number of app consumers on this member.
 	Consumers int
@@ -28,11 +28,11 @@ type Claim struct {
 	Load map[int]uint32
 }
 
-// Claims holds a member's claims by unit, an opaque key for one generation of one queue.
+// Claims holds a member's claims by set, an opaque key for one generation of one queue.
 type Claims map[string]Claim
 
-// Seat is the assignment of one shard, as one member sees it.
-type Seat struct {
+// Assignment is the assignment of one shard, as one member sees it.
+type Assignment struct {
 	// Owner is the member that should read the shard, or "" when nobody has consumers.
 	Owner string
 	// OwnerReady reports that the owner lists the shard in Owned.

@@ -15,22 +15,22 @@ const (
 	claimsVersion = 1
 	// MaxClaimsBytes is the longest encoding that DecodeClaims accepts.
 	MaxClaimsBytes = 1 << 20
-	// MaxClaimedUnits is the most units that DecodeClaims accepts from one member.
+	// MaxClaimedUnits is the most sets that DecodeClaims accepts from one member.
 	MaxClaimedUnits = 1 << 14
 )
 
 var errMalformedClaims = errors.New("claims are malformed or past a limit")
 
-// EncodeClaims gives equal claims equal bytes: a version byte, then unsigned varints. After the number of units
+// EncodeClaims gives equal claims equal bytes: a version byte, then unsigned varints. After the number of sets
 // come, for each, its key, shards, consumers, and three sets of shards (owned, active, measured), then the
 // loads. A set is its size and the gaps between its shards. Shards that do not exist are left out.
 func EncodeClaims(claims Claims) []byte {
 	out := binary.AppendUvarint([]byte{claimsVersion}, uint64(len(claims)))
 	put := func(n int) { out = binary.AppendUvarint(out, uint64(n)) }
-	for _, unit := range slices.Sorted(maps.Keys(claims)) {
-		claim := claims[unit]
-		put(len(unit))
-		out = append(out, unit...)
+	for _, set := range slices.Sorted(maps.Keys(claims)) {
+		claim := claims[set]
+		put(len(set))
+		out = append(out, set...)
 		put(claim.shardCount())
 		put(claim.consumerCount())
 		measured := claim.shardSet(slices.Collect(maps.Keys(claim.Load)))
@@ -61,12 +61,12 @@ func DecodeClaims(data []byte) (Claims, error) {
 		return nil, fmt.Errorf("claims have version %d, and this build reads version %d", data[0], claimsVersion)
 	}
 	d := claimDecoder{rest: data[1:]}
-	units := d.count(MaxClaimedUnits)
-	for i := 0; i < units && !d.failed; i++ {
-		unit := d.text()
-		claims[unit] = d.claim()
+	sets := d.count(MaxClaimedUnits)
+	for i := 0; i < sets && !d.failed; i++ {
+		set := d.text()
+		claims[set] = d.claim()
 	}
-	if d.failed || len(d.rest) > 0 || len(claims) != units {
+	if d.failed || len(d.rest) > 0 || len(claims) != sets {
 		return nil, errMalformedClaims
 	}
 	return claims, nil

@@ -22,7 +22,7 @@ const (
 	meterSteps = 8
 )
 
-// LoadMeter turns one unit's counts of settled messages into loads that seldom change. The zero value is ready
+// LoadMeter turns one set's counts of settled messages into loads that seldom change. The zero value is ready
 // for use. It is not safe for concurrent use.
 type LoadMeter struct {
 	shards map[int]*meteredShard

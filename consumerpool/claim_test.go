@@ -43,10 +43,10 @@ func FuzzDecodeClaims(f *testing.F) {
 		if again, err := DecodeClaims(EncodeClaims(claims)); err != nil || !reflect.DeepEqual(again, claims) {
 			t.Fatalf("%+v came back as %+v, %v", claims, again, err)
 		}
-		for unit, seats := range Assign("a", poolView{"a": claims, "b": claims}) {
-			for _, seat := range seats {
-				if (seat.Owner == "") != (claims[unit].Consumers == 0) {
-					t.Fatalf("%+v gave %+v", claims[unit], seat)
+		for set, assignments := range Assign("a", poolView{"a": claims, "b": claims}) {
+			for _, assignment := range assignments {
+				if (assignment.Owner == "") != (claims[set].Consumers == 0) {
+					t.Fatalf("%+v gave %+v", claims[set], assignment)
 				}
 			}
 		}

@@ -246,7 +246,7 @@ func TestHandOverWaitsForAcksAndGivesUpInTime(t *testing.T) {
 	b := newBench(t, routing.OrderKey, 1)
 	w := b.attach(0, 0)
 	b.send(7)
-	b.unit.Seat([]Seat{{Owner: "other", OwnerReady: true}})
+	b.set.Assignment([]Assignment{{Owner: "other", OwnerReady: true}})
 	b.wait(0)
 	b.wait(standbyHeadStart)
 	b.send(8)
@@ -266,7 +266,7 @@ func TestHandOverWaitsForAcksAndGivesUpInTime(t *testing.T) {
 func TestShardIsEmptiedWhenAllBeforeItsEndIsSettled(t *testing.T) {
 	b := newBench(t, routing.OrderKey, 1)
 	w := b.attach(0, 0)
-	b.unit.Shards[0].WantEnd(1)
+	b.set.Shards[0].WantEnd(1)
 	b.send(7, 8)
 	b.readers[0].ReachedEnd()
 	b.send(9)

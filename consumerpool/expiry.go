@@ -20,8 +20,8 @@ func (g *Group) expire(m *Message) {
 // expireWaiting buries the expired messages that no consumer has had room for.
 // A reader that is about to close leaves its own to the next.
 func (g *Group) expireWaiting(now time.Time) {
-	for _, unit := range g.units {
-		for _, shard := range unit.Shards {
+	for _, set := range g.sets {
+		for _, shard := range set.Shards {
 			s := shard.subscription
 			if s == nil || !s.flowing() || s.nextExpiry == 0 || now.UnixMilli() <= s.nextExpiry {
 				continue

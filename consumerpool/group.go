@@ -17,6 +17,9 @@ const maxRetryDoublings = 6
 
 // Host carries out a group's decisions. Its methods never call the group.
 type Host interface {
+	// Added and Dropped say that a set of shards has come, and that it has gone.
+	Added(set *ShardSet)
+	Dropped(set *ShardSet)
 	// Open starts a reader, whose events go to the subscription.
 	Open(s *Subscription) backend.Reader
 	// CameBack takes note of a delivery that was neither acked nor rejected. It counts
@@ -29,17 +32,16 @@ type Host interface {
 	// Freed says that the group is done with a message: it is settled, or it is
 	// back with the broker.
 	Freed(m *Message, settled bool)
-	// Emptied says that all before the end that Shard.WantEnd asked for is settled.
+	// Emptied says that all before the end that Duty.EndRound asked for is settled.
 	Emptied(s *Shard, round int)
-	// ClaimChanged says that Unit.Claim has a new answer.
+	// ClaimChanged says that ShardSet.Claim has a new answer.
 	ClaimChanged()
 }
 
-// Settings are what a group starts with. Only the order can change.
+// Settings are what a group starts with.
 type Settings struct {
 	// Self is this member's name.
-	Self  string
-	Order routing.Order
+	Self string
 	// HandoverTimeout is how long a planned hand-over waits for acks.
 	HandoverTimeout time.Duration
 	// KeepsExpired delivers expired messages, for a consumer that only passes them on.
@@ -56,15 +58,12 @@ type Retries struct {
 // Group is one member's share of one sharded queue's consumers. Change it
 // through its methods and those of its parts, then call Advance.
 type Group struct {
-	Retries Retries
-	// Flushes has a reader that can stop pass on all that it has read before it
-	// closes, so that the broker takes nothing back.
-	Flushes bool
-
+	retries    Retries
+	flushes    bool
 	settings   Settings
 	host       Host
 	dispatcher dispatcher
-	units      []*Unit
+	sets       []*ShardSet
 	consumers  []*Consumer
 	suspended  bool
 	// lingerUntil keeps the readers for a moment after the last consumer, since
@@ -80,7 +79,7 @@ type Group struct {
 func NewGroup(settings Settings, host Host) *Group {
 	return &Group{
 		settings: settings, host: host,
-		dispatcher: dispatcher{strict: settings.Order == routing.OrderStrict, lanes: map[uint64]*lane{}},
+		dispatcher: dispatcher{lanes: map[uint64]*lane{}},
 	}
 }
 
@@ -112,17 +111,8 @@ func (g *Group) Resume(c *Consumer) {
 	g.dispatcher.review(c)
 }
 
-// Suspend makes the member give up its shards in order, or take part again.
-func (g *Group) Suspend(suspended bool) {
-	if g.suspended != suspended {
-		g.suspended = suspended
-		g.touchAll()
-		g.host.ClaimChanged()
-	}
-}
-
-// SetOrder changes how many messages of a key may be in flight from now on.
-func (g *Group) SetOrder(order routing.Order) {
+// setOrder changes how many messages of a key may be in flight from now on.
+func (g *Group) setOrder(order routing.Order) {
 	d := &g.dispatcher
 	if strict := order == routing.OrderStrict; strict != d.strict {
 		d.strict = strict
@@ -147,7 +137,7 @@ func (g *Group) Sequence() uint64 { return g.sequence }
 
 // Idle reports whether the group has no consumer and no reader.
 func (g *Group) Idle() bool {
-	return len(g.consumers) == 0 && !slices.ContainsFunc(g.units, (*Unit).Reading)
+	return len(g.consumers) == 0 && !slices.ContainsFunc(g.sets, (*ShardSet).Reading)
 }
 
 func (g *Group) weight() int {
@@ -165,8 +155,8 @@ func (g *Group) consumersChanged() {
 }
 
 func (g *Group) touchAll() {
-	for _, unit := range g.units {
-		for _, shard := range unit.Shards {
+	for _, set := range g.sets {
+		for _, shard := range set.Shards {
 			shard.touch()
 		}
 	}
@@ -188,7 +178,7 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 		delay = g.host.CameBack(m, s.Outcome)
 	}
 	if failed {
-		delay = max(delay, g.Retries.Delay<<min(max(0, m.Failures-1), maxRetryDoublings))
+		delay = max(delay, g.retries.Delay<<min(max(0, m.Failures-1), maxRetryDoublings))
 	}
 	switch {
 	case s.Outcome == Acked:
@@ -198,7 +188,7 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 	case s.Outcome == Rejected:
 		g.dispatcher.release(m, false, 0)
 		g.bury(m, FateRejected)
-	case failed && g.Retries.MaxDeliveries > 0 && m.Failures >= g.Retries.MaxDeliveries:
+	case failed && g.retries.MaxDeliveries > 0 && m.Failures >= g.retries.MaxDeliveries:
 		g.dispatcher.release(m, false, 0)
 		g.bury(m, FateOutOfTries)
 	default:
@@ -247,8 +237,8 @@ func (g *Group) finish(m *Message, settled bool) {
 // Discard settles the waiting messages that doomed picks, and counts them.
 func (g *Group) Discard(doomed func(*Message) bool) int {
 	discarded := 0
-	for _, unit := range g.units {
-		for _, shard := range unit.Shards {
+	for _, set := range g.sets {
+		for _, shard := range set.Shards {
 			for m := range shard.subscription.inState(waiting) {
 				if doomed(m) {
 					g.dispatcher.withdraw(m)
@@ -263,6 +253,7 @@ func (g *Group) Discard(doomed func(*Message) bool) int {
 
 // Tick is Advance for the passing of time. Call it several times a second.
 func (g *Group) Tick(now time.Time) {
+	g.drop(func(set *ShardSet) bool { return set.Leaving && !set.Reading() })
 	g.dispatcher.wakeDelayed(now.UnixNano())
 	g.expireWaiting(now)
 	g.touchAll()

@@ -26,15 +26,12 @@ const (
 // subscriber active, so a shard moves when all others queue up again behind
 // its owner. Whoever is promoted meanwhile dispatches: gossip only balances.
 type Shard struct {
-	Unit  *Unit
+	Set   *ShardSet
 	Index int
-	// The counters run from the unit's start.
+	// The counters run from the set's start.
 	Delivered, Settled, Handovers uint64
 
-	seat         Seat
-	gateOpen     bool
-	endRound     int
-	sweep        bool
+	assignment   Assignment
 	subscription *Subscription
 	touched      bool
 
@@ -47,7 +44,7 @@ type Shard struct {
 	failedHandovers int
 }
 
-func (s *Shard) group() *Group { return s.Unit.group }
+func (s *Shard) group() *Group { return s.Set.group }
 
 func (s *Shard) touch() {
 	if g := s.group(); !s.touched {
@@ -56,24 +53,7 @@ func (s *Shard) touch() {
 	}
 }
 
-// SetGate says whether the shard may be read.
-func (s *Shard) SetGate(open bool) {
-	s.gateOpen = open
-	s.touch()
-}
-
-// WantEnd has the shard's reader find its end, once for each round above 0.
-func (s *Shard) WantEnd(round int) {
-	s.endRound = round
-	s.touch()
-}
-
-// Sweep has the member find the end although nobody has consumers. It is for a
-// shard that looks empty, and stops as soon as a message shows otherwise.
-func (s *Shard) Sweep() {
-	s.sweep = true
-	s.touch()
-}
+func (s *Shard) gateOpen() bool { return !s.Set.Leaving && s.Set.Open[s.Index] }
 
 // Visit reads the shard for a while although nobody has consumers, or its gate
 // is closed. That lets its messages expire, and shows the broker that it is in use.
@@ -84,7 +64,7 @@ func (s *Shard) Visit(until time.Time) {
 }
 
 func (s *Shard) visiting(now time.Time) bool {
-	return now.Before(s.visitUntil) && !s.group().suspended && (s.seat.Owner == "" || !s.gateOpen)
+	return now.Before(s.visitUntil) && !s.group().suspended && (s.assignment.Owner == "" || !s.gateOpen())
 }
 
 // Restart replaces the reader as soon as it can be drained.
@@ -102,11 +82,7 @@ func (s *Shard) Retry() {
 	s.touch()
 }
 
-func (s *Shard) isOwner() bool { return s.seat.Owner == s.group().settings.Self }
-
-func (s *Shard) sweeping() bool {
-	return s.sweep && s.endRound > 0 && s.seat.Owner == "" && !s.group().suspended
-}
+func (s *Shard) isOwner() bool { return s.assignment.Owner == s.group().settings.Self }
 
 func (s *Shard) advance(now time.Time) {
 	sub := s.subscription
@@ -124,10 +100,10 @@ func (s *Shard) advance(now time.Time) {
 		s.flush(sub, now)
 		return
 	}
-	s.followSeat(sub, now)
+	s.followAssignment(sub, now)
 	s.findEnd(sub)
 	switch {
-	case !s.gateOpen && s.visiting(now):
+	case !s.gateOpen() && s.visiting(now):
 		sub.setPhase(draining)
 	case s.mustLeave(now):
 		s.drain(sub, now)
@@ -143,22 +119,22 @@ func (s *Shard) shouldOpen(now time.Time) bool {
 	if s.visiting(now) {
 		return !now.Before(s.reopenAt)
 	}
-	seated := s.group().weight() > 0 && (s.isOwner() || s.seat.Standby)
-	if !s.gateOpen || !seated && !s.sweeping() {
+	assigned := s.group().weight() > 0 && (s.isOwner() || s.assignment.Standby)
+	if !s.gateOpen() || !assigned {
 		s.wantedSince = time.Time{}
 		return false
 	}
 	if s.wantedSince.IsZero() {
 		s.wantedSince = now
 	}
-	ownerFirst := s.seat.Standby && !s.seat.OwnerReady && now.Sub(s.wantedSince) < ownerHeadStart
+	ownerFirst := s.assignment.Standby && !s.assignment.OwnerReady && now.Sub(s.wantedSince) < ownerHeadStart
 	return !ownerFirst && !now.Before(s.reopenAt)
 }
 
 func (s *Shard) open() {
 	sub := &Subscription{shard: s, owned: s.isOwner()}
-	if s.seat.OwnerReady {
-		sub.behind = s.seat.Owner
+	if s.assignment.OwnerReady {
+		sub.behind = s.assignment.Owner
 	}
 	s.subscription = sub
 	sub.reader = s.group().host.Open(sub)
@@ -174,8 +150,8 @@ func (s *Shard) readerEnded(failed bool, now time.Time) {
 	s.group().host.ClaimChanged()
 }
 
-// followSeat works out when, if ever, this reader should step behind the owner.
-func (s *Shard) followSeat(sub *Subscription, now time.Time) {
+// followAssignment works out when, if ever, this reader should step behind the owner.
+func (s *Shard) followAssignment(sub *Subscription, now time.Time) {
 	if s.isOwner() && !sub.owned {
 		sub.owned = true
 		s.group().host.ClaimChanged()
@@ -191,13 +167,13 @@ func (s *Shard) followSeat(sub *Subscription, now time.Time) {
 		leaveIn(0)
 	case s.isOwner():
 		sub.behind, sub.leaveAt, s.failedHandovers = "", time.Time{}, 0
-	case !s.seat.OwnerReady:
+	case !s.assignment.OwnerReady:
 		sub.behind, sub.leaveAt = "", time.Time{}
-	case sub.behind != s.seat.Owner && (sub.active || sub.owned):
+	case sub.behind != s.assignment.Owner && (sub.active || sub.owned):
 		leaveIn(standbyHeadStart)
 	case sub.active:
 		leaveIn(promotionGrace)
-	case sub.behind != s.seat.Owner, !s.seat.Standby:
+	case sub.behind != s.assignment.Owner, !s.assignment.Standby:
 		leaveIn(0)
 	}
 }
@@ -205,14 +181,11 @@ func (s *Shard) followSeat(sub *Subscription, now time.Time) {
 // mustLeave is true when the member cannot feed an app from this shard.
 func (s *Shard) mustLeave(now time.Time) bool {
 	g := s.group()
-	if s.subscription.counts[waiting] > 0 {
-		s.sweep = false
-	}
-	if !s.gateOpen || g.suspended {
+	if !s.gateOpen() || g.suspended {
 		return true
 	}
-	lingering := now.Before(g.lingerUntil) && (s.seat.Owner == "" || s.isOwner())
-	return g.weight() == 0 && !lingering && !s.sweeping() && !s.visiting(now)
+	lingering := now.Before(g.lingerUntil) && !s.Set.Source.Shared && (s.assignment.Owner == "" || s.isOwner())
+	return g.weight() == 0 && !lingering && !s.visiting(now)
 }
 
 func (s *Shard) wantsToLeave(sub *Subscription, now time.Time) bool {
@@ -245,7 +218,7 @@ func (s *Shard) handOver(sub *Subscription, now time.Time) {
 // its messages cannot be passed on in time, the broker takes them back.
 func (s *Shard) flush(sub *Subscription, now time.Time) {
 	emptied := sub.endReached && sub.oldest == nil
-	if emptied || !s.group().Flushes || !now.Before(sub.flushUntil) {
+	if emptied || !s.group().flushes || !now.Before(sub.flushUntil) {
 		s.drain(sub, now)
 	}
 }
@@ -253,17 +226,22 @@ func (s *Shard) flush(sub *Subscription, now time.Time) {
 func (s *Shard) drain(sub *Subscription, now time.Time) {
 	stopper, canStop := sub.reader.(backend.Stopper)
 	switch g := s.group(); {
-	case canStop && g.Flushes && sub.active && sub.flushUntil.IsZero():
+	case canStop && g.flushes && sub.active && sub.flushUntil.IsZero():
 		sub.flushUntil = now.Add(backend.StopTime)
 		stopper.Stop()
 	case sub.held() == 0:
-		if sub.active && s.gateOpen && s.seat.Owner != "" && !s.isOwner() {
+		if sub.active && s.gateOpen() && s.assignment.Owner != "" && !s.isOwner() {
 			s.Handovers++
 		}
 		s.failedHandovers = 0
 		sub.close()
 	case sub.phase != draining:
 		sub.setPhase(draining)
+		if canStop && s.Set.Source.Shared {
+			// The acks to come would bring messages that no app here takes, and each would count as a delivery.
+			sub.outdated = true
+			stopper.Stop()
+		}
 	}
 }
 
@@ -272,9 +250,10 @@ func (s *Shard) findEnd(sub *Subscription) {
 		sub.endReached = false
 		s.group().host.Emptied(s, sub.askedRound)
 	}
-	mayBeActive := sub.active || s.isOwner() || s.sweeping()
-	if s.endRound > sub.askedRound && !sub.endPending && !sub.endReached && sub.flowing() && mayBeActive {
-		sub.askedRound, sub.endPending = s.endRound, true
+	round := s.Set.EndRound[s.Index]
+	mayBeActive := sub.active || s.isOwner()
+	if round > sub.askedRound && !sub.endPending && !sub.endReached && sub.flowing() && mayBeActive {
+		sub.askedRound, sub.endPending = round, true
 		sub.reader.FindEnd()
 	}
 }
@@ -293,7 +272,7 @@ type Holdings struct {
 func (s *Shard) Holdings() Holdings {
 	sub := s.subscription
 	if sub == nil || sub.phase == opening || sub.phase >= closing {
-		if s.gateOpen {
+		if s.gateOpen() {
 			return Holdings{Role: status.RoleNone}
 		}
 		return Holdings{Role: status.RoleGated}

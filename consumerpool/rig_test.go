@@ -14,7 +14,7 @@ type bench struct {
 	*Group
 	t       testing.TB
 	now     time.Time
-	unit    *Unit
+	set     *ShardSet
 	readers []*notedReader
 	nextID  uint64
 	buried  []*Message
@@ -36,9 +36,9 @@ func (r *notedReader) Close(uint64)     { r.closed = true }
 func newBench(t testing.TB, order routing.Order, shards int) *bench {
 	b := &bench{t: t, now: time.Unix(1e9, 0), readers: make([]*notedReader, shards)}
 	b.Group = NewGroup(Settings{Self: "self", Order: order, HandoverTimeout: 5 * time.Second}, b)
-	b.unit = b.AddUnit("unit", shards)
-	b.unit.Seat(slices.Repeat([]Seat{{Owner: "self", OwnerReady: true}}, shards))
-	for _, shard := range b.unit.Shards {
+	b.set = b.AddUnit("set", shards)
+	b.set.Assignment(slices.Repeat([]Assignment{{Owner: "self", OwnerReady: true}}, shards))
+	for _, shard := range b.set.Shards {
 		shard.SetGate(true)
 	}
 	return b

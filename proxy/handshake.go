@@ -10,16 +10,14 @@ import (
 	"strings"
 	"time"
 
-	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/session"
 )
 
 const (
 	// handshakeTimeout is the broker's own.
 	handshakeTimeout = 10 * time.Second
-	// layoutsTimeout is how long an opening connection waits for its vhost's layouts.
-	layoutsTimeout = 5 * time.Second
 	// defaultHeartbeat watches the broker for an app that asks for no heartbeat.
 	defaultHeartbeat = 30
 )
@@ -33,22 +31,18 @@ var (
 type handshake struct {
 	server      *Server
 	app, broker peer
-	terms       terms
+	terms       session.Terms
 	vhost       string
 }
 
-// terms is what the handshake settled.
-type terms struct {
-	frameMax   int
-	channelMax uint16
-	// appChannelMax is the app's own, lower limit, which leaves room for a spare channel.
-	appChannelMax uint16
-	broker        queuebackend.Version
-	// cancelNotify and blockedNotify are capabilities of the app's client.
-	cancelNotify, blockedNotify bool
+// peer is one end of a connection that is opening.
+type peer struct{ session.Socket }
+
+func newPeer(socket net.Conn) peer {
+	return peer{session.Socket{Conn: socket, Reader: wire.NewReader(socket)}}
 }
 
-func (s *Server) shakeHands(socket net.Conn) (*connection, error) {
+func (s *Server) shakeHands(socket net.Conn) (*handshake, error) {
 	h := &handshake{server: s, app: newPeer(socket)}
 	ctx, cancel := context.WithTimeout(s.ctx, handshakeTimeout)
 	defer cancel()
@@ -61,37 +55,32 @@ func (s *Server) shakeHands(socket net.Conn) (*connection, error) {
 		h.refuse(err)
 		return nil, err
 	}
-	vhost := s.engine.Enter(h.vhost)
-	layouts, cancel := context.WithTimeout(s.ctx, layoutsTimeout)
-	defer cancel()
-	// Without the layouts, calls on names that a policy matches fail one by one.
-	_ = vhost.Log().Ready(layouts)
-	return newConnection(h, vhost), nil
+	return h, nil
 }
 
 // refuse ends a connection that did not open, with the reason if there is one.
 func (h *handshake) refuse(err error) {
-	if h.broker.socket != nil {
-		_ = h.broker.socket.Close()
+	if h.broker.Conn != nil {
+		_ = h.broker.Conn.Close()
 	}
-	_ = h.app.socket.SetDeadline(time.Now().Add(closeTimeout))
+	_ = h.app.Conn.SetDeadline(time.Now().Add(session.CloseTimeout))
 	var reason *wire.Error
 	if errors.As(err, &reason) {
 		_ = h.app.send(&wire.ConnectionClose{Reason: *reason})
 	}
 	if reason != nil || errors.Is(err, errRefused) || errors.Is(err, errWrongProtocol) {
-		h.app.linger()
+		h.app.Linger()
 	}
-	_ = h.app.socket.Close()
+	_ = h.app.Conn.Close()
 }
 
 func (h *handshake) run(ctx context.Context) error {
 	header := make([]byte, len(wire.ProtocolHeader))
-	if _, err := io.ReadFull(h.app.socket, header); err != nil {
+	if _, err := io.ReadFull(h.app.Conn, header); err != nil {
 		return err
 	}
 	if string(header) != wire.ProtocolHeader {
-		_, _ = io.WriteString(h.app.socket, wire.ProtocolHeader)
+		_, _ = io.WriteString(h.app.Conn, wire.ProtocolHeader)
 		return errWrongProtocol
 	}
 	start, err := h.dial(ctx)
@@ -99,7 +88,7 @@ func (h *handshake) run(ctx context.Context) error {
 		h.server.logger.Warn("cannot reach the broker for an app", "cause", err)
 		return err
 	}
-	defer context.AfterFunc(ctx, func() { _ = h.broker.socket.Close() })()
+	defer context.AfterFunc(ctx, func() { _ = h.broker.Conn.Close() })()
 	tune, err := h.authenticate(start)
 	if err != nil {
 		return err
@@ -112,7 +101,7 @@ func (h *handshake) run(ctx context.Context) error {
 
 func (h *handshake) dial(ctx context.Context) (*wire.ConnectionStart, error) {
 	var start wire.ConnectionStart
-	dialer := h.server.engine.Dialer()
+	dialer := h.server.engine.Dialer
 	return &start, dialer.Each(ctx, func(endpoint rabbit.Endpoint) error {
 		// An address that hangs must leave time for the others.
 		ctx, cancel := context.WithTimeout(ctx, min(rabbit.DialTimeout, handshakeTimeout/time.Duration(len(dialer.Endpoints)+1)))
@@ -123,7 +112,8 @@ func (h *handshake) dial(ctx context.Context) (*wire.ConnectionStart, error) {
 		}
 		defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
 		h.broker = newPeer(socket)
-		if _, err = io.WriteString(socket, wire.ProtocolHeader); err == nil {
+		_, err = io.WriteString(socket, wire.ProtocolHeader)
+		if err == nil {
 			err = h.broker.expect(&start)
 		}
 		if err != nil {
@@ -135,21 +125,21 @@ func (h *handshake) dial(ctx context.Context) (*wire.ConnectionStart, error) {
 }
 
 func (h *handshake) authenticate(start *wire.ConnectionStart) (*wire.ConnectionTune, error) {
-	h.terms.broker = queuebackend.ParseVersion(start.Properties.Text("version"))
+	h.terms.Broker = rabbit.ParseVersion(start.Properties.Text("version"))
 	start.Mechanisms = strings.Join(slices.DeleteFunc(strings.Fields(start.Mechanisms), func(m string) bool { return m == "EXTERNAL" }), " ")
 	var startOK wire.ConnectionStartOK
 	if err := errors.Join(h.app.send(start), h.app.expect(&startOK)); err != nil {
 		return nil, err
 	}
-	borrowsLoopback := isLoopback(h.broker.socket.RemoteAddr()) && !isLoopback(h.app.socket.RemoteAddr())
-	if err := checkLogin(startOK.Mechanism, startOK.Response, borrowsLoopback); err != nil {
+	passesAsLocal := isLoopback(h.broker.Conn.RemoteAddr()) && !isLoopback(h.app.Conn.RemoteAddr())
+	if err := checkLogin(startOK.Mechanism, startOK.Response, passesAsLocal); err != nil {
 		return nil, err
 	}
 	capabilities, _ := startOK.Properties.Get("capabilities")
-	h.terms.cancelNotify = wire.Table(capabilities.Data).Flag("consumer_cancel_notify")
-	h.terms.blockedNotify = wire.Table(capabilities.Data).Flag("connection.blocked")
+	h.terms.CancelNotify = wire.Table(capabilities.Data).Flag("consumer_cancel_notify")
+	h.terms.BlockedNotify = wire.Table(capabilities.Data).Flag("connection.blocked")
 	startOK.Properties = startOK.Properties.With("shardproxy", wire.Nested(wire.Table{}.
-		Append("member", wire.String(h.server.engine.Member())).Append("client", wire.String(h.app.socket.RemoteAddr().String()))))
+		Append("member", wire.String(h.server.engine.ID)).Append("client", wire.String(h.app.Conn.RemoteAddr().String()))))
 
 	for answer := wire.Method(&startOK); ; {
 		if err := h.broker.send(answer); err != nil {
@@ -176,22 +166,22 @@ func (h *handshake) tune(offer *wire.ConnectionTune) error {
 	if err := h.app.expect(&chosen); err != nil {
 		return err
 	}
-	h.terms.frameMax = int(min(chosen.FrameMax, wire.MaxFrame))
+	h.terms.FrameMax = int(min(chosen.FrameMax, wire.MaxFrame))
 	if chosen.FrameMax == 0 {
-		h.terms.frameMax = wire.MaxFrame
+		h.terms.FrameMax = wire.MaxFrame
 	}
 	// The broker refuses a frame_max that is too small; until then it must do no harm.
-	h.terms.frameMax = max(h.terms.frameMax, 2*wire.FrameOverhead)
-	h.app.heartbeat = time.Duration(chosen.Heartbeat) * time.Second
+	h.terms.FrameMax = max(h.terms.FrameMax, 2*wire.FrameOverhead)
+	h.app.Heartbeat = time.Duration(chosen.Heartbeat) * time.Second
 	if chosen.Heartbeat == 0 {
 		chosen.Heartbeat = defaultHeartbeat
 	}
-	h.broker.heartbeat = time.Duration(chosen.Heartbeat) * time.Second
-	h.terms.appChannelMax = chosen.ChannelMax
+	h.broker.Heartbeat = time.Duration(chosen.Heartbeat) * time.Second
+	h.terms.AppChannelMax = chosen.ChannelMax
 	if chosen.ChannelMax != 0 && chosen.ChannelMax < offer.ChannelMax {
 		chosen.ChannelMax++
 	}
-	h.terms.channelMax = chosen.ChannelMax
+	h.terms.ChannelMax = chosen.ChannelMax
 	return h.broker.send(&chosen)
 }
 
@@ -206,7 +196,7 @@ func (h *handshake) open() error {
 	if _, err := h.relayFromBroker(); err != nil {
 		return err
 	}
-	h.app.reader.FrameMax, h.broker.reader.FrameMax = h.terms.frameMax, wire.MaxFrame
+	h.app.Reader.FrameMax, h.broker.Reader.FrameMax = h.terms.FrameMax, wire.MaxFrame
 	return nil
 }
 
@@ -215,7 +205,7 @@ func (h *handshake) relayFromBroker() (wire.Frame, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := h.app.socket.Write(frame); err != nil {
+	if _, err := h.app.Conn.Write(frame); err != nil {
 		return nil, err
 	}
 	if frame.Method() == wire.ConnectionCloseID {
@@ -223,4 +213,32 @@ func (h *handshake) relayFromBroker() (wire.Frame, error) {
 		return nil, errRefused
 	}
 	return frame, nil
+}
+
+func (p *peer) send(method wire.Method) error {
+	_, err := p.Conn.Write(wire.AppendMethod(nil, 0, method))
+	return err
+}
+
+func (p *peer) nextMethod() (wire.Frame, error) {
+	for {
+		frame, err := p.Reader.Read()
+		if err != nil || frame.Type() != wire.FrameHeartbeat {
+			return frame, err
+		}
+	}
+}
+
+func (p *peer) expect(method wire.Method) error {
+	frame, err := p.nextMethod()
+	switch {
+	case err != nil:
+		return err
+	case frame.Method() == wire.ConnectionCloseID:
+		_ = p.send(wire.ConnectionCloseOKID)
+		return errRefused
+	case frame.Channel() != 0 || wire.Decode(frame, method) != nil:
+		return wire.Errorf(wire.CommandInvalid, "unexpected or malformed frame while the connection opens")
+	}
+	return nil
 }

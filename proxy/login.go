@@ -18,12 +18,12 @@ func isLoopback(address net.Addr) bool {
 
 // checkLogin refuses a login that would work only because the broker sees the
 // sidecar in place of the app: its certificate, or its loopback address.
-func checkLogin(mechanism, response string, borrowsLoopback bool) error {
+func checkLogin(mechanism, response string, passesAsLocal bool) error {
 	var reason string
 	switch {
 	case strings.EqualFold(mechanism, "EXTERNAL"):
 		reason = "EXTERNAL would log in with shardproxy's certificate; use a password or a token"
-	case borrowsLoopback && mayBeLoopbackUser(mechanism, response):
+	case passesAsLocal && mayBeLoopbackUser(mechanism, response):
 		reason = "user 'guest' can only connect via localhost"
 	default:
 		return nil

@@ -1,13 +1,11 @@
-// Package proxy is the sidecar's AMQP face. Each app connection gets a
-// connection of its own to the broker. Frames pass as they are, unless they
-// concern a sharded queue.
+// Package proxy is the sidecar's AMQP face. It accepts apps, and opens for each a
+// connection to the broker with the app's own login. Package session does the rest.
 package proxy
 
 import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net"
 	"sync"
@@ -15,11 +13,14 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/engine"
-	"github.com/shardproxy/shardproxy/internal/message/wire"
-	"github.com/shardproxy/shardproxy/internal/support/wait"
+	"github.com/shardproxy/shardproxy/internal/session"
 )
 
-const acceptRetryDelay = 100 * time.Millisecond
+const (
+	acceptRetryDelay = 100 * time.Millisecond
+	// layoutsTimeout is how long an opening connection waits for its vhost's layouts.
+	layoutsTimeout = 5 * time.Second
+)
 
 // Server accepts app connections.
 type Server struct {
@@ -27,10 +28,7 @@ type Server struct {
 	config   *config.Config
 	logger   *slog.Logger
 	listener net.Listener
-	held     *heldLimit
-	// connections holds each open *connection as a key.
-	connections sync.Map
-	pulse       wait.Pulse
+	sessions *session.Host
 
 	// ctx ends when the remaining apps are to be sent away.
 	ctx    context.Context
@@ -47,10 +45,10 @@ func Listen(cfg *config.Config, e *engine.Engine, logger *slog.Logger) (*Server,
 	if cfg.ListenTLS != nil {
 		listener = tls.NewListener(listener, cfg.ListenTLS)
 	}
-	s := &Server{engine: e, config: cfg, logger: logger, listener: listener, held: newHeldLimit(cfg.Memory)}
+	s := &Server{engine: e, config: cfg, logger: logger, listener: listener, sessions: session.NewHost(logger, e.Hooks, cfg.Memory)}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.tasks.Go(s.accept)
-	s.tasks.Go(s.watchLocks)
+	s.tasks.Go(func() { s.sessions.WatchLocks(s.ctx) })
 	return s, nil
 }
 
@@ -90,44 +88,24 @@ func (s *Server) accept() {
 }
 
 func (s *Server) serve(socket net.Conn) {
-	c, err := s.shakeHands(socket)
+	h, err := s.shakeHands(socket)
 	if err != nil {
 		s.logger.Debug("a connection did not open", "app", socket.RemoteAddr().String(), "cause", err)
 		return
 	}
-	defer s.engine.Leave(c.vhost)
-	s.connections.Store(c, nil)
-	defer s.connections.Delete(c)
-	defer context.AfterFunc(s.ctx, func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.abort(wire.Errorf(wire.ConnectionForced, "shardproxy is shutting down"))
-	})()
-	c.run()
-}
-
-// watchLocks passes through every connection's lock, which nothing holds while it waits for a peer.
-func (s *Server) watchLocks() {
-	for {
-		s.pulse.Beat()
-		if !wait.Sleep(s.ctx, wait.StuckAfter/4) {
-			return
-		}
-		for key := range s.connections.Range {
-			c := key.(*connection)
-			c.mu.Lock()
-			c.mu.Unlock() //nolint:staticcheck // Getting the lock is the whole test.
-		}
-	}
+	vhost := s.engine.Enter(h.vhost)
+	defer s.engine.Leave(h.vhost)
+	layouts, cancel := context.WithTimeout(s.ctx, layoutsTimeout)
+	// Without the layouts, calls on names that a policy matches fail one by one.
+	_ = vhost.Log.Ready(layouts)
+	cancel()
+	s.sessions.Serve(s.ctx, vhost, h.app.Socket, h.broker.Socket, h.terms)
 }
 
 // Stuck is nil unless some connection's lock has not come free for a long time. The server may be nil.
 func (s *Server) Stuck() error {
-	if s == nil {
+	if s == nil || s.ctx.Err() != nil {
 		return nil
 	}
-	if silence := s.pulse.Silence(); silence > wait.StuckAfter && s.ctx.Err() == nil {
-		return fmt.Errorf("an app's connection has not been served for %s", silence.Round(time.Second))
-	}
-	return nil
+	return s.sessions.Stuck()
 }

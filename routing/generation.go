@@ -9,24 +9,6 @@ import (
 	"github.com/twmb/murmur3"
 )
 
-// Backend is what a generation's shards are.
-type Backend string
-
-// The backends.
-const (
-	Classic Backend = "classic"
-	Quorum  Backend = "quorum"
-	Stream  Backend = "stream"
-	// Plain is the one ordinary queue from before sharding, or after it.
-	Plain Backend = "plain"
-	// Plugin is the sharding plugin's queues.
-	Plugin Backend = "plugin"
-)
-
-// Borrowed reports whether the queues are not ours. The broker routes to them,
-// and a fence stands in for the single active consumer that they lack.
-func (b Backend) Borrowed() bool { return b == Plain || b == Plugin }
-
 // Limits and defaults of a generation.
 const (
 	DefaultShards = 8
@@ -61,6 +43,9 @@ type Generation struct {
 	Stream   StreamSettings `json:"stream,omitzero"`
 }
 
+// Traits are those of the generation's backend.
+func (g *Generation) Traits() Traits { return g.Backend.Traits() }
+
 // DefaultPrefetch keeps the sum of the readers' windows moderate.
 func DefaultPrefetch(shards int) int { return min(1000, max(100, 16000/shards)) }
 
@@ -73,7 +58,7 @@ func (g *Generation) Validate() error {
 		return errors.New("a key is needed")
 	case g.Prefetch < 1 || g.Prefetch > MaxPrefetch:
 		return fmt.Errorf("prefetch must be from 1 to %d, not %d", MaxPrefetch, g.Prefetch)
-	case len(g.Weights) > 0 && g.Backend == Stream:
+	case len(g.Weights) > 0 && g.Traits().Positions:
 		return errors.New("streams take no weights: other stream clients would place keys differently")
 	case len(g.Weights) > 0 && len(g.Weights) != g.Shards:
 		return fmt.Errorf("%d weights were given for %d shards", len(g.Weights), g.Shards)
@@ -160,7 +145,7 @@ func Unblocked(old, next *Generation, drained func(oldShard int) bool) []bool {
 	from, to := old.Placement(), next.Placement()
 	// Two slots share a hash only when they agree modulo this.
 	classes := gcd(len(from.slots), len(to.slots))
-	if old.Backend.Borrowed() || next.Backend.Borrowed() || !old.Key.Equal(next.Key) || from.named != nil || to.named != nil {
+	if old.Traits().External || next.Traits().External || !old.Key.Equal(next.Key) || from.named != nil || to.named != nil {
 		classes = 1
 	}
 	blocked := make([]bool, classes)

@@ -44,7 +44,7 @@ func report(cmd *cobra.Command, value any, text func(*statusText)) error {
 
 func withLot(cmd *cobra.Command, name string, work func(dlq.Lot) error) error {
 	return withVHost(cmd, name, func(s *session) error {
-		return work(dlq.Lot{Dialer: s.engine.Dialer(), VHost: s.vhost, Queue: name})
+		return work(dlq.Lot{Dialer: s.vhost.Dialer, VHost: s.vhost, Queue: name})
 	})
 }
 

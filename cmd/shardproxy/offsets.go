@@ -8,7 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/admin/offsets"
+	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -32,24 +33,25 @@ func newOffsetsCommand() *cobra.Command {
 }
 
 // groupCommand gives a command the flag --group, and checks what it names.
-func groupCommand(cmd *cobra.Command, help string, work func(ctx context.Context, q *engine.Queue, group string) error) *cobra.Command {
+func groupCommand(cmd *cobra.Command, help string, work func(ctx context.Context, group offsets.Group) error) *cobra.Command {
 	named := cmd.Flags().String("group", "", help)
 	cmd.Args = cobra.ExactArgs(1)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		return withQueue(cmd, args[0], func(s *session) error {
-			group, groups := s.queue.DefaultGroup(), s.queue.Groups()
+			l, group := s.queue.Layout(), s.queue.DefaultGroupName()
+			groups := l.StreamGroups(group)
 			if cmd.Flags().Changed("group") {
 				group = *named
 			}
-			if groups == nil {
-				return engine.ErrNoGroups
+			if len(l.Streams()) == 0 {
+				return layout.ErrNoGroups
 			}
 			if !slices.Contains(groups, group) && (cmd.Flags().Changed("group") || cmd.Name() != "show") {
 				return fmt.Errorf("the group %q has not read %q; give --group one of %q", group, args[0], groups)
 			}
 			ctx, cancel := context.WithTimeout(cmd.Context(), offsetsTimeout)
 			defer cancel()
-			return work(ctx, s.queue, group)
+			return work(ctx, offsets.Group{Queue: s.queue.Queue, Name: group})
 		})
 	}
 	return cmd
@@ -70,10 +72,10 @@ type offsetsTable struct {
 	Partitions []partitionOffsets `json:"partitions"`
 }
 
-func (o *offsetsTable) add(group string, places []engine.Place) {
+func (o *offsetsTable) add(group string, places []offsets.Place) {
 	for _, p := range places {
 		o.Partitions = append(o.Partitions, partitionOffsets{
-			Group: group, Partition: p.Partition, First: p.First, Next: p.Next, End: p.End, Lag: p.Backlog, NextTime: p.NextTime.UTC(),
+			Group: group, Partition: p.Partition, First: p.First, Next: p.Next, End: p.End, Lag: uint64(p.Messages), NextTime: p.NextTime.UTC(),
 		})
 	}
 }
@@ -87,13 +89,13 @@ func (o *offsetsTable) write(t *statusText) {
 
 func newOffsetsShowCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "show NAME", Short: "Show each group's saved position and lag in each partition"}
-	return groupCommand(cmd, "only the group of this `NAME`", func(ctx context.Context, q *engine.Queue, only string) error {
+	return groupCommand(cmd, "only the group of this `NAME`", func(ctx context.Context, only offsets.Group) error {
 		var table offsetsTable
-		for _, group := range q.Groups() {
-			if cmd.Flags().Changed("group") && group != only {
+		for _, group := range only.Queue.Layout().StreamGroups(only.Name) {
+			if cmd.Flags().Changed("group") && group != only.Name {
 				continue
 			}
-			places, err := q.Places(ctx, group)
+			places, err := offsets.Group{Queue: only.Queue, Name: group}.Places(ctx)
 			if err != nil {
 				return err
 			}
@@ -112,19 +114,20 @@ func newOffsetsResetCommand() *cobra.Command {
 	to := cmd.Flags().String("to", "", "`PLACE`: first, last, next, an offset, a time (2026-01-31T08:00:00Z) or an interval back from now (2h)")
 	dryRun := cmd.Flags().Bool("dry-run", false, "show where the group would stand, and change nothing")
 	_ = cmd.MarkFlagRequired("to")
-	return groupCommand(cmd, "`NAME` of the group (default: the policy's)", func(ctx context.Context, q *engine.Queue, group string) error {
+	return groupCommand(cmd, "`NAME` of the group (default: the policy's)", func(ctx context.Context, group offsets.Group) error {
 		start, err := routing.ParseStart(*to)
 		if err != nil {
 			return usageError{err}
 		}
-		places, err := q.Reset(ctx, group, start, *dryRun)
+		places, err := group.Reset(ctx, start, *dryRun)
 		if err != nil {
 			return err
 		}
 		var table offsetsTable
-		table.add(group, places)
+		table.add(group.Name, places)
 		return report(cmd, table, func(t *statusText) {
-			if table.write(t); *dryRun {
+			table.write(t)
+			if *dryRun {
 				t.row("This was a dry run: nothing has changed.")
 			}
 		})
@@ -137,11 +140,11 @@ func newOffsetsForgetCommand() *cobra.Command {
 		Short: "Stop waiting for a group that nobody uses any more",
 		Long:  "Layout changes no longer wait for the group, and status no longer shows it. A group with consumers comes back at once.",
 	}
-	groupCommand(cmd, "`NAME` of the group", func(ctx context.Context, q *engine.Queue, group string) error {
-		if err := q.Forget(ctx, group); err != nil {
+	groupCommand(cmd, "`NAME` of the group", func(ctx context.Context, group offsets.Group) error {
+		if err := group.Forget(ctx); err != nil {
 			return err
 		}
-		return report(cmd, map[string]string{"forgotten": group}, func(t *statusText) { t.linef("Forgot the group %q.", group) })
+		return report(cmd, map[string]string{"forgotten": group.Name}, func(t *statusText) { t.linef("Forgot the group %q.", group.Name) })
 	})
 	_ = cmd.MarkFlagRequired("group")
 	return cmd

@@ -10,9 +10,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/shardproxy/shardproxy/internal/config"
+	"github.com/shardproxy/shardproxy/internal/control"
 	"github.com/shardproxy/shardproxy/internal/controllog"
-	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/sharded"
 )
 
 const (
@@ -20,19 +21,18 @@ const (
 	sessionCloseTimeout = 3 * time.Second
 )
 
-// session is a command's own engine, in the vhost of the broker URL.
+// session is a command's view of the vhost of the broker URL.
 type session struct {
 	config *config.Config
-	engine *engine.Engine
-	vhost  *engine.VHost
-	queue  *engine.Queue
+	vhost  *control.VHost
+	queue  *control.Queue
 }
 
 // withQueue runs work on a sharded queue, once the control log has been read.
 func withQueue(cmd *cobra.Command, name string, work func(*session) error) error {
 	return withVHost(cmd, name, func(s *session) error {
 		if s.queue == nil {
-			return notShardedError(s.vhost.Name(), name)
+			return notShardedError(s.vhost.Name, name)
 		}
 		return work(s)
 	})
@@ -51,11 +51,11 @@ func withVHost(cmd *cobra.Command, name string, work func(*session) error) error
 	ctx, cancel := context.WithTimeout(cmd.Context(), sessionOpenTimeout)
 	defer cancel()
 	vhost := cfg.Brokers[0].VHost
-	// Starting an engine would make the log, and a mistyped vhost must stay as it is.
+	// Following the log would make the log, and a mistyped vhost must stay as it is.
 	state, err := peekState(ctx, cfg)
 	switch {
 	case errors.Is(err, controllog.ErrTruncated):
-		// The engine asks the running sidecars for what is missing.
+		// Following the log asks the running sidecars for what is missing.
 	case err != nil:
 		return err
 	case !state.Founded():
@@ -64,11 +64,9 @@ func withVHost(cmd *cobra.Command, name string, work func(*session) error) error
 	if cfg.LogLevel == slog.LevelInfo {
 		cfg.LogLevel = slog.LevelWarn
 	}
-	s := &session{config: cfg, engine: engine.New(engine.Options{Config: cfg, Logger: newLogger(cfg, cmd.ErrOrStderr()), Command: true})}
-	s.engine.Start()
+	s := &session{config: cfg, vhost: control.Open(sharded.NewMember(cfg, newLogger(cfg, cmd.ErrOrStderr())), vhost)}
 	defer s.close()
-	s.vhost = s.engine.Home()
-	if err := s.vhost.Log().Sync(ctx); err != nil {
+	if err := s.vhost.Log.Sync(ctx); err != nil {
 		return fmt.Errorf("reading the control log of vhost %q: %w", vhost, err)
 	}
 	s.queue = s.vhost.Queue(name)
@@ -87,5 +85,6 @@ func peekState(ctx context.Context, cfg *config.Config) (*layout.State, error) {
 func (s *session) close() {
 	ctx, cancel := context.WithTimeout(context.Background(), sessionCloseTimeout)
 	defer cancel()
-	s.engine.Close(ctx)
+	s.vhost.Resign(ctx)
+	s.vhost.Close()
 }

@@ -7,8 +7,10 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/config"
-	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/consume"
+	"github.com/shardproxy/shardproxy/internal/control"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/sharded"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
@@ -19,16 +21,15 @@ func TestInterruptedExclusiveConsumeLeavesNoLock(t *testing.T) {
 	s.declareSharded(s.app(), "orders", nil)
 	cfg, err := config.FromArgs("--broker", s.vhost.URL(), "--management", s.vhost.Broker.ManagementURL)
 	rig.Check(t, "settings", err)
-	member := engine.New(engine.Options{Config: cfg, Logger: slog.New(slog.DiscardHandler), Command: true})
-	member.Start()
-	defer member.Close(t.Context())
-	log := member.Home().Log()
+	vhost := control.Open(sharded.NewMember(cfg, slog.New(slog.DiscardHandler)), cfg.Brokers[0].VHost)
+	defer vhost.Close()
+	log := vhost.Log
 	rig.Check(t, "register", log.Register(t.Context()))
-	q := member.Home().Queue("orders")
+	q := vhost.Queue("orders")
 
 	for patience := 50 * time.Microsecond; patience < rig.Patience; patience *= 2 {
 		ctx, cancel := context.WithTimeout(t.Context(), patience)
-		_, err = q.Subscribe(ctx, engine.Subscription{Exclusive: true, Cancelled: func() {}})
+		_, err = q.Consumers.Subscribe(ctx, consume.Subscription{Exclusive: true, Mailbox: &consume.Mailbox{Arrived: func() {}}})
 		if cancel(); err == nil {
 			break
 		}

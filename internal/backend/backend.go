@@ -1,4 +1,5 @@
-// Package backend is what the engine needs from a kind of shard.
+// Package backend is all that the rest of a sidecar knows of a kind of shard. Its
+// subpackages implement Backend, and routing.Traits lists how they differ.
 package backend
 
 import (
@@ -6,120 +7,119 @@ import (
 	"errors"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/support/budget"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
-// ErrGone reports that a shard does not exist on the broker.
-var ErrGone = errors.New("the shard does not exist")
+var (
+	// ErrGone reports that a shard does not exist on the broker.
+	ErrGone = errors.New("the shard does not exist")
+	// ErrUnroutable reports a message that reached no queue.
+	ErrUnroutable = errors.New("the message reached no queue")
+	// ErrNacked reports a message that a queue refused, as a full one may.
+	ErrNacked = errors.New("the broker refused the message")
+)
 
-// Delivery is one message of a shard. The receiver owns its bytes.
-type Delivery struct {
-	wire.Message
-	// ID grows with each delivery of one Reader: a delivery tag or an offset.
-	ID uint64
-	// Written is when a stream stored the message, in the broker's Unix
-	// milliseconds. Offsets alone repeat when a partition is made again.
+// Backend covers the whole life of one kind of shard, in one vhost. It is safe for
+// concurrent use, and every call is safe to repeat, also beside another sidecar's.
+type Backend interface {
+	// Name gives a generation that has its ID the Base of its shards' names. With a
+	// name of the user's choice it takes that, and attaches to shards that have it already.
+	Name(ctx context.Context, g *routing.Generation, queue, chosen string) error
+	// Needs says how many more channels and queues a sidecar takes to read and write a generation.
+	Needs(g *routing.Generation) (channels, queues int)
+	// Make declares the shards that are missing. The arguments are those of the app's queue.
+	Make(ctx context.Context, g *routing.Generation, arguments wire.Table) error
+	// Repair is Make for shards that are being published to.
+	Repair(ctx context.Context, g *routing.Generation, arguments wire.Table) error
+	// Cut makes sure that nothing more can be published to the shards, where the backend can.
+	Cut(ctx context.Context, g *routing.Generation) error
+	// Delete removes the shards with their messages.
+	Delete(ctx context.Context, g *routing.Generation) error
+
+	// Count asks about some of the shards, for the group that saves its place under position.
+	Count(ctx context.Context, s Shards, position string, which []int) ([]Backlog, error)
+	// Purge removes the waiting messages, or moves these positions past them.
+	Purge(ctx context.Context, s Shards, positions []string) (Purged, error)
+
+	// NewSource and NewWriter connect when they are first used.
+	NewSource(s Shards, options SourceOptions) Source
+	NewWriter(g *routing.Generation, account *budget.Account) Writer
+	// Blocked reports whether an alarm on the broker holds back a writer.
+	Blocked() bool
+}
+
+// Positions is a Backend whose traits include Positions.
+type Positions interface {
+	// Begin saves where a group starts, in the partitions where it has no position.
+	// With replays, all that they hold once it reads them comes as redelivered.
+	Begin(ctx context.Context, s Shards, position string, at routing.Start, replays bool) error
+	// Seek overwrites a group's positions. None of its readers may be active.
+	Seek(ctx context.Context, s Shards, position string, to routing.Start) error
+	// Preview describes each partition as a group would find it that began at a place.
+	Preview(ctx context.Context, s Shards, at routing.Start) ([]Backlog, error)
+}
+
+// PrivatePosition starts the position of a consumer that has no group. Retention may erase those.
+const PrivatePosition = "shardproxy-private-"
+
+// Backlog is what the broker says of one shard.
+type Backlog struct {
+	// Messages are those that are ready on a queue, and those that are not acked on a
+	// stream. A large count on a stream includes the offsets that saved positions took.
+	Messages int64
+	// Readers is known only for a queue.
+	Readers int
+	// Gone says that the shard does not exist.
+	Gone bool
+	Position
+}
+
+// Position is where a group stands in one partition.
+type Position struct {
+	// First is the oldest offset, and End the one after the newest message.
+	First, End uint64
+	// Next is the first offset that is not acked. It is First for a new group,
+	// and below First when retention overtook the group.
+	Next  uint64
+	Saved bool
+	// Bytes estimates the partition's size from its first and last chunks.
+	Bytes uint64
+	// These say when the oldest message, the one at Next and the newest were written.
+	// They are zero when there is no such message.
+	FirstTime, NextTime, LastTime time.Time
+}
+
+// Purged says where a purge of streams ended, so that live readers can drop what lies before.
+type Purged struct {
+	// Ends holds each partition's first survivor. It is nil for queues.
+	Ends []uint64
+	// Written is when the newest purged message was stored, in the broker's Unix milliseconds.
 	Written int64
-	// Redelivered is unset only when no app can have seen the message.
-	Redelivered bool
-	// Undecodable says why a stream record is no message. Body is then the record.
-	Undecodable error
-	// Copied marks a message that an earlier reader republished to keep its place.
-	Copied bool
-	// Expiry is filled in by the receiver.
-	Expiry origin.Expiry
 }
 
-// Source opens readers on the shards of one generation. It connects when a
-// reader needs it, and never publishes on a reader's connection.
-type Source interface {
-	// Open queues up as a single active consumer of the shard. It returns at
-	// once, without calling the sink.
-	Open(shard int, sink Sink) Reader
-	// Close drops the connections and waits for the source's goroutines.
-	Close()
-}
+// SourceOptions say who reads. A backend ignores those that it has no use for.
+type SourceOptions struct {
+	// Account is waited on before each read. The sinks charge it.
+	Account *budget.Account
+	// Blocked hears why FindEnd cannot go on, and "" when it can again.
+	Blocked func(shard int, reason string)
 
-// Sink hears from one Reader. Calls come one at a time, from the source's
-// goroutines, which hold no lock that a Reader method takes. They do not block.
-type Sink interface {
-	// Subscribed says that the reader has its place in line, active or not.
-	Subscribed()
-	// Deliver hands over messages in shard order, and says that the reader is
-	// active. The batch may be empty, and the slice is reused. At most the
-	// generation's Prefetch messages are unsettled at a time.
-	Deliver(batch []Delivery)
-	// ReachedEnd answers FindEnd: all that the shard held then was delivered.
-	ReachedEnd()
-	// Closed is the last call. After Reader.Close, nil says that every ack
-	// reached the broker. Any other end has an error; a reader never reconnects.
-	Closed(err error)
-}
+	// Position is the name under which the group's place is saved. With none saved, it reads everything.
+	Position string
+	// Filter lists the filter values to deliver; none means every message.
+	Filter []string
+	// MatchUnfiltered adds the messages that have no filter value.
+	MatchUnfiltered bool
+	// FromStart says that the group was to read the partitions from their very start,
+	// so that retention can overtake it before it has saved a position.
+	FromStart bool
+	// Overtaken is told when retention removed what was not read. It must not block.
+	Overtaken func(shard int)
 
-// Leaver is a Sink with something to do between its reader's last ack and the
-// next reader's first delivery.
-type Leaver interface {
-	// Leaving is called after Reader.Close, if the broker has every ack. It may
-	// block for a moment, and the reader holds the shard meanwhile.
-	Leaving()
-}
-
-// Reader is one subscription to one shard. Its methods never block and never
-// call the sink, so they may be called under a lock. They are safe for
-// concurrent use, and do nothing once the reader has closed.
-type Reader interface {
-	// Ack settles deliveries for good, in any order. The slice is reused.
-	Ack(ids []uint64)
-	// Reject lets the broker dead-letter a delivery. A stream cannot, so there
-	// it equals Ack.
-	Reject(id uint64)
-	// Fresh reports whether the broker must still regard this reader as alive.
-	// It is cheap. Once it is false, Closed follows soon.
-	Fresh() bool
-	// FindEnd asks for one ReachedEnd. A standby answers once it is promoted.
-	FindEnd()
-	// Close flushes the acks and lets the shard go. What is unsettled goes to
-	// the next reader, in order. No app saw a delivery with an ID of firstUnseen
-	// or more.
-	Close(firstUnseen uint64)
-}
-
-// StopTime is how long a stopped reader has to pass on what it holds.
-const StopTime = 3 * time.Second
-
-// Stopper is a Reader that can stop taking messages while it keeps the shard.
-type Stopper interface {
-	// Stop asks for a ReachedEnd, after which nothing more is delivered.
-	Stop()
-}
-
-// Confirmer learns the outcome of publishes.
-type Confirmer interface {
-	// Confirmed is called once for each token, with nil when the broker has the
-	// messages. After an error it may have them or not. The call must not
-	// block, and the slice is reused.
-	Confirmed(tokens []uint64, err error)
-}
-
-// Writer publishes to the shards of one generation, in call order on each.
-// It is safe for concurrent use.
-type Writer interface {
-	// Write copies the message into the shard's next batch; properties is its
-	// parsed form. It blocks only while the memory budget is spent. With an
-	// error, the confirmer is not called.
-	Write(ctx context.Context, shard int, m *wire.Message, properties *wire.Properties, to Confirmer, token uint64) error
-	// Flush starts sending what was written, without blocking. Callers flush
-	// when they have nothing more at hand.
-	Flush()
-	// Close fails what is unconfirmed and waits for the writer's goroutines.
-	Close()
-}
-
-// Notes keeps small values that every sidecar of a vhost can read.
-type Notes interface {
-	// Save stores a value durably; an empty one removes the note.
-	Save(ctx context.Context, key string, value []byte) error
-	// Load returns the latest value that any sidecar saved, or nil.
-	Load(ctx context.Context, key string) ([]byte, error)
+	// WantsFront says whether a reader that closes now should use its front queue.
+	WantsFront func() bool
+	// Repack makes the copy of a message for a front queue, as the next reader must get it.
+	Repack func(shard int, d Delivery) wire.Message
 }

@@ -180,7 +180,7 @@ func checkPolicy(p *policy, given values) error {
 		return given["queue"].errorf("a queue policy needs a key, such as header:order-id, or order none")
 	}
 	for _, s := range streamSettings {
-		if v := given[s.key]; v.given() && p.Backend != "" && p.Backend != routing.Stream {
+		if v := given[s.key]; v.given() && p.Backend != "" && !p.Backend.Traits().Positions {
 			return v.errorf("is for streams, but the backend is %s", p.Backend)
 		}
 	}

@@ -218,19 +218,16 @@ func (l *Log) syncOnce(ctx context.Context, asked time.Time) (synced bool, err e
 	return synced, err
 }
 
-// Notes is the backend.Notes of one generation.
-type Notes struct {
-	Log        *Log
-	Generation string
-}
-
 // Save implements backend.Notes.
-func (n Notes) Save(ctx context.Context, key string, value []byte) error {
-	return n.Log.Append(ctx, layout.Note{Key: layout.NoteKey(n.Generation, key), Value: value})
+func (l *Log) Save(ctx context.Context, key string, value []byte) error {
+	return l.Append(ctx, layout.Note{Key: key, Value: value})
 }
 
 // Load implements backend.Notes.
-func (n Notes) Load(ctx context.Context, key string) ([]byte, error) {
-	err := n.Log.Sync(ctx)
-	return n.Log.State().Notes[layout.NoteKey(n.Generation, key)], err
+func (l *Log) Load(ctx context.Context, key string) ([]byte, error) {
+	err := l.Sync(ctx)
+	return l.Peek(key), err
 }
+
+// Peek implements backend.Notes.
+func (l *Log) Peek(key string) []byte { return l.State().Notes[key] }

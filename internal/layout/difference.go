@@ -14,7 +14,7 @@ func (l *Layout) Difference(policy *routing.Policy) string {
 		return fmt.Sprintf("the policy has %s %v, but the layout has %v", setting, configured, logged)
 	}
 	switch {
-	case policy == nil || g.Backend.Borrowed():
+	case policy == nil || g.Traits().External:
 		return ""
 	case policy.Backend != "" && policy.Backend != g.Backend:
 		return differs("backend", policy.Backend, g.Backend)

@@ -125,9 +125,7 @@ func isValid(record Record) bool {
 	return true
 }
 
-func knownBackend(b routing.Backend) bool {
-	return b == routing.Classic || b == routing.Quorum || b == routing.Stream || b.Borrowed()
-}
+func knownBackend(b routing.Backend) bool { return b.Traits() != routing.Traits{} }
 
 func validGeneration(g *routing.Generation) bool {
 	return knownBackend(g.Backend) && g.Validate() == nil

@@ -18,7 +18,7 @@ func generation(id string, backend routing.Backend, shards int) routing.Generati
 	}
 }
 
-func borrowed(id string, backend routing.Backend, queues ...string) routing.Generation {
+func external(id string, backend routing.Backend, queues ...string) routing.Generation {
 	g := generation(id, backend, len(queues))
 	g.Base, g.Queues = "", queues
 	return g

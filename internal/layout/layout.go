@@ -49,7 +49,17 @@ type Declaration struct {
 }
 
 // QueueType is the type of queue that the app believes it has, or "".
-func (s *Spec) QueueType() routing.Backend { return routing.Backend(s.Arguments.Text("x-queue-type")) }
+func (s *Spec) QueueType() routing.QueueType {
+	return routing.QueueType(s.Arguments.Text("x-queue-type"))
+}
+
+// DeclaredArguments are those of the app's own declare, or nil when none has been seen.
+func (s *Spec) DeclaredArguments() wire.Table {
+	if s.Declared == nil {
+		return nil
+	}
+	return s.Declared.Arguments
+}
 
 // Layout is one sharded queue.
 type Layout struct {
@@ -122,7 +132,7 @@ type Old struct {
 // RoundsFor names the entry of Rounds that a group's readers fill. Only a
 // stream is read by each group for itself.
 func (o *Old) RoundsFor(group string) string {
-	if o.Generation.Backend == routing.Stream {
+	if o.Generation.Traits().Positions {
 		return group
 	}
 	return ""
@@ -159,10 +169,10 @@ func (o *Old) Reached(round int) bool {
 	return true
 }
 
-// Finished reports whether the generation can be retired. Borrowed queues live
+// Finished reports whether the generation can be retired. External queues live
 // on as inlets, so nothing that arrives in them later is lost.
 func (o *Old) Finished() bool {
-	return o.Reached(Emptied) || o.Generation.Backend.Borrowed() && o.Reached(Drained)
+	return o.Reached(Emptied) || o.Generation.Traits().External && o.Reached(Drained)
 }
 
 // Gates reports which shards of the current generation a group may read.
@@ -171,7 +181,7 @@ func (l *Layout) Gates(group string) []bool {
 		return slices.Repeat([]bool{true}, l.Generation.Shards)
 	}
 	awaited := []string{l.Old.RoundsFor(group)}
-	if l.Generation.Backend != routing.Stream {
+	if !l.Generation.Traits().Positions {
 		// Queues have one set of consumers, whichever group read the backlog.
 		awaited = slices.Collect(maps.Keys(l.Old.Rounds))
 	}
@@ -186,13 +196,13 @@ func (l *Layout) Gates(group string) []bool {
 
 // HasStream reports whether either live generation is a stream.
 func (l *Layout) HasStream() bool {
-	return l.Generation.Backend == routing.Stream || l.Old != nil && l.Old.Generation.Backend == routing.Stream
+	return l.Generation.Traits().Positions || l.Old != nil && l.Old.Generation.Traits().Positions
 }
 
-// Heir is the group as which a new consumer reads while a stream becomes queues.
+// GroupToJoin is the group as which a new consumer reads while a stream becomes queues.
 // It will share the queues with that group, so it shares the backlog too.
-func (l *Layout) Heir(group string) string {
-	if l.Generation.Backend == routing.Stream || !l.HasStream() || l.Old.Rounds[group] != nil || len(l.Old.Rounds) == 0 {
+func (l *Layout) GroupToJoin(group string) string {
+	if l.Generation.Traits().Positions || !l.HasStream() || l.Old.Rounds[group] != nil || len(l.Old.Rounds) == 0 {
 		return group
 	}
 	return slices.Min(slices.Collect(maps.Keys(l.Old.Rounds)))
@@ -214,7 +224,7 @@ func (l *Layout) Has(generation string) bool {
 
 // Unsharded reports whether the queue is an ordinary one again.
 func (l *Layout) Unsharded() bool {
-	return l.Generation.Backend == routing.Plain && l.Old == nil && !l.AwaitsTakeOver()
+	return l.Generation.Traits().RealQueue && l.Old == nil && !l.AwaitsTakeOver()
 }
 
 // AwaitsTakeOver reports whether the queue is an ordinary one only for as long
@@ -223,7 +233,7 @@ func (l *Layout) AwaitsTakeOver() bool { return l.Generation.Has(routing.MarkAwa
 
 // Unsharding reports whether shards are being left for the real queue.
 func (l *Layout) Unsharding() bool {
-	return l.Generation.Backend == routing.Plain && l.Old != nil && !l.Old.Generation.Backend.Borrowed()
+	return l.Generation.Traits().RealQueue && l.Old != nil && !l.Old.Generation.Traits().External
 }
 
 // Moving reports whether the old shards' messages are being moved into the real
@@ -233,7 +243,7 @@ func (l *Layout) Moving() bool { return l.Unsharding() && l.Old.Forced }
 // HasRealQueue reports whether the broker has a queue of the logical name, and
 // so can answer the app's calls about it.
 func (l *Layout) HasRealQueue() bool {
-	return l.Kind == routing.KindQueue || l.Generation.Backend == routing.Plain || slices.Contains(l.Inlets, l.Name)
+	return l.Kind == routing.KindQueue || l.Generation.Traits().RealQueue || slices.Contains(l.Inlets, l.Name)
 }
 
 // Exchange is the exchange through which apps publish to the queue.
@@ -242,17 +252,6 @@ func (l *Layout) Exchange() string {
 		return l.Name
 	}
 	return ""
-}
-
-// Forwarded lists the inlets to forward now: not those that consumers read.
-func (l *Layout) Forwarded() []string {
-	if l.Generation.Backend.Borrowed() || l.Old != nil && l.Old.Generation.Backend.Borrowed() {
-		return nil
-	}
-	if l.Swap != nil {
-		return l.Swap.forwarded()
-	}
-	return l.Inlets
 }
 
 // ParkingQueue takes the messages that are out of tries and have nowhere to go.

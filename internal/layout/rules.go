@@ -65,7 +65,7 @@ func (r Retire) apply(s *State) error {
 		}
 		old := l.Old.Generation
 		l.Old = nil
-		if old.Backend == routing.Stream {
+		if old.Traits().Positions {
 			l.Kept = plus(l.Kept, old)
 		} else {
 			s.discard(old)
@@ -99,7 +99,7 @@ func (r Amend) apply(s *State) error {
 		l.Revision++
 		// The plugin makes queues when a node joins. Nothing else about placement may change.
 		grown := len(amended.Queues) > current.Shards && slices.Equal(amended.Queues[:current.Shards], current.Queues)
-		if current.Backend == routing.Plugin && grown && len(current.Weights) == 0 {
+		if current.Traits().Plugin && grown && len(current.Weights) == 0 {
 			l.Generation.Queues, l.Generation.Shards = amended.Queues, amended.Shards
 		}
 		return nil
@@ -117,7 +117,7 @@ func (r AddGroup) apply(s *State) error {
 			epoch, l.Purge = r.Epoch, nil
 		}
 		l.Groups = with(l.Groups, r.Group, epoch)
-		if !known && l.Old != nil && l.Old.Generation.Backend == routing.Stream {
+		if !known && l.Old != nil && l.Old.Generation.Traits().Positions {
 			l.awaitGroup(r.Group)
 		}
 		return nil
@@ -139,7 +139,7 @@ func (l *Layout) awaitGroup(group string) {
 func (r RemoveGroup) apply(s *State) error {
 	return s.edit(r.Queue, func(l *Layout) error {
 		l.Groups = lacking(l.Groups, r.Group)
-		if l.Old != nil && l.Old.Generation.Backend == routing.Stream && len(l.Old.Rounds) > 1 {
+		if l.Old != nil && l.Old.Generation.Traits().Positions && len(l.Old.Rounds) > 1 {
 			l.Old.Rounds = lacking(l.Old.Rounds, r.Group)
 		}
 		return nil

@@ -45,7 +45,7 @@ func TestChangeTakesItsStepsInOrder(t *testing.T) {
 }
 
 func TestAdoptedQueueIsLeftAfterOneRoundAndNeverDeleted(t *testing.T) {
-	h, plain := newHistory(t), borrowed("p", routing.Plain, queue)
+	h, plain := newHistory(t), external("p", routing.Plain, queue)
 	seed := proposal("", generation("a", routing.Classic, 2))
 	seed.Proposal.Before, seed.Proposal.Spec.Inlets = &plain, []string{queue}
 	h.accept(seed, Open{"a"})
@@ -156,10 +156,10 @@ func TestAmendNeverMovesAKey(t *testing.T) {
 	h.accept(amend(generation("a", routing.Quorum, 5)))
 	h.equal([]any{h.layout().Generation.Shards, h.layout().Kind, h.layout().MaxDeliveries}, `[2,"queue",3]`)
 
-	h = withQueue(t, borrowed("a", routing.Plugin, "q0"))
-	shuffled := amend(borrowed("a", routing.Plugin, "q1", "q0", "q2"))
+	h = withQueue(t, external("a", routing.Plugin, "q0"))
+	shuffled := amend(external("a", routing.Plugin, "q1", "q0", "q2"))
 	shuffled.Spec.Revision = 1
-	h.accept(amend(borrowed("a", routing.Plugin, "q0", "q1")), shuffled)
+	h.accept(amend(external("a", routing.Plugin, "q0", "q1")), shuffled)
 	h.equal(h.layout().Generation.Queues, `["q0","q1"]`)
 }
 

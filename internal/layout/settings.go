@@ -27,6 +27,8 @@ type DeadLetters struct {
 	Exchange string
 	// RoutingKey replaces the message's own, unless it is nil.
 	RoutingKey *string
+	// AtLeastOnce says that the queue keeps a dead letter until it can be routed.
+	AtLeastOnce bool
 }
 
 // SettingsOf reads a queue's arguments. A stream has retention in place of TTLs
@@ -38,16 +40,21 @@ func SettingsOf(arguments wire.Table) Settings {
 	}
 	if exchange, set := arguments.Get("x-dead-letter-exchange"); set {
 		s.DeadLetters = &DeadLetters{Exchange: string(exchange.Data)}
+		s.DeadLetters.AtLeastOnce = arguments.Text("x-dead-letter-strategy") == "at-least-once" &&
+			arguments.Text("x-queue-type") == string(routing.QuorumQueue) && arguments.Text("x-overflow") == "reject-publish"
 		if key, set := arguments.Get("x-dead-letter-routing-key"); set {
 			s.DeadLetters.RoutingKey = new(string(key.Data))
 		}
 	}
-	if arguments.Text("x-queue-type") != string(routing.Stream) {
+	if arguments.Text("x-queue-type") != string(routing.StreamQueue) {
 		s.TTL, s.Expires = milliseconds(arguments, "x-message-ttl"), milliseconds(arguments, "x-expires")
 		s.MaxLength, s.MaxBytes = limit(arguments, "x-max-length"), limit(arguments, "x-max-length-bytes")
 	}
 	return s
 }
+
+// LimitsLength reports whether there is a limit on the number of messages or on their bytes.
+func (s *Settings) LimitsLength() bool { return s.MaxLength != Unlimited || s.MaxBytes != Unlimited }
 
 func limit(arguments wire.Table, name string) int64 {
 	if n, set := arguments.Integer(name); set && n >= 0 {
@@ -94,8 +101,8 @@ func SameSettings(a, b *Spec) bool {
 // share of a length limit, which only new shards can change.
 func (l *Layout) HasLimitsInShards() bool {
 	g, s := &l.Generation, SettingsOf(l.Arguments)
-	limited := s.TTL != Unlimited || s.MaxLength != Unlimited || s.MaxBytes != Unlimited
-	return limited && !g.Bare() && (g.Backend == routing.Classic || g.Backend == routing.Quorum)
+	limited := s.TTL != Unlimited || s.LimitsLength()
+	return limited && !g.Bare() && g.Traits().Exchanges
 }
 
 // Knows reports whether a generation belongs to a layout, is being made or is being removed.
@@ -125,11 +132,11 @@ func RetryDelay(arguments wire.Table, failed bool, failures int) time.Duration {
 // NeedsShardsFor reports whether the shards cannot serve a queue with these arguments.
 func (l *Layout) NeedsShardsFor(arguments wire.Table) bool {
 	g := &l.Generation
-	if g.Backend != routing.Classic && g.Backend != routing.Quorum {
+	if !g.Traits().Exchanges {
 		return false
 	}
 	if !g.Bare() {
 		return Inequivalent(l.Arguments, arguments) != ""
 	}
-	return g.Backend == routing.Classic && limit(l.Arguments, "x-max-priority") != limit(arguments, "x-max-priority")
+	return g.Traits().Priorities && limit(l.Arguments, "x-max-priority") != limit(arguments, "x-max-priority")
 }

@@ -30,6 +30,9 @@ var (
 	ErrLimit   = errors.New("a limit of the control log is reached")
 )
 
+// ErrNoGroups refuses a group on a queue whose shards are not streams.
+var ErrNoGroups = errors.New("only a queue whose backend is a stream has groups and offsets")
+
 // State is what a vhost's control log says.
 type State struct {
 	// Secret is the root of the gossip key and of the seal on forwarded messages.
@@ -261,7 +264,7 @@ func (r Open) apply(s *State) error {
 
 func (l *Layout) newRounds(g *routing.Generation) map[string][]byte {
 	rounds := map[string][]byte{}
-	if g.Backend == routing.Stream {
+	if g.Traits().Positions {
 		for group := range l.Groups {
 			rounds[group] = make([]byte, g.Shards)
 		}
@@ -302,7 +305,7 @@ func (s *State) Shares(g *routing.Generation) bool {
 }
 
 func sameStream(a, b *routing.Generation) bool {
-	return a.Backend == routing.Stream && b.Backend == routing.Stream && a.Base == b.Base
+	return a.Traits().Positions && b.Traits().Positions && a.Base == b.Base
 }
 
 // discard marks a generation for removal, if it is ours alone.

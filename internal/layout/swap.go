@@ -46,7 +46,7 @@ func (r BeginSwap) apply(s *State) error {
 			return nil
 		case l.Old != nil || l.Swap != nil:
 			return ErrBusy
-		case l.Generation.ID != r.Generation || l.Generation.Backend.Borrowed() || r.Swap.To == "" || slices.Contains(r.Swap.From, r.Swap.To):
+		case l.Generation.ID != r.Generation || l.Generation.Traits().External || r.Swap.To == "" || slices.Contains(r.Swap.From, r.Swap.To):
 			return ErrStale
 		case !slices.ContainsFunc(r.Swap.From, func(queue string) bool { return slices.Contains(l.Inlets, queue) }):
 			return ErrStale

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+
 	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -19,7 +21,7 @@ type Lot struct {
 	// Queue is the name that apps use.
 	Queue     string
 	Log       *controllog.Log
-	Topology  *queuebackend.Topology
+	Topology  *rabbit.Topology
 	Publisher *queuebackend.Publisher
 }
 

@@ -36,7 +36,7 @@ func newMember(t *testing.T, vhost *rig.VHost, name string) *member {
 	dialer := vhost.Dialer()
 	ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
 	m := &member{t: t, ctx: ctx, vhost: vhost, Lot: Lot{
-		Queue: "orders", Topology: queuebackend.NewTopology(dialer, vhost.Name),
+		Queue: "orders", Topology: rabbit.NewTopology(dialer, vhost.Name),
 		Publisher: queuebackend.NewPublisher(dialer, vhost.Name, budget.New(copyBytes).Account()),
 		Log: controllog.New(controllog.Options{
 			Dialer: dialer, VHost: vhost.Name, Member: name, Changed: func(*layout.State) {}, Logger: slog.New(slog.DiscardHandler),

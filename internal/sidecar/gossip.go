@@ -15,6 +15,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/membership"
 )
 
@@ -36,18 +37,18 @@ func (s *Sidecar) gossipOnce(ctx context.Context) error {
 	if err := home.Await(ctx, func(state *layout.State) bool { return state.Secret != nil }); err != nil {
 		return err
 	}
-	secret := home.Log().State().Secret
+	secret := home.Log.State().Secret
 	pool, err := s.startPool(ctx, membership.Config{
-		Name: s.engine.Member(), Advertise: s.config.GossipAdvertise, Join: s.config.Join, Resolver: resolverAt(s.config.JoinResolver),
+		Name: s.engine.ID, Advertise: s.config.GossipAdvertise, Join: s.config.Join, Resolver: resolverAt(s.config.JoinResolver),
 		Key: derive(secret, "gossip key"), Label: fmt.Sprintf("shardproxy-%x", derive(secret, "gossip label")[:8]),
-		Seeds:  func() []string { return home.Log().State().Peers },
+		Seeds:  func() []string { return home.Log.State().Peers },
 		Report: s.engine.PeerReport, Logger: s.logger,
 	})
 	if err != nil {
 		return err
 	}
 	defer pool.Leave()
-	defer s.engine.Join(pool)()
+	defer s.engine.Peers.Join(pool)()
 	s.logger.Info("gossiping", "address", pool.Address())
 
 	var announcing sync.WaitGroup
@@ -62,7 +63,7 @@ func (s *Sidecar) gossipOnce(ctx context.Context) error {
 // holds that back, the member still finds the others, and they learn of it so.
 func (s *Sidecar) announce(ctx context.Context, pool *membership.Pool) {
 	for {
-		err := s.engine.Home().Log().Append(ctx, layout.Peer{Address: pool.Address()})
+		err := s.engine.Home().Log.Append(ctx, layout.Peer{Address: pool.Address()})
 		if err == nil {
 			pool.Rejoin()
 			return
@@ -78,12 +79,7 @@ func (s *Sidecar) awaitRetry(ctx context.Context, effect string, cause error) bo
 	if ctx.Err() == nil {
 		s.logger.Warn(effect, "cause", cause)
 	}
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(gossipRetryDelay):
-		return true
-	}
+	return wait.Sleep(ctx, gossipRetryDelay)
 }
 
 // resolverAt asks one DNS server. It is nil, the system's, for no address.
@@ -109,9 +105,10 @@ func (s *Sidecar) startPool(ctx context.Context, settings membership.Config) (*m
 	}
 	movable := host == "" && port == strconv.Itoa(membership.DefaultPort) && settings.Advertise == ""
 	if host == "" {
-		if host, err = s.addressFacingBroker(ctx); err != nil {
-			return nil, err
-		}
+		host, err = s.addressFacingBroker(ctx)
+	}
+	if err != nil {
+		return nil, err
 	}
 	settings.Bind = net.JoinHostPort(host, port)
 	pool, err := membership.Start(settings)
@@ -124,7 +121,7 @@ func (s *Sidecar) startPool(ctx context.Context, settings membership.Config) (*m
 }
 
 func (s *Sidecar) addressFacingBroker(ctx context.Context) (string, error) {
-	connection, err := s.engine.Dialer().Connect(ctx, s.engine.Home().Name(), "address check")
+	connection, err := s.engine.Dialer.Connect(ctx, s.engine.Home().Name, "address check")
 	if err != nil {
 		return "", err
 	}

@@ -57,13 +57,13 @@ func Run(ctx context.Context, cfg *config.Config, logger *slog.Logger) error {
 // Start listens and returns. The broker need not be up.
 func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidecar, error) {
 	logger, silence := quietlog.New(logger)
-	e := engine.New(engine.Options{Config: cfg, Logger: logger})
+	e := engine.New(cfg, logger)
 	s := &Sidecar{config: cfg, logger: logger, silence: silence, engine: e}
 	// The admin address is served before the apps are.
 	var serving atomic.Pointer[proxy.Server]
 	var err error
 	s.telemetry, err = telemetry.Start(ctx, telemetry.Options{
-		Admin: cfg.Admin, Version: buildinfo.Version(), Member: e.Member(), Logger: logger, Pool: e.PoolReports,
+		Admin: cfg.Admin, Version: buildinfo.Version(), Member: e.ID, Logger: logger, Pool: e.PoolReports,
 		Password: cfg.AdminPassword, DistrustLoopback: cfg.AdminLogin == config.LoginAlways,
 		Readiness: e.Report, Stuck: func() error { return cmp.Or(e.Stuck(), serving.Load().Stuck()) },
 		Local: func() status.Report {
@@ -76,7 +76,8 @@ func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidec
 		return nil, fmt.Errorf("admin: %w", err)
 	}
 	e.Hooks = s.telemetry.Hooks()
-	if s.server, err = proxy.Listen(cfg, e, logger); err != nil {
+	s.server, err = proxy.Listen(cfg, e, logger)
+	if err != nil {
 		s.stopTelemetry()
 		silence()
 		return nil, fmt.Errorf("listen: %w", err)
@@ -86,7 +87,7 @@ func Start(ctx context.Context, cfg *config.Config, logger *slog.Logger) (*Sidec
 	var pool context.Context
 	pool, s.leavePool = context.WithCancel(context.WithoutCancel(ctx))
 	s.gossiping.Go(func() { s.gossip(pool) })
-	logger.Info("listening", "amqp", s.Address(), "admin", s.AdminAddress(), "member", e.Member(), "version", buildinfo.Version())
+	logger.Info("listening", "amqp", s.Address(), "admin", s.AdminAddress(), "member", e.ID, "version", buildinfo.Version())
 	return s, nil
 }
 

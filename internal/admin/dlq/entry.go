@@ -3,9 +3,10 @@ package dlq
 import (
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/deadletter"
+
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/parking"
@@ -40,10 +41,10 @@ func newEntry(number int, id parking.ID, m wire.Message) *Entry {
 	headers := properties.Headers()
 	e := &Entry{id: id, message: m, Summary: Summary{
 		Number: number, RoutingKey: m.RoutingKey, Bytes: len(m.Body),
-		Key: headers.Text(engine.HeaderKey), Shard: headers.Text(engine.HeaderShard), Group: headers.Text(engine.HeaderGroup),
-		Undecodable: headers.Text(engine.HeaderUndecodable),
+		Key: headers.Text(deadletter.HeaderKey), Shard: headers.Text(deadletter.HeaderShard), Group: headers.Text(deadletter.HeaderGroup),
+		Undecodable: headers.Text(deadletter.HeaderUndecodable),
 	}}
-	e.Deliveries, _ = headers.Integer(engine.HeaderDeliveries)
+	e.Deliveries, _ = headers.Integer(deadletter.HeaderDeliveries)
 	death := latestDeath(headers)
 	e.Exchange, _ = death["exchange"].(string)
 	parkedAt, _ := death["time"].(time.Time)
@@ -71,5 +72,5 @@ func (l Lot) Restore(e *Entry) (wire.Message, wire.Properties) {
 }
 
 func (l Lot) carrier() origin.Carrier {
-	return origin.Carrier{Secret: l.VHost.Log().State().Secret, Queue: l.Queue}
+	return origin.Carrier{Secret: l.VHost.Log.State().Secret, Queue: l.Queue}
 }

@@ -2,7 +2,6 @@ package dlq
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -43,7 +42,7 @@ func (l Lot) emptyQuorumQueue(ctx context.Context, store parking.Lot) error {
 	if err := store.Probe(ctx); err != nil {
 		return err
 	}
-	conn, err := amqpconn.Dial(ctx, l.Dialer, amqpconn.Options{VHost: l.VHost.Name(), Role: "parked messages"})
+	conn, err := amqpconn.Dial(ctx, l.Dialer, amqpconn.Options{VHost: l.VHost.Name, Role: "parked messages"})
 	if err != nil {
 		return err
 	}
@@ -66,14 +65,8 @@ func (l Lot) emptyQuorumQueue(ctx context.Context, store parking.Lot) error {
 // count waits for the queue to have no other reader.
 func (l Lot) count(ctx context.Context, name string) (int, error) {
 	for deadline := time.Now().Add(rivalPatience); time.Now().Before(deadline); wait.Sleep(ctx, rivalPoll) {
-		counts, err := l.VHost.Topology().Count(ctx, []string{name})
-		switch {
-		case errors.Is(err, backend.ErrGone):
-			return 0, nil
-		case err != nil:
-			return 0, err
-		case counts[0].Consumers == 0:
-			return counts[0].Messages, nil
+		if shown, err := l.VHost.Topology.Count(ctx, name); err != nil || shown.Consumers == 0 {
+			return shown.Messages, err
 		}
 	}
 	return 0, fmt.Errorf("something else is reading %q; try again when it has ended", name)

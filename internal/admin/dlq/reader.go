@@ -6,8 +6,9 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/shardproxy/shardproxy/internal/control"
+
 	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
-	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/parking"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
@@ -23,7 +24,7 @@ const (
 // Lot is the parked messages of one sharded queue.
 type Lot struct {
 	Dialer *rabbit.Dialer
-	VHost  *engine.VHost
+	VHost  *control.VHost
 	// Queue is the name that apps use.
 	Queue string
 }
@@ -68,19 +69,19 @@ type reader struct {
 
 // read runs work once all parked messages are in the lot's streams.
 func (l Lot) read(ctx context.Context, pick Pick, work func(*reader) error) (Outcome, error) {
-	publisher := queuebackend.NewPublisher(l.Dialer, l.VHost.Name(), budget.New(batchBytes).Account())
+	publisher := queuebackend.NewPublisher(l.Dialer, l.VHost.Name, budget.New(batchBytes).Account())
 	defer publisher.Close()
-	r := &reader{pick: pick, store: parking.Lot{Queue: l.Queue, Log: l.VHost.Log(), Topology: l.VHost.Topology(), Publisher: publisher}}
+	r := &reader{pick: pick, store: parking.Lot{Queue: l.Queue, Log: l.VHost.Log, Topology: l.VHost.Topology, Publisher: publisher}}
 	err := l.emptyQuorumQueue(ctx, r.store)
 	if err != nil {
 		return r.Outcome, err
 	}
-	if r.connection, err = l.Dialer.Connect(ctx, l.VHost.Name(), "parked messages"); err != nil {
+	if r.connection, err = l.Dialer.Connect(ctx, l.VHost.Name, "parked messages"); err != nil {
 		return r.Outcome, err
 	}
 	defer r.connection.Shutdown()
 	if err = work(r); err == nil && r.Parked == 0 && l.VHost.Queue(l.Queue) == nil {
-		err = fmt.Errorf("%q in vhost %q: %w, and nothing is parked for it", l.Queue, l.VHost.Name(), layout.ErrNoQueue)
+		err = fmt.Errorf("%q in vhost %q: %w, and nothing is parked for it", l.Queue, l.VHost.Name, layout.ErrNoQueue)
 	}
 	return r.Outcome, err
 }

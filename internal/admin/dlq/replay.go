@@ -5,11 +5,14 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/shardproxy/shardproxy/internal/message/origin"
+	"github.com/shardproxy/shardproxy/internal/publish"
+
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+
 	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
-	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -20,7 +23,7 @@ func (l Lot) Replay(ctx context.Context, pick Pick) (Outcome, error) {
 	return l.read(ctx, pick, func(r *reader) error {
 		return r.removeEach(ctx, true, func(batch []*Entry, confirmed func(*Entry)) error {
 			err := l.throughHash(ctx, batch, confirmed)
-			if errors.Is(err, engine.ErrNoShards) {
+			if errors.Is(err, publish.ErrNoShards) {
 				return l.throughBroker(ctx, r.store.Publisher, batch, confirmed)
 			}
 			return err
@@ -31,21 +34,21 @@ func (l Lot) Replay(ctx context.Context, pick Pick) (Outcome, error) {
 func (l Lot) throughHash(ctx context.Context, batch []*Entry, confirmed func(*Entry)) error {
 	q := l.VHost.Queue(l.Queue)
 	if q == nil {
-		return engine.ErrNoShards
+		return publish.ErrNoShards
 	}
-	current, messages := q.Layout(), make([]*backend.Delivery, len(batch))
+	current, messages := q.Layout(), make([]backend.Delivery, len(batch))
 	for i, e := range batch {
 		m, properties := l.Restore(e)
 		// The stream's other groups have had the message already.
-		if _, reads := current.Groups[e.Group]; reads && current.Generation.Backend == routing.Stream {
-			properties.SetHeaders(properties.Headers().Append(engine.HeaderReplayFor, wire.String(e.Group)))
+		if _, reads := current.Groups[e.Group]; reads && current.Generation.Traits().Positions {
+			properties.SetHeaders(properties.Headers().Append(origin.ReplayForHeader, wire.String(e.Group)))
 			m.Properties = properties.Append(nil)
 		}
-		messages[i] = &backend.Delivery{Message: m, Redelivered: true}
+		messages[i] = backend.Delivery{Message: m, Redelivered: true}
 	}
-	stored, err := q.Republish(ctx, messages)
+	verdicts, err := q.Publishing.Republish(ctx, messages)
 	for i, e := range batch {
-		if stored[i] {
+		if verdicts[i] == nil {
 			confirmed(e)
 		}
 	}
@@ -57,7 +60,7 @@ func (l Lot) throughBroker(ctx context.Context, publisher *queuebackend.Publishe
 	// An exchange of our own reaches this queue alone, and keeps the routing key.
 	private := routing.Stem(l.Queue) + "replay"
 	q := l.VHost.Queue(l.Queue)
-	plugin := q != nil && q.Layout().Generation.Backend == routing.Plugin
+	plugin := q != nil && q.Layout().Generation.Traits().Plugin
 	if !plugin {
 		if err := l.bind(ctx, private); err != nil {
 			return err
@@ -86,7 +89,7 @@ func (l Lot) throughBroker(ctx context.Context, publisher *queuebackend.Publishe
 }
 
 func (l Lot) bind(ctx context.Context, exchange string) error {
-	err := l.VHost.Topology().Do(ctx, func(channel *amqp.Channel) error {
+	err := l.VHost.Topology.Do(ctx, func(channel *amqp.Channel) error {
 		if _, err := channel.QueueDeclarePassive(l.Queue, false, false, false, false, nil); err != nil {
 			return err
 		}
@@ -103,5 +106,5 @@ func (l Lot) bind(ctx context.Context, exchange string) error {
 
 // unbind may fail: the exchange is harmless, and goes with the queue.
 func (l Lot) unbind(ctx context.Context, exchange string) {
-	_ = l.VHost.Topology().Do(ctx, func(channel *amqp.Channel) error { return channel.ExchangeDelete(exchange, false, false) })
+	_ = l.VHost.Topology.Do(ctx, func(channel *amqp.Channel) error { return channel.ExchangeDelete(exchange, false, false) })
 }

@@ -54,7 +54,7 @@ func (v *visit) needs() []need {
 		// It inspects and reads the real queue, and binds exchanges of its own to it for rejects and for unshard.
 		needs = append(needs, allRights(exactly(s.name), s.name)...)
 		needs = append(needs, allRights(ownPattern, routing.Stem(s.name)+forecastID, parking.StreamName(s.name, 0))...)
-		if g := s.layout.Generation; g.Backend == routing.Stream && !routing.IsReserved(g.Base) {
+		if g := s.layout.Generation; g.Traits().Positions && !routing.IsReserved(g.Base) {
 			needs = append(needs, allRights("^"+regexp.QuoteMeta(g.Base)+"(-|$)", g.Base, g.ShardName(0))...)
 		}
 		if shards := v.pluginShards(s.name); len(shards) > 0 {
@@ -157,7 +157,7 @@ func (v *visit) checkAppGrants(ctx context.Context) error {
 		var names, patterns []string
 		for _, s := range v.subjects {
 			g := &s.layout.Generation
-			if g.Backend == routing.Stream || g.Backend.Borrowed() || !s.straight || grant.User == v.cfg.Brokers[0].User {
+			if g.Traits().Positions || g.Traits().External || !s.straight || grant.User == v.cfg.Brokers[0].User {
 				continue
 			}
 			publishes, first := grant.MayWrite(s.layout.Exchange())

@@ -102,11 +102,11 @@ func (s *subject) parts() (parts []part) {
 		onShards = harmsToNewShards
 	}
 	for _, g := range s.layout.Generations() {
-		if g.Attached || g.Backend.Borrowed() {
+		if g.Attached || g.Traits().External {
 			continue
 		}
 		for _, shard := range g.ShardNames() {
-			if g.Backend == routing.Stream {
+			if g.Traits().Positions {
 				add("each partition", shard, string(g.Backend), harmsToPartitions)
 				add("the super stream's exchange", g.Base, exchangeKind, nil)
 			} else {
@@ -114,13 +114,13 @@ func (s *subject) parts() (parts []part) {
 				add("each shard's exchange", shard, exchangeKind, nil)
 			}
 		}
-		if g.Backend != routing.Stream && layout.SettingsOf(s.arguments).DeadLetters != nil {
+		if !g.Traits().Positions && layout.SettingsOf(s.arguments).DeadLetters != nil {
 			parts = append(parts, part{what: "the queue " + routing.DeadQueue, name: routing.DeadQueue, kind: string(routing.Quorum), harms: harmsToDeadQueue})
 		}
 	}
 	for _, inlet := range s.layout.Inlets {
 		kind := routing.Classic
-		if s.layout.Generation.Backend == routing.Quorum {
+		if s.layout.Generation.Traits().CountsDeliveries {
 			kind = routing.Quorum
 		}
 		if strings.HasPrefix(inlet, routing.Prefix) {

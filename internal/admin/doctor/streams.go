@@ -10,7 +10,6 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
-	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/routing"
@@ -25,8 +24,8 @@ const noStreams = "so no queue can be sharded on any backend: the control log is
 func (v *visit) checkRelease(server amqp.Table) {
 	product, _ := server["product"].(string)
 	version, _ := server["version"].(string)
-	switch release := queuebackend.ParseVersion(version); {
-	case product != "RabbitMQ" || release == queuebackend.Version{}:
+	switch release := rabbit.ParseVersion(version); {
+	case product != "RabbitMQ" || release == rabbit.Version{}:
 		v.find(Warning, "no-streams", "", fmt.Sprintf("cannot tell whether the broker (%q, version %q) has RabbitMQ's streams, and the control log is one", product, version),
 			"use RabbitMQ 3.13 or later")
 	case !release.AtLeast(3, 9):
@@ -47,8 +46,8 @@ func (v *visit) checkStreamFlag(ctx context.Context) error {
 }
 
 func (v *visit) usesStreams() bool {
-	return slices.ContainsFunc(v.cfg.Policies, func(p routing.Policy) bool { return p.Backend == routing.Stream && p.AppliesTo(v.vhost) }) ||
-		slices.ContainsFunc(v.subjects, func(s *subject) bool { return s.layout.Generation.Backend == routing.Stream })
+	return slices.ContainsFunc(v.cfg.Policies, func(p routing.Policy) bool { return p.Backend.Traits().Positions && p.AppliesTo(v.vhost) }) ||
+		slices.ContainsFunc(v.subjects, func(s *subject) bool { return s.layout.Generation.Traits().Positions })
 }
 
 func (v *visit) streamAddresses() []string {
@@ -124,7 +123,7 @@ func faultIf(grave bool) Severity {
 func (v *visit) leaders(ctx context.Context, conn *streamwire.Conn) ([]string, error) {
 	var leaders []string
 	for _, s := range v.subjects {
-		if !s.logged || s.layout.Generation.Backend != routing.Stream {
+		if !s.logged || !s.layout.Generation.Traits().Positions {
 			continue
 		}
 		for _, partition := range s.layout.Generation.ShardNames() {

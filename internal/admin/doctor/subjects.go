@@ -7,7 +7,6 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/shardproxy/shardproxy/internal/engine"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit/management"
@@ -73,7 +72,7 @@ func (v *visit) readRouting(ctx context.Context, s *subject) error {
 		}
 		s.layout.ExchangeType = exchange.Type
 	}
-	s.straight = s.layout.Kind == routing.KindQueue || engine.IsHashed(v.state, s.layout)
+	s.straight = s.layout.Kind == routing.KindQueue || v.state.IsHashed(s.layout)
 	return nil
 }
 

@@ -89,19 +89,19 @@ func (v *visit) checkConsumers(s *subject, connections []*management.Connection)
 	queues := slices.Clone(l.Inlets)
 	for _, g := range l.Generations() {
 		// Reading a stream takes nothing from its other readers.
-		if g.Backend != routing.Stream {
+		if !g.Traits().Positions {
 			queues = append(queues, g.ShardNames()...)
 		}
 	}
 	// The pool makes way for consumers of the real queue, unless several groups must each get its messages.
-	makesWay := slices.Equal(l.Inlets, []string{s.name}) && (l.Generation.Backend != routing.Stream || len(l.Groups) <= 1)
-	if makesWay || l.QueueType() == routing.Stream {
+	makesWay := slices.Equal(l.Inlets, []string{s.name}) && (!l.Generation.Traits().Positions || len(l.Groups) <= 1)
+	if makesWay || l.QueueType() == routing.StreamQueue {
 		queues = slices.DeleteFunc(queues, func(queue string) bool { return queue == s.name })
 	}
 	if consumers := consumersOf(queues); consumers != "" {
 		v.find(Fault, "consumer-bypass", s.name, "consumers with no sidecar take its messages out of order: "+consumers, fix)
 	}
-	if consumers := consumersOf([]string{s.name}); consumers != "" && makesWay && l.QueueType() != routing.Stream {
+	if consumers := consumersOf([]string{s.name}); consumers != "" && makesWay && l.QueueType() != routing.StreamQueue {
 		v.find(Warning, "direct-consumers", s.name, "it stays an ordinary queue, with no order by key, while these consume with no sidecar: "+consumers,
 			fix+"; it is sharded when they have left, and nothing is lost meanwhile")
 	}
@@ -109,7 +109,11 @@ func (v *visit) checkConsumers(s *subject, connections []*management.Connection)
 
 // checkInlets can only name suspects: by default the broker does not record who publishes where.
 func (v *visit) checkInlets(ctx context.Context, s *subject, publishers string) error {
-	for _, inlet := range s.layout.Forwarded() {
+	forwarded := s.layout.Inlet()
+	if forwarded == nil {
+		return nil
+	}
+	for _, inlet := range forwarded.Queues {
 		rate, err := v.api.PublishRate(ctx, v.vhost, inlet)
 		if err != nil {
 			return err

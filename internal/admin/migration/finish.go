@@ -8,7 +8,11 @@ import (
 	"maps"
 	"regexp"
 	"slices"
-	"time"
+
+	"github.com/shardproxy/shardproxy/internal/declare"
+	"github.com/shardproxy/shardproxy/internal/inlet"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -22,11 +26,11 @@ import (
 func (m *Migrator) finish(ctx context.Context, screen *screen) error {
 	l := m.Queue.Layout()
 	for _, g := range l.Kept {
-		if err := m.append(ctx, layout.Release{Ref: layout.Ref{Queue: m.Queue.Layout().Name, Generation: g.ID}}); err != nil && !errors.Is(err, layout.ErrStale) {
+		if err := m.append(ctx, layout.Release{Ref: layout.Ref{Queue: m.Queue.Name, Generation: g.ID}}); err != nil && !errors.Is(err, layout.ErrStale) {
 			return err
 		}
 	}
-	if len(pluginInlets(l)) == 0 {
+	if len(l.PluginInlets()) == 0 {
 		return nil
 	}
 	inlet := finalInlet(l)
@@ -54,26 +58,22 @@ func (m *Migrator) finish(ctx context.Context, screen *screen) error {
 }
 
 // declareInlet also makes an exchange of the same name, to serve as an alternate exchange.
-func (m *Migrator) declareInlet(ctx context.Context, l *layout.Layout, inlet string) error {
-	if err := within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.DeclareInlet(ctx, inlet, l.Generation.Backend) }); err != nil {
+func (m *Migrator) declareInlet(ctx context.Context, l *layout.Layout, name string) error {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	if err := inlet.Declare(ctx, m.VHost.VHost, name, &l.Generation); err != nil {
 		return err
 	}
-	return m.onChannel(ctx, func(channel *amqp.Channel) error {
-		const autoDelete = true
-		if err := channel.ExchangeDeclare(inlet, amqp.ExchangeFanout, true, autoDelete, false, false, nil); err != nil {
-			return err
-		}
-		return channel.QueueBind(inlet, "", inlet, false, nil)
-	})
+	return m.VHost.Topology.DeclareFanout(ctx, rabbit.Fanout{Name: name, Queue: name})
 }
 
 func (m *Migrator) leavePluginQueues(ctx context.Context, swap layout.Swap, screen *screen) error {
 	l := m.Queue.Layout()
-	found, err := m.Management.PluginShards(ctx, m.VHost.Name(), l.Name)
+	found, err := m.Management.PluginShards(ctx, m.VHost.Name, l.Name)
 	if err != nil {
 		return err
 	}
-	swap.From = slices.Compact(slices.Sorted(slices.Values(append(found, pluginInlets(l)...))))
+	swap.From = slices.Compact(slices.Sorted(slices.Values(append(found, l.PluginInlets()...))))
 	return m.swap(ctx, swap, screen)
 }
 
@@ -96,12 +96,12 @@ func (x *pluginExchange) free(inlet string) bool {
 
 func (m *Migrator) readExchange(ctx context.Context) (x pluginExchange, err error) {
 	l := m.Queue.Layout()
-	if x.Exchange, err = m.Management.Exchange(ctx, m.VHost.Name(), l.Name); err != nil || !x.Exists {
+	if x.Exchange, err = m.Management.Exchange(ctx, m.VHost.Name, l.Name); err != nil || !x.Exists {
 		// An earlier run may have ended between the delete and the declare.
 		x.Durable, x.needsFanout = true, true
 		return x, err
 	}
-	if x.policy, err = m.Management.AppliedPolicy(ctx, m.VHost.Name(), l.Name); err != nil || x.Type != routing.ModulusHash {
+	if x.policy, err = m.Management.AppliedPolicy(ctx, m.VHost.Name, l.Name); err != nil || x.Type != routing.ModulusHash {
 		return x, err
 	}
 	builtIn, err := m.Management.HasModulusHashBuiltIn(ctx)
@@ -117,7 +117,7 @@ func (m *Migrator) awaitPolicy(ctx context.Context, inlet string, screen *screen
 		if err != nil || x.free(inlet) {
 			return x, err
 		}
-		command, err := overrideCommand(m.VHost.Name(), m.Queue.Layout().Name, inlet, &x.policy)
+		command, err := overrideCommand(m.VHost.Name, m.Queue.Name, inlet, &x.policy)
 		if err != nil {
 			return x, err
 		}
@@ -126,9 +126,7 @@ func (m *Migrator) awaitPolicy(ctx context.Context, inlet string, screen *screen
 			screen.say("  %s", command)
 			asked = command
 		}
-		select {
-		case <-time.After(pollInterval):
-		case <-ctx.Done():
+		if !wait.Sleep(ctx, pollInterval) {
 			return x, ctx.Err()
 		}
 	}
@@ -154,15 +152,15 @@ func (m *Migrator) makeFanout(ctx context.Context, x pluginExchange, inlet strin
 		}
 		x.Type = amqp.ExchangeFanout
 	}
-	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.Queue.ExchangeDeclared(ctx, x.Type, true) })
+	return within(ctx, stepTimeout, func(ctx context.Context) error { return declare.Exchange(ctx, m.Queue, x.Type, true) })
 }
 
 func (m *Migrator) replaceExchange(ctx context.Context, x pluginExchange, inlet string) error {
-	name := m.Queue.Layout().Name
+	name := m.Queue.Name
 	var sources []management.Inbound
 	if x.Exists {
 		var err error
-		if sources, err = m.Management.BindingsToExchange(ctx, m.VHost.Name(), name); err != nil {
+		if sources, err = m.Management.BindingsToExchange(ctx, m.VHost.Name, name); err != nil {
 			return err
 		}
 	}
@@ -195,7 +193,7 @@ func (m *Migrator) strangers(ctx context.Context, l *layout.Layout) ([]string, e
 	if m.Management == nil || l.ExchangeType != "" && l.ExchangeType != routing.ModulusHash {
 		return nil, nil
 	}
-	bindings, err := m.Management.BindingsFrom(ctx, m.VHost.Name(), l.Name)
+	bindings, err := m.Management.BindingsFrom(ctx, m.VHost.Name, l.Name)
 	var names []string
 	for _, b := range bindings {
 		if !routing.IsPluginShard(b.Destination) && b.Destination != finalInlet(l) {

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/inlet"
+
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -13,7 +15,7 @@ import (
 )
 
 func (m *Migrator) onChannel(ctx context.Context, work func(*amqp.Channel) error) error {
-	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.Topology().Do(ctx, work) })
+	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.Topology.Do(ctx, work) })
 }
 
 // restoreQueue gives an exchange layout a real queue of its name, in place of the internal inlet.
@@ -45,16 +47,14 @@ func (m *Migrator) restoreQueue(ctx context.Context, screen *screen) error {
 
 // swap moves all bindings of some inlets to another, and waits until they are empty.
 func (m *Migrator) swap(ctx context.Context, swap layout.Swap, screen *screen) error {
-	for _, queue := range swap.From {
-		bindings, err := m.Management.BindingsToQueue(ctx, m.VHost.Name(), queue)
+	err := within(ctx, stepTimeout, func(ctx context.Context) (err error) {
+		swap.Bindings, err = inlet.Bindings(ctx, m.Management, m.VHost.Name, swap.From)
 		if err != nil {
 			return err
 		}
-		for _, b := range bindings {
-			swap.Bindings = append(swap.Bindings, layout.Binding{Exchange: b.Source, Queue: queue, Key: b.RoutingKey, Arguments: b.Arguments})
-		}
-	}
-	if err := within(ctx, stepTimeout, func(ctx context.Context) error { return m.Queue.SwapInlets(ctx, swap) }); err != nil {
+		return inlet.BeginSwap(ctx, m.Queue.Queue, swap)
+	})
+	if err != nil {
 		return err
 	}
 	return m.awaitSwap(ctx, screen)
@@ -72,7 +72,7 @@ func (m *Migrator) sampleInlets(ctx context.Context, swap *layout.Swap) sample {
 	defer cancel()
 	var s sample
 	for _, inlet := range swap.From {
-		left, err := m.VHost.CountInlets(ctx, []string{inlet})
+		left, err := m.VHost.Topology.Count(ctx, inlet)
 		switch {
 		case err != nil:
 			s.blockers = append(s.blockers, fmt.Sprintf("queue %q: %v", inlet, err))
@@ -83,7 +83,7 @@ func (m *Migrator) sampleInlets(ctx context.Context, swap *layout.Swap) sample {
 		}
 		s.add(inlet, err == nil && left.Messages == 0, int64(left.Messages))
 	}
-	if m.VHost.Log().Blocked() {
+	if m.VHost.Log.Blocked() {
 		s.blockers = append(s.blockers, alarmBlocker)
 	}
 	return s

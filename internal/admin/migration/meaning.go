@@ -21,7 +21,7 @@ const (
 var allRights = []string{"configure", "write", "read"}
 
 func grants(l *layout.Layout, to *routing.Generation) []Grant {
-	if to.Backend.Borrowed() {
+	if to.Traits().External {
 		return nil
 	}
 	pattern := routing.GrantPattern(l.Name)
@@ -29,7 +29,7 @@ func grants(l *layout.Layout, to *routing.Generation) []Grant {
 		pattern = "^" + regexp.QuoteMeta(to.Base) + "(-.+)?$"
 	}
 	needed := []Grant{{"sidecar", allRights, pattern}}
-	if to.Backend != routing.Stream {
+	if !to.Traits().Positions {
 		needed = append(needed, Grant{"publishers", []string{"write"}, pattern})
 	}
 	return needed
@@ -47,16 +47,18 @@ func meaning(l *layout.Layout, r *Request, next *layout.Spec) []string {
 	note(r.Force, forcedMeaning)
 	note(r.Finer, "order: the backlog is dispatched by %s at once; messages that share it but differ in %s may be reordered", to.Key, from.Key)
 	note(!r.Finer && !from.Key.Equal(to.Key), "order: no new message is delivered until the whole backlog is acked, as the key changes")
-	note(len(from.Weights) > 0 && len(to.Weights) == 0 && !to.Backend.Borrowed(), "weights: the new shards are all equal")
+	note(len(from.Weights) > 0 && len(to.Weights) == 0 && !to.Traits().External, "weights: the new shards are all equal")
 	note(to.Attached, "stream: %q exists, and what it holds is delivered too", to.Base)
-	note(from.Backend == routing.Stream, "stream: %q gets no more messages; native stream clients must move themselves", from.Base)
-	note(from.Backend == routing.Plugin, "plugin: its queues go on catching publishers that have no sidecar, until `migrate --finish`")
-	note(from.Backend == routing.Plugin, "plugin: broker policies on its queues' names do not reach the new shards; those on %q do", l.Name)
-	note(next.Unknown && !to.Backend.Borrowed(), "policies: broker policies on %q cannot be read without --management", l.Name)
-	note(to.Backend == routing.Plain, "order: an ordinary queue keeps a key's order only with a single consumer")
-	note(to.Backend == routing.Plain, "exchange: with no consumer to drain the shards, their messages are moved, and those from bindings then show an exchange of shardproxy's")
-	note(to.Backend == routing.Plain && !l.HasRealQueue(), "bindings: while they move, a message from a publisher without a sidecar can arrive twice")
-	note(to.Backend.Borrowed() && l.MaxDeliveries > 0, "max_deliveries: only the queue's own delivery limit applies")
+	note(from.Traits().Positions, "stream: %q gets no more messages; native stream clients must move themselves", from.Base)
+	note(from.Traits().Plugin, "plugin: its queues go on catching publishers that have no sidecar, until `migrate --finish`")
+	note(from.Traits().Plugin, "plugin: broker policies on its queues' names do not reach the new shards; those on %q do", l.Name)
+	note(next.Unknown && !to.Traits().External, "policies: broker policies on %q cannot be read without --management", l.Name)
+	note(to.Traits().RealQueue, "order: an ordinary queue keeps a key's order only with a single consumer")
+	note(to.Traits().RealQueue, "exchange: with no consumer to drain the shards, their messages are moved, and those from bindings then show an exchange of shardproxy's")
+	note(to.Traits().RealQueue && !l.HasRealQueue() && len(l.Inlets) > 1, "bindings: while they move, a message from a publisher without a sidecar can arrive twice")
+	note(to.Traits().RealQueue && new(layout.SettingsOf(next.Arguments)).LimitsLength(), "length limit: it applies to messages that are moved, so with no consumer "+
+		"a full queue drops its oldest or holds up the rest, as its overflow setting says")
+	note(to.Traits().External && l.MaxDeliveries > 0, "max_deliveries: only the queue's own delivery limit applies")
 	return notes
 }
 
@@ -66,20 +68,20 @@ func backendChanges(from routing.Backend, next *layout.Spec) []string {
 	switch {
 	case to.KeepsAll():
 		notes = append(notes, "retention: messages stay until every group has read them, and for a while longer")
-	case to.Backend == routing.Stream && !to.Attached:
+	case to.Traits().Positions && !to.Attached:
 		notes = append(notes, "retention: messages are removed, read or not, "+retention(to.Stream))
-	case from == routing.Stream && to.Backend != routing.Stream:
+	case from.Traits().Positions && !to.Traits().Positions:
 		notes = append(notes, "retention: a message is removed when it is acked, so there is no replay")
 	}
-	if from == to.Backend || to.Backend.Borrowed() {
+	if from == to.Backend || to.Traits().External {
 		return notes
 	}
-	switch to.Backend {
-	case routing.Stream:
+	switch traits := to.Traits(); {
+	case traits.Positions:
 		notes = append(notes,
 			"fsync: a stream confirms before it syncs to disk, so a power cut on most replicas at once can lose confirmed messages",
 			"priorities: a stream ignores them")
-	case routing.Quorum:
+	case !traits.SingleNode:
 		notes = append(notes, "fsync: a confirm waits for the disks of most replicas",
 			"priorities: x-max-priority does not apply; from RabbitMQ 4.0 a high priority overtakes earlier messages of its key")
 	default:

@@ -8,9 +8,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/shardproxy/shardproxy/internal/engine"
+	"github.com/shardproxy/shardproxy/internal/control"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit/management"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -27,8 +28,8 @@ const (
 
 // Migrator changes the layout of one queue.
 type Migrator struct {
-	VHost *engine.VHost
-	Queue *engine.Queue
+	VHost *control.VHost
+	Queue *control.Queue
 	// Management may be nil.
 	Management *management.Client
 	// Pool asks a sidecar what the pool holds. It may be nil.
@@ -53,7 +54,11 @@ func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
 		return nil, err
 	}
 	r.Dispatch.applyTo(&f.spec)
-	if f.spec.Generation, err = m.VHost.NewGeneration(ctx, l.Name, r.StreamName, shape); err != nil {
+	mark := routing.MarkBare
+	if shape.Traits().External {
+		mark = ""
+	}
+	if f.spec.Generation, err = m.VHost.NewGeneration(ctx, l.Name, reconcile.Shape{Generation: shape, StreamName: r.StreamName}, mark); err != nil {
 		return nil, err
 	}
 	if f.capturedBy, err = m.capturedBy(ctx, &f.spec.Generation); err != nil {
@@ -69,7 +74,7 @@ func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	plan.VHost = m.VHost.Name()
+	plan.VHost = m.VHost.Name
 	return plan, nil
 }
 
@@ -80,21 +85,21 @@ func (m *Migrator) currentSettings(ctx context.Context, l *layout.Layout, policy
 		// The layout's limit may have come from a flag or from another file.
 		policy = &routing.Policy{Arguments: policy.Arguments}
 	}
-	if err := m.VHost.ReadSettings(ctx, engine.FirstUse{Name: l.Name, Policy: policy}, &spec); err != nil || spec.Unknown {
+	if _, err := m.VHost.Settings.Read(ctx, l.Name, policy, &spec); err != nil || spec.Unknown {
 		return l.Spec, err
 	}
 	return spec, nil
 }
 
 func (m *Migrator) capturedBy(ctx context.Context, g *routing.Generation) (string, error) {
-	if m.Management == nil || g.Backend.Borrowed() {
+	if m.Management == nil || g.Traits().External {
 		return "", nil
 	}
 	exchange := g.ShardName(0)
-	if g.Backend == routing.Stream {
+	if g.Traits().Positions {
 		exchange = g.Base
 	}
-	policy, err := m.Management.PluginPolicy(ctx, m.VHost.Name(), exchange)
+	policy, err := m.Management.PluginPolicy(ctx, m.VHost.Name, exchange)
 	if policy == nil {
 		return "", err
 	}
@@ -128,7 +133,7 @@ func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
 		}
 		p.swapped(m.Queue.Layout())
 	}
-	if p.Action == ActionChange && p.To.Backend == routing.Plain && !m.Queue.Layout().HasRealQueue() {
+	if p.Action == ActionChange && p.To.Backend.Traits().RealQueue && !m.Queue.Layout().HasRealQueue() {
 		if err := m.restoreQueue(ctx, screen); err != nil {
 			return err
 		}
@@ -145,11 +150,11 @@ func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
 			return err
 		}
 	}
-	if err := within(ctx, buildTimeout, m.VHost.SweepDiscarded); err != nil {
+	if err := within(ctx, buildTimeout, m.VHost.Sweep); err != nil {
 		return fmt.Errorf("removing the old shards: %w", err)
 	}
-	if p.To.Backend == routing.Plain {
-		if err := within(ctx, stepTimeout, m.VHost.FlushDeadQueue); err != nil {
+	if p.To.Backend.Traits().RealQueue {
+		if err := within(ctx, stepTimeout, m.VHost.DeadQueue().Flush); err != nil {
 			return fmt.Errorf("passing on the shards' dead letters: %w", err)
 		}
 	}
@@ -164,7 +169,7 @@ func within(ctx context.Context, limit time.Duration, step func(context.Context)
 }
 
 func (m *Migrator) append(ctx context.Context, record layout.Record) error {
-	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.Log().Append(ctx, record) })
+	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.Log.Append(ctx, record) })
 }
 
 // begin names an alarm while it waits, since that holds back the first record.
@@ -176,7 +181,7 @@ func (m *Migrator) begin(ctx context.Context, p *Plan, screen *screen) error {
 		case err := <-begun:
 			return err
 		case <-tick:
-			if m.VHost.Log().Blocked() {
+			if m.VHost.Log.Blocked() {
 				screen.waitingFor([]string{alarmBlocker})
 			}
 		}
@@ -193,10 +198,10 @@ func (m *Migrator) record(ctx context.Context, p *Plan) error {
 	case ActionChange:
 		return within(ctx, buildTimeout, func(ctx context.Context) error { return m.VHost.Change(ctx, p.proposal) })
 	case ActionAmend:
-		return m.append(ctx, layout.Amend{Queue: m.Queue.Layout().Name, Spec: &p.proposal.Spec})
+		return m.append(ctx, layout.Amend{Queue: m.Queue.Name, Spec: &p.proposal.Spec})
 	case ActionForce:
 		// It is stale when the change has just ended by itself.
-		if err := m.append(ctx, layout.Force{Ref: layout.Ref{Queue: m.Queue.Layout().Name, Generation: p.proposal.From}}); !errors.Is(err, layout.ErrStale) {
+		if err := m.append(ctx, layout.Force{Ref: layout.Ref{Queue: m.Queue.Name, Generation: p.proposal.From}}); !errors.Is(err, layout.ErrStale) {
 			return err
 		}
 	}
@@ -216,7 +221,7 @@ func (m *Migrator) await(ctx context.Context, over func(*layout.Layout) bool, me
 		m.Queue.Drive()
 		// Running out of time is the usual end of this wait.
 		_ = within(ctx, pollInterval, func(ctx context.Context) error {
-			return m.VHost.Await(ctx, func(*layout.State) bool { return over(m.Queue.Layout()) })
+			return m.Queue.Await(ctx, over)
 		})
 		l := m.Queue.Layout()
 		if err := m.usable(ctx); err != nil || over(l) {
@@ -228,10 +233,10 @@ func (m *Migrator) await(ctx context.Context, over func(*layout.Layout) bool, me
 
 // usable fails when waiting any longer is of no use.
 func (m *Migrator) usable(ctx context.Context) error {
-	if health := m.VHost.Log().Health(); errors.Is(health, layout.ErrNewer) {
+	if health := m.VHost.Log.Health(); errors.Is(health, layout.ErrNewer) {
 		return health
 	}
-	if m.VHost.Queue(m.Queue.Layout().Name) != m.Queue {
+	if m.VHost.Queue(m.Queue.Name) != m.Queue {
 		return errors.New("the queue has been deleted")
 	}
 	return ctx.Err()
@@ -241,16 +246,16 @@ func (m *Migrator) usable(ctx context.Context) error {
 func (m *Migrator) sample(ctx context.Context) sample {
 	ctx, cancel := context.WithTimeout(ctx, sampleTimeout)
 	defer cancel()
-	m.Queue.PollBacklogs(ctx, true)
+	m.Queue.Backlog.Poll(ctx, true)
 	var s sample
-	reports := m.Queue.Report()
+	reports := m.Queue.Backlog.Report()
 	for _, report := range reports {
 		for _, shard := range report.Generations[0].Shards {
 			s.add(shard.Name, shard.Drained, shard.Backlog)
 		}
 		s.blockers = append(s.blockers, report.Blockers...)
 	}
-	if health := m.VHost.Log().Health(); health != nil {
+	if health := m.VHost.Log.Health(); health != nil {
 		s.blockers = append(s.blockers, "the broker: "+health.Error())
 	}
 	if m.Pool != nil {

@@ -73,7 +73,7 @@ type Grant struct {
 
 func shapeOf(g *routing.Generation) Shape {
 	shape := Shape{Backend: g.Backend, Shards: g.Shards, Weights: g.Weights, Key: g.Key.String()}
-	if g.Backend == routing.Stream {
+	if g.Traits().Positions {
 		shape.Stream = g.Base
 	}
 	return shape
@@ -138,7 +138,7 @@ func (p *Plan) follow(l *layout.Layout, r *Request, f *facts) {
 // amendment in the meantime still makes it stale.
 func (p *Plan) swapped(l *layout.Layout) {
 	spec := &p.proposal.Spec
-	if spec.Revision++; !spec.Generation.Backend.Borrowed() {
+	if spec.Revision++; !spec.Generation.Traits().External {
 		spec.Inlets = l.Inlets
 	}
 }
@@ -151,16 +151,16 @@ func (p *Plan) change(l *layout.Layout, r *Request, f *facts) error {
 	}
 	p.Action, p.To, p.Backlog = ActionChange, shapeOf(to), f.backlog
 	switch {
-	case to.Backend == routing.Plugin:
+	case to.Traits().Plugin:
 		spec.Inlets = nil
-	case to.Backend == routing.Plain:
+	case to.Traits().RealQueue:
 		if spec.Inlets = to.Queues; !l.HasRealQueue() {
 			p.Made, p.Removed = append(p.Made, l.Name), append(p.Removed, l.Inlets...)
 		}
-	case from.Backend.Borrowed():
+	case from.Traits().External:
 		spec.Inlets = from.Queues
 	}
-	if !to.Backend.Borrowed() && !to.Attached {
+	if !to.Traits().External && !to.Attached {
 		p.Made = append(p.Made, to.ShardNames()...)
 	}
 	p.leave(from)
@@ -172,21 +172,21 @@ func (p *Plan) change(l *layout.Layout, r *Request, f *facts) error {
 func checkChange(l *layout.Layout, r *Request, f *facts) error {
 	from, to := &l.Generation, &f.spec.Generation
 	switch {
-	case from.Backend == routing.Stream && to.Backend != routing.Stream && len(l.Groups) > 1:
+	case from.Traits().Positions && !to.Traits().Positions && len(l.Groups) > 1:
 		return fmt.Errorf("the groups %q each read the whole stream, but a queue gives a message to one consumer only; "+
 			"forget all but one with `shardproxy offsets forget NAME --group GROUP`", slices.Sorted(maps.Keys(l.Groups)))
 	case r.Finer && from.Key.Equal(to.Key):
 		return errors.New("--finer needs a new --key")
-	case to.Backend == routing.Stream && to.Base == from.Base:
+	case to.Traits().Positions && to.Base == from.Base:
 		return fmt.Errorf("the queue is on super stream %q now, and a super stream cannot be changed; give another --stream-name", to.Base)
-	case to.Backend == routing.Stream && to.Base == l.Name:
+	case to.Traits().Positions && to.Base == l.Name:
 		return errors.New("the super stream needs a name other than the queue's")
 	case to.Attached && r.Shards > 0 && r.Shards != to.Shards:
 		return fmt.Errorf("super stream %q exists with %d partitions, not %d", to.Base, to.Shards, r.Shards)
 	case f.capturedBy != "":
 		return fmt.Errorf("broker policy %q would have the sharding plugin shard %q too; "+
 			"start its pattern with ^, and keep --stream-name outside it", f.capturedBy, to.Base)
-	case to.Backend == routing.Plain && !l.HasRealQueue() && !f.hasManagement:
+	case to.Traits().RealQueue && !l.HasRealQueue() && !f.hasManagement:
 		return errors.New("the queue's bindings must be moved, and only the management API lists them; give --management")
 	}
 	return nil
@@ -195,11 +195,11 @@ func checkChange(l *layout.Layout, r *Request, f *facts) error {
 // leave lists what becomes of a drained generation.
 func (p *Plan) leave(g *routing.Generation) {
 	switch {
-	case g.Backend == routing.Stream && p.Finish:
+	case g.Traits().Positions && p.Finish:
 		p.release(g)
-	case g.Backend == routing.Stream:
+	case g.Traits().Positions:
 		p.Kept = append(p.Kept, g.Base)
-	case g.Backend == routing.Plugin && p.Finish, !g.Backend.Borrowed():
+	case g.Traits().Plugin && p.Finish, !g.Traits().External:
 		p.Removed = append(p.Removed, g.ShardNames()...)
 	default:
 		p.Kept = append(p.Kept, g.ShardNames()...)
@@ -215,14 +215,14 @@ func (p *Plan) release(g *routing.Generation) {
 }
 
 func (p *Plan) finish(l *layout.Layout, f *facts) error {
-	if p.To.Backend == routing.Plugin {
+	if p.To.Backend.Traits().Plugin {
 		return errors.New("the sharding plugin still has the queue; move it with --to first")
 	}
 	for i := range l.Kept {
 		p.release(&l.Kept[i])
 	}
-	plugins := pluginInlets(l)
-	if len(plugins) == 0 && p.From.Backend != routing.Plugin {
+	plugins := l.PluginInlets()
+	if len(plugins) == 0 && !p.From.Backend.Traits().Plugin {
 		return nil
 	}
 	if !f.hasManagement {

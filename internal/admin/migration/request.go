@@ -48,32 +48,31 @@ func (d *Dispatch) applyTo(spec *layout.Spec) {
 func (r *Request) shape(l *layout.Layout, policy *routing.Policy) (routing.Generation, error) {
 	current := &l.Generation
 	g := routing.Generation{Backend: cmp.Or(r.Backend, current.Backend), Key: current.Key}
-	if g.Backend.Borrowed() {
+	if g.Traits().External {
 		wantsShards := r.Shards+r.Prefetch > 0 || r.Key != nil || r.setsStream()
 		switch {
 		case !wantsShards:
 			return unsharded(l)
-		case current.Backend == routing.Plugin:
+		case current.Traits().Plugin:
 			return g, errors.New("the sharding plugin still has the queue; move it with `shardproxy migrate --to`")
 		}
-		g.Backend = cmp.Or(l.QueueType(), routing.Classic)
+		g.Backend = l.QueueType().Backend()
 	}
 	if r.Key != nil {
 		g.Key = r.Key
 	}
 	g.Shards, g.Weights = r.spread(current, g.Backend)
-	if g.Prefetch = r.Prefetch; g.Prefetch == 0 {
-		if g.Prefetch = current.Prefetch; current.Backend.Borrowed() || current.Prefetch == routing.DefaultPrefetch(current.Shards) {
-			g.Prefetch = routing.DefaultPrefetch(g.Shards)
-		}
+	g.Prefetch = cmp.Or(r.Prefetch, current.Prefetch)
+	if current.Traits().External || current.Prefetch == routing.DefaultPrefetch(current.Shards) {
+		g.Prefetch = cmp.Or(r.Prefetch, routing.DefaultPrefetch(g.Shards))
 	}
-	if g.Backend != routing.Stream {
+	if !g.Traits().Positions {
 		if r.setsStream() {
 			return g, fmt.Errorf("--stream-name, --max-age and --max-bytes are for streams, not for %s shards", g.Backend)
 		}
 		return g, g.Validate()
 	}
-	if g.Stream = current.Stream; current.Backend != routing.Stream && policy != nil {
+	if g.Stream = current.Stream; !current.Traits().Positions && policy != nil {
 		g.Stream = policy.Stream
 	}
 	g.Stream.MaxAge, g.Stream.MaxBytes = cmp.Or(r.MaxAge, g.Stream.MaxAge), cmp.Or(r.MaxBytes, g.Stream.MaxBytes)
@@ -83,10 +82,10 @@ func (r *Request) shape(l *layout.Layout, policy *routing.Policy) (routing.Gener
 func (r *Request) setsStream() bool { return r.StreamName != "" || r.MaxAge > 0 || r.MaxBytes > 0 }
 
 func (r *Request) spread(current *routing.Generation, to routing.Backend) (shards int, weights []int) {
-	if shards = cmp.Or(r.Shards, current.Shards); r.Shards == 0 && current.Backend == routing.Plain {
+	if shards = cmp.Or(r.Shards, current.Shards); r.Shards == 0 && current.Traits().RealQueue {
 		shards = routing.DefaultShards
 	}
-	if weights = r.Weights; weights == nil && shards == current.Shards && to != routing.Stream {
+	if weights = r.Weights; weights == nil && shards == current.Shards && !to.Traits().Positions {
 		weights = current.Weights
 	}
 	if len(weights) > 0 && slices.Max(weights) == 1 {
@@ -98,8 +97,8 @@ func (r *Request) spread(current *routing.Generation, to routing.Backend) (shard
 // unsharded is the queues that the broker itself would fill.
 func unsharded(l *layout.Layout) (routing.Generation, error) {
 	g := routing.Generation{Backend: routing.Plain, Key: l.Generation.Key, Queues: []string{l.Name}}
-	switch plugins := pluginInlets(l); {
-	case l.Generation.Backend.Borrowed():
+	switch plugins := l.PluginInlets(); {
+	case l.Generation.Traits().External:
 		return l.Generation, nil
 	case len(plugins) == 0:
 	case len(plugins) < len(l.Inlets), l.Swap != nil:
@@ -111,15 +110,11 @@ func unsharded(l *layout.Layout) (routing.Generation, error) {
 	return g, nil
 }
 
-func pluginInlets(l *layout.Layout) []string {
-	return slices.DeleteFunc(slices.Clone(l.Inlets), func(inlet string) bool { return !routing.IsPluginShard(inlet) })
-}
-
 // has reports whether a generation already is what the request asks for.
 func (r *Request) has(g, shape *routing.Generation) bool {
-	if g.Backend.Borrowed() {
+	if g.Traits().External {
 		// Unsharding a queue that awaits its take-over calls that off.
-		return g.Backend == shape.Backend && (r.Backend != routing.Plain || !g.Has(routing.MarkAwaiting))
+		return g.Backend == shape.Backend && (!r.Backend.Traits().RealQueue || !g.Has(routing.MarkAwaiting))
 	}
 	return g.Backend == shape.Backend && g.Shards == shape.Shards && slices.Equal(g.Weights, shape.Weights) &&
 		g.Key.Equal(shape.Key) && g.Prefetch == shape.Prefetch && reflect.DeepEqual(g.Stream, shape.Stream) &&

@@ -6,17 +6,16 @@ import (
 	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/support/display"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
 // namesShown is how many names of a list the text has room for.
 const namesShown = 6
 
 func (s Shape) String() string {
-	switch s.Backend {
-	case routing.Plain:
+	switch traits := s.Backend.Traits(); {
+	case traits.RealQueue:
 		return "one ordinary queue"
-	case routing.Plugin:
+	case traits.Plugin:
 		return fmt.Sprintf("%d queues of the sharding plugin", s.Shards)
 	}
 	text := fmt.Sprintf("%d %s shards by %s", s.Shards, s.Backend, s.Key)

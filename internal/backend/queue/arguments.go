@@ -1,11 +1,13 @@
 package queue
 
 import (
+	"errors"
 	"math"
 	"slices"
 	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -59,7 +61,7 @@ func readerArguments(quorum bool) wire.Table {
 }
 
 func refusesTimeout(err error) bool {
-	return mentions(err, "invalid arg '"+consumerTimeoutArgument+"'")
+	return errors.Is(rabbit.Typed(err), rabbit.ErrInvalidArgument)
 }
 
 // storeArguments are for a queue of ours that holds apps' messages. Whatever a

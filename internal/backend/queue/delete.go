@@ -1,11 +1,16 @@
 package queue
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"slices"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -16,31 +21,35 @@ const (
 	turnPatiencePerQueue = 100 * time.Millisecond
 )
 
-// DeleteQueues removes the queues that exist, and says how many messages they held.
+// Delete implements backend.Backend.
 //
 // Members take turns. RabbitMQ 4.2 answers two deletes of one quorum queue with an
 // internal error, and they can corrupt the node's directory of all quorum queues.
-func (t *Topology) DeleteQueues(ctx context.Context, names []string) (messages int, err error) {
-	if len(names) == 0 {
-		return 0, nil
+func (b *Backend) Delete(ctx context.Context, g *routing.Generation) error {
+	if err := b.Cut(ctx, g); err != nil {
+		return err
 	}
+	shards := backend.ShardsOf(g)
+	names := slices.Concat(shards.Names, shards.Fronts)
 	// The fence goes with this connection.
-	holder := NewTopology(t.dialer, t.vhost)
+	holder := rabbit.NewTopology(b.Dialer, b.VHost)
 	defer holder.Close()
-	if err := holder.awaitTurn(ctx, deleteFenceName(names[0]), t.turnPatience+time.Duration(len(names))*turnPatiencePerQueue); err != nil {
-		return 0, err
+	patience := cmp.Or(b.turnPatience, turnPatience) + time.Duration(len(names))*turnPatiencePerQueue
+	if err := awaitTurn(ctx, holder, deleteFenceName(names[0]), patience); err != nil {
+		return err
 	}
-	return t.sum(ctx, names, func(channel *amqp.Channel, name string) (int, error) {
-		return channel.QueueDelete(name, false, false, false)
+	return b.Topology.Each(ctx, len(names), func(channel *amqp.Channel, i int) error {
+		_, err := channel.QueueDelete(names[i], false, false, false)
+		return err
 	})
 }
 
 func deleteFenceName(queue string) string { return fenceName(queue, 0) + ".delete" }
 
-func (t *Topology) awaitTurn(ctx context.Context, fence string, patience time.Duration) error {
+func awaitTurn(ctx context.Context, holder *rabbit.Topology, fence string, patience time.Duration) error {
 	for giveUpAt := time.Now().Add(patience); time.Now().Before(giveUpAt); {
-		err := t.Do(ctx, func(channel *amqp.Channel) error { return declareExclusive(channel, fence) })
-		if isQueueLimit(err) {
+		err := holder.Do(ctx, func(channel *amqp.Channel) error { return rabbit.DeclareExclusive(channel, fence) })
+		if errors.Is(err, rabbit.ErrQueueLimit) {
 			// A full vhost has no room for the fence, and only deleting makes any.
 			return nil
 		}
@@ -52,10 +61,4 @@ func (t *Topology) awaitTurn(ctx context.Context, fence string, patience time.Du
 		}
 	}
 	return nil
-}
-
-func declareExclusive(channel *amqp.Channel, name string) error {
-	const exclusive = true
-	_, err := channel.QueueDeclare(name, false, false, exclusive, false, amqp.Table{"x-queue-type": string(routing.Classic)})
-	return err
 }

@@ -8,8 +8,11 @@ import (
 	"strconv"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
@@ -29,7 +32,7 @@ var errFenceLost = errors.New("the reader's fence was deleted")
 // turn lets one reader of a source at a time at a shard's fence, since an
 // exclusive queue does not keep out its own connection.
 type turn struct {
-	taken    semaphore
+	taken    *semaphore.Weighted
 	released time.Time
 }
 
@@ -56,10 +59,10 @@ func fenceName(queue string, slot int) string {
 
 func (r *reader) readFenced() error {
 	r.tell(nil)
-	if err := r.turn.taken.acquire(r.ctx); err != nil {
-		return err
+	if r.turn.taken.Acquire(r.ctx, 1) != nil {
+		return context.Cause(r.ctx)
 	}
-	defer r.turn.taken.release()
+	defer r.turn.taken.Release(1)
 	if !wait.Sleep(r.ctx, fenceYield-time.Since(r.turn.released)) {
 		return context.Cause(r.ctx)
 	}
@@ -121,7 +124,7 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 		for slot := 0; slot <= watch.leaked; slot++ {
 			taken, err := r.claim(slot, contested)
 			if taken && slot > 0 {
-				r.source.Logger.Warn("the broker kept an exclusive queue whose connection has gone, so another stands in for it",
+				r.source.logger().Warn("the broker kept an exclusive queue whose connection has gone, so another stands in for it",
 					"queue", r.queue, "leaked", fenceName(r.queue, slot-1), "remedy", "a restart of its node removes it")
 			}
 			if taken || err != nil {
@@ -153,7 +156,7 @@ func (r *reader) claim(slot int, contested bool) (taken bool, err error) {
 
 // isTaken reports whether a declare met another's fence. The 404 is for one that is being deleted.
 func isTaken(err error, fence string) bool {
-	return mentions(err, fence) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound))
+	return rabbit.IsAbout(err, fence) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound))
 }
 
 func (r *reader) declareFence(declare *wire.QueueDeclare) error {
@@ -175,9 +178,9 @@ func (r *reader) awaitChance(watch *fenceWatch, pace *fencePace) (contested bool
 	return contested, err
 }
 
-func (r *reader) countReaders(channel *amqpconn.Channel) (Count, error) {
+func (r *reader) countReaders(channel *amqpconn.Channel) (rabbit.Queue, error) {
 	shown, err := count(channel, r.queue)
-	if err == nil && shown.Consumers == 0 && r.source.Front != nil {
+	if err == nil && shown.Consumers == 0 && r.source.shards.Fronts != nil {
 		// A holder that is busy with the front queue has not come to this one yet.
 		front, _ := r.countFront()
 		shown.Consumers = front.Consumers
@@ -207,13 +210,13 @@ func (r *reader) onSideChannel(work func(*amqpconn.Channel) error) error {
 }
 
 // IsFenced reports whether some sidecar holds a queue's fence. The broker logs an error either way.
-func (t *Topology) IsFenced(ctx context.Context, queue string) (bool, error) {
+func (b *Backend) IsFenced(ctx context.Context, queue string) (bool, error) {
 	for slot := range fenceSlots {
-		_, err := t.Count(ctx, []string{fenceName(queue, slot)})
-		if !errors.Is(err, backend.ErrGone) {
-			if wire.HasCode(err, wire.ResourceLocked) {
-				return true, nil
-			}
+		_, err := b.Topology.Inspect(ctx, fenceName(queue, slot))
+		if wire.HasCode(err, wire.ResourceLocked) {
+			return true, nil
+		}
+		if !errors.Is(err, rabbit.ErrNoQueue) {
 			return false, err
 		}
 	}

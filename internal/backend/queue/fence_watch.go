@@ -1,6 +1,10 @@
 package queue
 
-import "time"
+import (
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/rabbit"
+)
 
 const (
 	// A queue's consumers may be apps, so a standby also tries the fence whenever
@@ -28,7 +32,7 @@ type fenceWatch struct {
 	strandedSince time.Time
 }
 
-func (w *fenceWatch) worthTrying(shown Count, now time.Time) bool {
+func (w *fenceWatch) worthTrying(shown rabbit.Queue, now time.Time) bool {
 	switch {
 	// A quorum queue with no leader shows no consumers, but no messages either.
 	case shown.Consumers > 0 || shown.Messages == 0:

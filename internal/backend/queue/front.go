@@ -5,14 +5,13 @@ import (
 	"errors"
 	"math"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
 // A quorum queue counts a delivery against every message that a closing reader
@@ -27,33 +26,6 @@ const (
 	frontQuiet = time.Second
 )
 
-// Front lets a source's readers use front queues.
-type Front struct {
-	Topology *Topology
-	// Wanted says whether a reader that closes now should use its front queue.
-	Wanted func() bool
-	// Repack makes the copy of a message, as the next reader must get it.
-	Repack func(shard int, d backend.Delivery) wire.Message
-}
-
-// FrontName names the front queue of a shard, or of the real queue, and its exchange.
-func FrontName(g *routing.Generation, shard int) string {
-	if g.Backend.Borrowed() {
-		id, _, _ := strings.Cut(g.ID, ".")
-		return routing.Stem(g.ShardName(shard)) + id + "-front"
-	}
-	return g.ShardName(shard) + "-front"
-}
-
-// FrontNames lists the front queues that a generation may have.
-func FrontNames(g *routing.Generation) []string {
-	names := make([]string, g.Shards)
-	for shard := range names {
-		names[shard] = FrontName(g, shard)
-	}
-	return names
-}
-
 type frontState struct {
 	consuming bool
 	// whole says that the reader has had all that the front queue held. Only then
@@ -61,7 +33,7 @@ type frontState struct {
 	whole bool
 }
 
-func (r *reader) countFront() (shown Count, err error) {
+func (r *reader) countFront() (shown rabbit.Queue, err error) {
 	err = r.onSideChannel(func(channel *amqpconn.Channel) (err error) {
 		shown, err = count(channel, r.frontName)
 		return err
@@ -81,7 +53,7 @@ func (r *reader) readFront() error {
 	if err := r.takeFront(); err != nil {
 		return err
 	}
-	for r.unsettled() > r.source.Generation.Prefetch || !r.front.whole {
+	for r.unsettled() > r.source.shards.Prefetch || !r.front.whole {
 		if !wait.Sleep(r.ctx, fencePoll) {
 			break
 		}
@@ -125,14 +97,13 @@ func (r *reader) takeFront() error {
 
 // copyToFront may fail: the broker then takes the messages back, in order.
 func (r *reader) copyToFront() {
-	front := r.source.Front
-	if front == nil || !r.front.whole || r.channel.Err() != nil || !front.Wanted() || r.source.Publisher.Blocked() {
+	if r.frontName == "" || !r.front.whole || r.channel.Err() != nil || !r.source.WantsFront() || r.source.Publisher.Blocked() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(r.link.ctx, backend.StopTime)
 	defer cancel()
 	if err := r.copyUnsettled(ctx); err != nil {
-		r.source.Logger.Warn("could not set aside what was read ahead, so the broker counts a delivery of it", "queue", r.queue, "cause", err)
+		r.source.logger().Warn("could not set aside what was read ahead, so the broker counts a delivery of it", "queue", r.queue, "cause", err)
 	}
 }
 
@@ -152,14 +123,14 @@ func (r *reader) copyUnsettled(ctx context.Context) error {
 		return nil
 	}
 	if !r.front.consuming {
-		if err := r.source.Front.Topology.declareFront(ctx, r.frontName); err != nil {
+		if err := r.source.declareFront(ctx, r.frontName); err != nil {
 			return err
 		}
 	}
 	copies, tags := make([]wire.Message, len(slots)), make([]uint64, len(slots))
 	for i, s := range slots {
 		original := backend.Delivery{Message: *s.message, Copied: s.message.Exchange == r.frontName}
-		copies[i], tags[i] = r.source.Front.Repack(r.shard, original), s.tag
+		copies[i], tags[i] = r.source.Repack(r.shard, original), s.tag
 	}
 	if err := errors.Join(r.source.Publisher.PublishAll(ctx, r.frontName, copies)...); err != nil {
 		return err

@@ -62,7 +62,7 @@ func (r *reader) keeps(size int) bool {
 		return true
 	}
 	if r.shed++; r.shed == 1 {
-		r.source.Logger.Warn(errShed.Error(), "vhost", r.source.VHost, "shard", r.queue)
+		r.source.logger().Warn(errShed.Error(), "vhost", r.source.VHost, "shard", r.queue)
 	}
 	r.noteSettled()
 	return false

@@ -9,6 +9,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
 // entryCost is what the budget is charged for remembering one publish.
@@ -81,9 +82,9 @@ func (l *ledger) confirm(settle wire.Settle) {
 	for number := first; number <= min(settle.Tag, l.last()); number++ {
 		switch entry := &l.entries[number-l.trimmed-1]; {
 		case settle.Method == wire.BasicNackID:
-			l.decide(entry, ErrNacked)
+			l.decide(entry, backend.ErrNacked)
 		case l.returns[entry.fingerprint] >= number:
-			l.decide(entry, ErrUnroutable)
+			l.decide(entry, backend.ErrUnroutable)
 		default:
 			l.decide(entry, nil)
 		}
@@ -93,9 +94,10 @@ func (l *ledger) confirm(settle wire.Settle) {
 
 // fail gives backend.ErrGone only to the messages whose own exchange is missing.
 func (l *ledger) fail(reason error) {
+	missing := errors.Is(rabbit.Typed(reason), rabbit.ErrNoExchange)
 	gone := fmt.Errorf("%w: %w", backend.ErrGone, reason)
 	for i := range l.entries {
-		if entry := &l.entries[i]; mentions(reason, "NOT_FOUND - no exchange '"+entry.exchange+"' in vhost") {
+		if entry := &l.entries[i]; missing && rabbit.IsAbout(reason, entry.exchange) {
 			l.decide(entry, gone)
 		} else {
 			l.decide(entry, reason)

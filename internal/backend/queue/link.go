@@ -38,7 +38,7 @@ func newLink(ctx context.Context, account *budget.Account, stallLimit time.Durat
 }
 
 // serve owns the connection.
-func (l *link) serve(options *SourceOptions) {
+func (l *link) serve(options *source) {
 	conn, err := amqpconn.Dial(l.ctx, options.Dialer, amqpconn.Options{VHost: options.VHost, Role: "readers", Leased: true, Pause: l.pause})
 	if err != nil {
 		l.cancel(err)

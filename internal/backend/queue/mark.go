@@ -70,8 +70,8 @@ type marker struct {
 	// nonce and sentAt describe the last mark.
 	nonce  string
 	sentAt time.Time
-	// borrowed is the state of a search that uses no mark.
-	borrowed borrowedSearch
+	// external is the state of a search that uses no mark.
+	external externalSearch
 	// pending is nil unless the last mark is unconfirmed; failure is its outcome.
 	pending outcome
 	failure error
@@ -114,8 +114,8 @@ func (m *marker) step() (searching bool) {
 		return false
 	case now.stop:
 		m.stopTaking(now)
-	case m.source.Generation.Backend.Borrowed():
-		m.probeBorrowed(now)
+	case m.source.shards.External:
+		m.probeExternal(now)
 	case m.source.Publisher.Blocked():
 		m.report(blockedByAlarm)
 	case m.pending != nil, now.nonce == m.nonce && time.Since(m.sentAt) < markRepeat:
@@ -159,9 +159,9 @@ func (m *marker) report(reason string) {
 	}
 	m.reason = reason
 	if reason != "" {
-		m.source.Logger.Debug("cannot find the end of a shard yet", "queue", m.queue, "reason", reason)
+		m.source.logger().Debug("cannot find the end of a shard yet", "queue", m.queue, "reason", reason)
 	}
-	if m.source.Blocked != nil {
-		m.source.Blocked(m.shard, reason)
+	if m.source.SourceOptions.Blocked != nil {
+		m.source.SourceOptions.Blocked(m.shard, reason)
 	}
 }

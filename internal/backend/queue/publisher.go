@@ -7,12 +7,14 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/support/budget"
-	"github.com/shardproxy/shardproxy/routing"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 // maxWaitingCalls limits the channels of PublishAndWait; more callers wait.
@@ -32,7 +34,7 @@ type Publisher struct {
 	shared, marks *lane
 	spare         chan *lane
 
-	connecting semaphore
+	connecting *semaphore.Weighted
 	conn       atomic.Pointer[amqpconn.Conn]
 
 	mu   sync.Mutex
@@ -46,7 +48,7 @@ type Publisher struct {
 func NewPublisher(dialer *rabbit.Dialer, vhost string, account *budget.Account) *Publisher {
 	p := &Publisher{
 		dialer: dialer, vhost: vhost, account: account,
-		spare: make(chan *lane, maxWaitingCalls), connecting: make(semaphore, 1),
+		spare: make(chan *lane, maxWaitingCalls), connecting: semaphore.NewWeighted(1),
 	}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	p.shared, p.marks = &lane{publisher: p}, &lane{publisher: p}
@@ -58,7 +60,7 @@ func NewPublisher(dialer *rabbit.Dialer, vhost string, account *budget.Account) 
 
 // Publish copies a mandatory message into the next batch; see Flush. It blocks
 // to connect, and while the budget is spent. With an error the confirmer is not
-// called. Otherwise it gets nil, ErrNacked, ErrUnroutable, backend.ErrGone for
+// called. Otherwise it gets nil, backend.ErrNacked, backend.ErrUnroutable, backend.ErrGone for
 // a missing exchange, or the reason for which the channel ended.
 func (p *Publisher) Publish(ctx context.Context, exchange string, m *wire.Message, to backend.Confirmer, token uint64) error {
 	return p.shared.publish(ctx, exchange, m, to, token)
@@ -128,20 +130,20 @@ func (p *Publisher) Blocked() bool {
 // Close fails what is unconfirmed, also in the writers.
 func (p *Publisher) Close() {
 	p.cancel(ErrClosed)
-	_ = p.connecting.acquire(context.Background())
-	defer p.connecting.release()
+	_ = p.connecting.Acquire(context.Background(), 1)
+	defer p.connecting.Release(1)
 	if conn := p.conn.Swap(nil); conn != nil {
 		conn.Close()
 	}
 }
 
 func (p *Publisher) connect(ctx context.Context) (*amqpconn.Conn, error) {
-	ctx, cancel := either(ctx, p.ctx)
+	ctx, cancel := wait.Either(ctx, p.ctx)
 	defer cancel()
-	if err := p.connecting.acquire(ctx); err != nil {
-		return nil, err
+	if p.connecting.Acquire(ctx, 1) != nil {
+		return nil, context.Cause(ctx)
 	}
-	defer p.connecting.release()
+	defer p.connecting.Release(1)
 	if conn := p.conn.Load(); conn != nil {
 		if conn.Err() == nil {
 			return conn, nil
@@ -173,8 +175,8 @@ func (p *Publisher) awaitRoom(ctx context.Context) error {
 			break
 		}
 		p.Flush()
-		wait, cancel := either(ctx, drained)
-		p.account.Wait(wait.Done())
+		waiting, cancel := wait.Either(ctx, drained)
+		p.account.Wait(waiting.Done())
 		cancel()
 	}
 	return ctx.Err()
@@ -189,11 +191,7 @@ func (p *Publisher) whenDrained() context.Context {
 	return p.drained
 }
 
-// Writer publishes to the exchanges of g's shards.
-func (p *Publisher) Writer(g routing.Generation) backend.Writer {
-	return &writer{lane: lane{publisher: p}, exchanges: g.ShardNames()}
-}
-
+// writer publishes to the exchanges of a generation's shards.
 type writer struct {
 	lane
 	exchanges []string

@@ -19,7 +19,7 @@ func TestEachPublishGetsItsOwnOutcome(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
 		b := newBed(t, generation(kind, 1, 1000), nil)
 		results := &confirms{}
-		exchanges, want := []string{b.g.ShardName(0), "amq.fanout"}, []error{nil, ErrUnroutable}
+		exchanges, want := []string{b.g.ShardName(0), "amq.fanout"}, []error{nil, backend.ErrUnroutable}
 		for n := range 400 {
 			rig.Check(t, "publish", b.publisher.Publish(t.Context(), exchanges[n%2], numbered(n/2, nil), results, uint64(n)))
 		}
@@ -47,7 +47,7 @@ func TestFullQueueNacks(t *testing.T) {
 			err = b.publisher.PublishAndWait(t.Context(), b.g.ShardName(0), numbered(0, nil))
 			return err != nil
 		})
-		if held := b.count(0).Messages; !errors.Is(err, ErrNacked) || held != accepted {
+		if held := b.count(0).Messages; !errors.Is(err, backend.ErrNacked) || held != accepted {
 			t.Errorf("%v after %d confirms, with %d in the queue", err, accepted, held)
 		}
 	})
@@ -156,7 +156,7 @@ func TestReturnFailsEveryLookalikeInFlight(t *testing.T) {
 	l.confirm(wire.Settle{Method: wire.BasicAckID, Tag: 4, Multiple: true})
 	verdicts, _ := l.collect(nil)
 	for _, v := range verdicts {
-		if errors.Is(v.err, ErrUnroutable) != (v.token%2 == 1) {
+		if errors.Is(v.err, backend.ErrUnroutable) != (v.token%2 == 1) {
 			t.Errorf("message %d: %v", v.token, v.err)
 		}
 	}

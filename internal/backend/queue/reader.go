@@ -9,6 +9,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
@@ -75,11 +76,11 @@ type reader struct {
 
 func newReader(s *source, l *link, shard int, turn *turn, sink backend.Sink) *reader {
 	r := &reader{
-		source: s, link: l, shard: shard, queue: s.Generation.ShardName(shard), turn: turn,
+		source: s, link: l, shard: shard, queue: s.shards.Names[shard], turn: turn,
 		sink: sink, wake: make(chan struct{}, 1), spent: make(chan struct{}, 1),
 	}
-	if s.Front != nil {
-		r.frontName = FrontName(&s.Generation, shard)
+	if s.shards.Fronts != nil {
+		r.frontName = s.shards.Fronts[shard]
 	}
 	r.ctx, r.stop = context.WithCancelCause(l.ctx)
 	return r
@@ -161,7 +162,7 @@ func (r *reader) hold() error {
 	if err := context.Cause(r.ctx); err != nil {
 		return err
 	}
-	if r.source.Fenced {
+	if r.source.shards.Fenced {
 		return r.readFenced()
 	}
 	return r.read()
@@ -181,26 +182,26 @@ func (r *reader) read() error {
 		r.stop(err)
 	}
 	r.tell(nil)
-	if r.source.Roll != "" {
-		defer r.answerRoll()()
+	if r.source.shards.Census != "" {
+		defer r.joinCensus()()
 	}
 	r.answerFindEnd()
 	return r.release()
 }
 
 func (r *reader) start() error {
-	if r.source.Front != nil {
+	if r.source.shards.Fronts != nil {
 		if err := r.readFront(); err != nil || r.ctx.Err() != nil {
 			return err
 		}
 	}
-	r.channel.Cast(&wire.BasicQos{PrefetchCount: uint16(r.source.Generation.Prefetch)})
+	r.channel.Cast(&wire.BasicQos{PrefetchCount: uint16(r.source.shards.Prefetch)})
 	return r.consume()
 }
 
 func (r *reader) consume() error {
 	r.consuming = true
-	arguments := readerArguments(r.source.Quorum && !r.source.notQuorum.Load())
+	arguments := readerArguments(r.source.shards.Quorum && !r.source.notQuorum.Load())
 	err := r.channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: readerTag, Arguments: arguments}, wire.BasicConsumeOKID)
 	if refusesTimeout(err) {
 		r.source.notQuorum.Store(true)
@@ -208,15 +209,15 @@ func (r *reader) consume() error {
 	return err
 }
 
-// answerRoll counts the reader among the sidecars' own. If that fails, it passes
+// joinCensus counts the reader among the sidecars' own. If that fails, it passes
 // for a consumer that bypasses them, which only delays a take-over.
-func (r *reader) answerRoll() (leave func()) {
+func (r *reader) joinCensus() (leave func()) {
 	channel, err := r.link.conn.Open(amqpconn.Handler{})
 	if err != nil {
 		return func() {}
 	}
-	channel.Cast(&wire.QueueDeclare{Queue: r.source.Roll, Durable: true, AutoDelete: true, Arguments: classicQueue()})
-	channel.Cast(&wire.BasicConsume{Queue: r.source.Roll, NoAck: true})
+	channel.Cast(&wire.QueueDeclare{Queue: r.source.shards.Census, Durable: true, AutoDelete: true, Arguments: classicQueue()})
+	channel.Cast(&wire.BasicConsume{Queue: r.source.shards.Census, NoAck: true})
 	return channel.Abandon
 }
 
@@ -252,7 +253,7 @@ func (r *reader) flushAcks() {
 	r.mu.Unlock()
 	switch {
 	case settledAt.IsZero():
-	case r.source.Fenced, r.source.Generation.Backend.Borrowed():
+	case r.source.shards.Fenced, r.source.shards.External:
 		// A spare consumer would get messages here, and return them out of order.
 		// A window that is full again proves the acks; else only time is left.
 		for !r.windowIsFull() && time.Since(settledAt) < ackGrace {
@@ -260,7 +261,7 @@ func (r *reader) flushAcks() {
 				return
 			}
 		}
-	case r.source.Generation.Backend == routing.Quorum:
+	case r.source.shards.Backend == routing.Quorum:
 		_ = r.channel.FlushAcks(r.queue)
 	}
 }
@@ -284,7 +285,7 @@ func (r *reader) unsettled() int {
 	return r.window.unsettled
 }
 
-func (r *reader) windowIsFull() bool { return r.unsettled() >= r.source.Generation.Prefetch }
+func (r *reader) windowIsFull() bool { return r.unsettled() >= r.source.shards.Prefetch }
 
 // tell calls the sink, after Subscribed if that is still due. A reader that is
 // ending says nothing but Closed.
@@ -311,7 +312,7 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 		r.reached = r.shed == 0 && r.search.arrived(nonce) || r.reached
 		return
 	}
-	passesOn, mayCopy := !r.search.sealed && r.ctx.Err() == nil, r.source.Front != nil
+	passesOn, mayCopy := !r.search.sealed && r.ctx.Err() == nil, r.source.shards.Fronts != nil
 	if !passesOn && !mayCopy || !r.keeps(m.Size()) {
 		return
 	}
@@ -339,8 +340,8 @@ func (r *reader) handOver() {
 	r.batch, r.marks, r.reached = r.batch[:0], r.marks[:0], false
 }
 
-func count(channel *amqpconn.Channel, queue string) (Count, error) {
+func count(channel *amqpconn.Channel, queue string) (rabbit.Queue, error) {
 	var reply wire.QueueDeclareOK
 	err := channel.Call(&wire.QueueDeclare{Queue: queue, Passive: true}, &reply)
-	return Count{int(reply.Messages), int(reply.Consumers)}, err
+	return rabbit.Queue{Name: reply.Queue, Messages: int(reply.Messages), Consumers: int(reply.Consumers)}, err
 }

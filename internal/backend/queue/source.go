@@ -1,49 +1,26 @@
 package queue
 
 import (
-	"cmp"
 	"context"
-	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/shardproxy/shardproxy/internal/backend"
-	"github.com/shardproxy/shardproxy/internal/rabbit"
-	"github.com/shardproxy/shardproxy/internal/support/budget"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
-// SourceOptions say which queues a source reads, and how.
-type SourceOptions struct {
-	Dialer     *rabbit.Dialer
-	VHost      string
-	Generation routing.Generation
-	// Account is waited on before each read. The sinks charge it.
-	Account *budget.Account
-	// Publisher sends the marks of FindEnd.
-	Publisher *Publisher
-	// Fenced is for queues that cannot be single-active, and for those with a Front.
-	Fenced bool
-	// Quorum says that the queues are quorum queues, as far as the caller knows.
-	Quorum bool
-	// Front is nil unless the queues have a delivery limit that a reader's closing would count against.
-	Front *Front
-	// Roll, when set, names a queue whose consumers count the readers.
-	Roll string
-	// Blocked hears why FindEnd cannot go on, and "" when it can again.
-	Blocked func(shard int, reason string)
-	Logger  *slog.Logger
-}
-
 type source struct {
-	SourceOptions
+	*Backend
+	backend.SourceOptions
+	shards     backend.Shards
 	ctx        context.Context
 	cancel     context.CancelCauseFunc
 	running    sync.WaitGroup
 	stallLimit time.Duration
 	leakAfter  time.Duration
-	// notQuorum is set when a borrowed queue has refused the arguments for one.
+	// notQuorum is set when a external queue has refused the arguments for one.
 	notQuorum atomic.Bool
 
 	mu    sync.Mutex
@@ -51,11 +28,10 @@ type source struct {
 	turns map[int]*turn
 }
 
-// NewSource reads a generation's queues over one connection.
-func NewSource(options SourceOptions) backend.Source {
-	options.Logger = cmp.Or(options.Logger, slog.Default())
-	s := &source{SourceOptions: options, stallLimit: stallLimit, turns: map[int]*turn{}}
-	s.leakAfter = leakHeartbeats * options.Dialer.Heartbeat
+// NewSource implements backend.Backend. The source reads all its queues over one connection.
+func (b *Backend) NewSource(shards backend.Shards, options backend.SourceOptions) backend.Source {
+	s := &source{Backend: b, SourceOptions: options, shards: shards, stallLimit: stallLimit, turns: map[int]*turn{}}
+	s.leakAfter = leakHeartbeats * b.Dialer.Heartbeat
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	return s
 }
@@ -66,11 +42,11 @@ func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
 	if s.link == nil || s.link.ctx.Err() != nil {
 		fresh := newLink(s.ctx, s.Account, s.stallLimit)
 		s.link = fresh
-		s.spawn(func() { fresh.serve(&s.SourceOptions) })
+		s.spawn(func() { fresh.serve(s) })
 	}
 	s.link.readers++
 	if s.turns[shard] == nil {
-		s.turns[shard] = &turn{taken: make(semaphore, 1)}
+		s.turns[shard] = &turn{taken: semaphore.NewWeighted(1)}
 	}
 	r := newReader(s, s.link, shard, s.turns[shard], sink)
 	s.spawn(r.run)

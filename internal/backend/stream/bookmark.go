@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
@@ -16,12 +17,6 @@ import (
 const (
 	// defaultGroup is the consumer name of the group "".
 	defaultGroup = "shardproxy"
-	// MaxGroupName leaves room for seenSuffix in the broker's 255 bytes.
-	MaxGroupName = 200
-
-	// TransientPrefix starts the name of a group that does not come back, so
-	// that retention may erase all trace of it.
-	TransientPrefix = "shardproxy-private-"
 
 	seenSuffix = ".shardproxy-seen-v1"
 	// seenBias keeps the seen mark above every offset. Retention erases a stored
@@ -39,7 +34,11 @@ var errNotStored = errors.New("the broker did not store the position")
 // bookmark is a group's place in one partition, as the stream itself holds it.
 type bookmark struct {
 	// acked lists what was acked beyond the position, for counting.
-	acked  []span
+	acked []span
+	// purgedEnd and purgedAt are from backend.Purged, also for counting.
+	purgedEnd uint64
+	purgedAt  int64
+
 	link   *link
 	stream string
 	name   string
@@ -56,16 +55,14 @@ type bookmark struct {
 	saved bool
 }
 
-func newBookmark(g *routing.Generation, shard int, group string) (bookmark, error) {
-	if len(group) > MaxGroupName {
-		return bookmark{}, fmt.Errorf("a group's name is limited to %d bytes", MaxGroupName)
-	}
-	name := cmp.Or(group, defaultGroup)
-	b := bookmark{stream: g.ShardName(shard), name: name, note: fmt.Sprintf("acked/%s/%d/%s", g.ID, shard, name)}
-	if !strings.HasPrefix(name, TransientPrefix) {
+func newBookmark(s *backend.Shards, shard int, position string) bookmark {
+	name := cmp.Or(position, defaultGroup)
+	// A note whose key starts with the ID goes with its generation.
+	b := bookmark{stream: s.Names[shard], name: name, note: fmt.Sprintf("%s/acked/%[1]s/%d/%s", s.ID, shard, name)}
+	if !strings.HasPrefix(name, backend.PrivatePosition) {
 		b.bias = seenBias
 	}
-	return b, nil
+	return b
 }
 
 func (b *bookmark) load(ctx context.Context) error {

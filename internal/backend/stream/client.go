@@ -40,16 +40,20 @@ type Options struct {
 	Addresses []string
 	VHost     string
 	Logger    *slog.Logger
+	// Notes keep what a group has acked beyond a gap.
+	Notes backend.Notes
 }
 
-// Client is safe for concurrent use. Close its writers and sources first.
-type Client struct {
+// Backend serves super streams. It is safe for concurrent use. Close its writers and sources first.
+type Backend struct {
 	options Options
 	queries *pool
 	// library admits one call of the stream library at a time.
 	library chan struct{}
 	// publishingID grows across writers, so that one can take over another's name.
 	publishingID atomic.Uint64
+	// blockedWriters counts the writers that an alarm holds back.
+	blockedWriters atomic.Int32
 
 	mu        sync.Mutex
 	freeNames []string
@@ -60,15 +64,15 @@ type Client struct {
 }
 
 // New returns a client that connects when it has to.
-func New(options Options) *Client {
+func New(options Options) *Backend {
 	options.Logger = cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
-	c := &Client{options: options, library: make(chan struct{}, 1), reached: map[string]route{}, lost: map[string]time.Time{}}
+	c := &Backend{options: options, library: make(chan struct{}, 1), reached: map[string]route{}, lost: map[string]time.Time{}}
 	c.queries = c.newPool("stream queries", readersPerLink)
 	return c
 }
 
 // Close drops the client's own connections.
-func (c *Client) Close() { c.queries.close() }
+func (c *Backend) Close() { c.queries.close() }
 
 // route is a stream address and the account to use there.
 type route struct {
@@ -77,7 +81,7 @@ type route struct {
 }
 
 // seeds lists the configured ways into the cluster, after one that worked.
-func (c *Client) seeds(node string) []route {
+func (c *Backend) seeds(node string) []route {
 	var routes []route
 	endpoints := c.options.Dialer.Endpoints
 	for i, address := range c.options.Addresses {
@@ -99,7 +103,7 @@ func (c *Client) seeds(node string) []route {
 }
 
 // dial connects to the node, or to another when no way leads there.
-func (c *Client) dial(ctx context.Context, node, role string) (*streamwire.Conn, error) {
+func (c *Backend) dial(ctx context.Context, node, role string) (*streamwire.Conn, error) {
 	var other *streamwire.Conn
 	var failures []error
 	routes := c.seeds(node)
@@ -134,7 +138,7 @@ func (c *Client) dial(ctx context.Context, node, role string) (*streamwire.Conn,
 	return other, nil
 }
 
-func (c *Client) justLost(node string) bool {
+func (c *Backend) justLost(node string) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if _, wasReached := c.reached[node]; wasReached && c.lost[node].IsZero() {
@@ -143,7 +147,7 @@ func (c *Client) justLost(node string) bool {
 	return time.Since(c.lost[node]) < leaderPatience
 }
 
-func (c *Client) open(ctx context.Context, way route, role string) (*streamwire.Conn, error) {
+func (c *Backend) open(ctx context.Context, way route, role string) (*streamwire.Conn, error) {
 	dialer := c.options.Dialer
 	socket, err := dialer.Socket(ctx, way.address, way.endpoint.TLS)
 	if err != nil {
@@ -158,7 +162,7 @@ func (c *Client) open(ctx context.Context, way route, role string) (*streamwire.
 }
 
 // takeName returns a producer name that no living writer has, anywhere.
-func (c *Client) takeName() string {
+func (c *Backend) takeName() string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if len(c.freeNames) == 0 {
@@ -169,7 +173,7 @@ func (c *Client) takeName() string {
 	return name
 }
 
-func (c *Client) releaseName(name string) {
+func (c *Backend) releaseName(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.freeNames = append(c.freeNames, name)

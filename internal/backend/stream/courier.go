@@ -23,7 +23,7 @@ type courier struct {
 }
 
 // dialCourier connects. It calls onBlocked until close returns.
-func (c *Client) dialCourier(ctx context.Context, onBlocked func(bool)) (*courier, error) {
+func (c *Backend) dialCourier(ctx context.Context, onBlocked func(bool)) (*courier, error) {
 	connection, err := c.options.Dialer.Connect(ctx, c.options.VHost, "large stream messages")
 	if err != nil {
 		return nil, err

@@ -33,7 +33,7 @@ func (s *stride) next(tick, prefetch int) uint64 {
 	return s.length
 }
 
-func (r *reader) windowFull() bool { return r.ledger.unsettled >= r.source.generation.Prefetch }
+func (r *reader) windowFull() bool { return r.ledger.unsettled >= r.source.shards.Prefetch }
 
 func (r *reader) inChunk() bool { return r.chunk.Offset < r.chunk.End() }
 
@@ -58,7 +58,7 @@ func (r *reader) deliver(ctx context.Context) error {
 	defer clear(r.batch)
 	r.idleTicks = 0
 	if end := r.batch[len(r.batch)-1].ID + 1; end > r.bookmark.seen {
-		if err := r.bookmark.saveSeen(ctx, end+r.stride.next(r.ticks, r.source.generation.Prefetch)); err != nil {
+		if err := r.bookmark.saveSeen(ctx, end+r.stride.next(r.ticks, r.source.shards.Prefetch)); err != nil {
 			return err
 		}
 	}

@@ -25,7 +25,7 @@ func TestMain(m *testing.M) { rig.Main(m) }
 type fixture struct {
 	t      testing.TB
 	vhost  *rig.VHost
-	client *Client
+	client *Backend
 	g      routing.Generation
 	budget *budget.Budget
 	notes  *memoryNotes
@@ -51,7 +51,7 @@ func newFixtureIn(t testing.TB, vhost *rig.VHost, shards int, change ...func(*ro
 	return f
 }
 
-func (f *fixture) newClient(addresses ...string) *Client {
+func (f *fixture) newClient(addresses ...string) *Backend {
 	c := New(Options{Dialer: f.vhost.Dialer(), Port: f.vhost.StreamPort(), Addresses: addresses, VHost: f.vhost.Name})
 	f.t.Cleanup(c.Close)
 	return c

@@ -28,7 +28,7 @@ func (silent) Error(string, ...any) {}
 // withLibrary runs use on the official client. That takes no context and
 // redials for ever, so it only gets an address that has just worked, and at
 // most one call is left behind until the broker returns.
-func (c *Client) withLibrary(ctx context.Context, use func(*stream.Environment) error) error {
+func (c *Backend) withLibrary(ctx context.Context, use func(*stream.Environment) error) error {
 	conn, err := c.dial(ctx, anyNode, "stream topology")
 	if err != nil {
 		return err
@@ -61,7 +61,7 @@ func (c *Client) withLibrary(ctx context.Context, use func(*stream.Environment) 
 	}
 }
 
-func (c *Client) libraryOptions(way route) (*stream.EnvironmentOptions, error) {
+func (c *Backend) libraryOptions(way route) (*stream.EnvironmentOptions, error) {
 	host, portText, err := net.SplitHostPort(way.address)
 	if err != nil {
 		return nil, err

@@ -25,7 +25,7 @@ var errClosed = errors.New("the stream client was closed")
 
 // pool shares connections among partitions that have the same leader.
 type pool struct {
-	client   *Client
+	client   *Backend
 	role     string
 	capacity int
 	ctx      context.Context
@@ -53,7 +53,7 @@ type link struct {
 	lastUsed time.Time
 }
 
-func (c *Client) newPool(role string, capacity int) *pool {
+func (c *Backend) newPool(role string, capacity int) *pool {
 	p := &pool{client: c, role: role, capacity: capacity, links: map[*link]struct{}{}, dialing: map[string]*dialAttempt{}}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 	return p

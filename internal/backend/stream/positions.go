@@ -3,9 +3,9 @@ package stream
 import (
 	"cmp"
 	"context"
+	"errors"
 	"sort"
 	"sync"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -22,60 +22,58 @@ const (
 	parallelQueries = 8
 )
 
-// Position is where a group stands in one partition.
-type Position struct {
-	// First is the oldest offset, and End the one after the newest message.
-	First, End uint64
-	// Next is the first offset that is not acked. It is First for a new group,
-	// and below First when retention overtook the group.
-	Next  uint64
-	Saved bool
-	// Backlog counts the messages from Next to End. A large one includes the
-	// offsets that saved positions took.
-	Backlog uint64
-	// Bytes estimates the partition's size from its first and last chunks.
-	Bytes uint64
-	// FirstTime and NextTime say when the oldest message and the one at Next
-	// were written. They are zero when there is none.
-	FirstTime, NextTime time.Time
-	// LastTime says when the newest message was written.
-	LastTime time.Time
-}
-
-// Positions describes each partition, and writes nothing.
-func (c *Client) Positions(ctx context.Context, g routing.Generation, group string) ([]Position, error) {
-	return c.Backlogs(ctx, g, group, func(string) []byte { return nil })
-}
-
-// Backlogs is Positions with what the group has acked beyond a gap left out of each
-// backlog. The function returns a note as it was last seen.
-func (c *Client) Backlogs(ctx context.Context, g routing.Generation, group string, note func(key string) []byte) ([]Position, error) {
-	positions := make([]Position, g.Shards)
-	err := c.eachBookmark(ctx, &g, group, func(ctx context.Context, shard int, b *bookmark) (err error) {
-		if acked, err := decodeAcked(note(b.note)); err == nil && acked.appliesTo(b.next, b.seen) {
-			b.acked = acked.spans
-		}
-		positions[shard], err = b.position(ctx)
-		return err
-	})
-	if err != nil {
-		return nil, err
+// Count implements backend.Backend. It leaves out what was acked beyond a gap, and writes nothing.
+func (c *Backend) Count(ctx context.Context, s backend.Shards, position string, which []int) ([]backend.Backlog, error) {
+	backlogs := make([]backend.Backlog, len(which))
+	var tasks errgroup.Group
+	tasks.SetLimit(parallelQueries)
+	for i, shard := range which {
+		tasks.Go(func() error {
+			err := c.withBookmark(ctx, newBookmark(&s, shard, position), func(b *bookmark) (err error) {
+				if acked, err := decodeAcked(c.options.Notes.Peek(b.note)); err == nil && acked.appliesTo(b.next, b.seen) {
+					b.acked = acked.spans
+				}
+				if shard < len(s.Purged.Ends) {
+					b.purgedEnd, b.purgedAt = s.Purged.Ends[shard], s.Purged.Written
+				}
+				backlogs[i], err = b.backlog(ctx)
+				return err
+			})
+			backlogs[i].Gone = errors.Is(err, backend.ErrGone)
+			if backlogs[i].Gone {
+				return nil
+			}
+			return err
+		})
 	}
-	return positions, nil
+	return backlogs, tasks.Wait()
 }
 
-// Seek overwrites a group's positions. None of its readers may be active.
-// What the group was given before comes again as redelivered.
-func (c *Client) Seek(ctx context.Context, g routing.Generation, group string, to routing.Start, notes backend.Notes) error {
-	return c.eachBookmark(ctx, &g, group, func(ctx context.Context, _ int, b *bookmark) error {
+// Purge implements backend.Backend. It frees no disk.
+func (c *Backend) Purge(ctx context.Context, s backend.Shards, positions []string) (purged backend.Purged, err error) {
+	for _, position := range positions {
+		if err := c.Seek(ctx, s, position, routing.Start{Kind: routing.StartNext}); err != nil {
+			return purged, err
+		}
+	}
+	backlogs, err := c.Count(ctx, s, positions[0], s.All())
+	for _, b := range backlogs {
+		purged.Ends, purged.Written = append(purged.Ends, b.End), max(purged.Written, b.LastTime.UnixMilli())
+	}
+	return purged, err
+}
+
+// Seek implements backend.Positions. What the group was given before comes again as redelivered.
+func (c *Backend) Seek(ctx context.Context, s backend.Shards, position string, to routing.Start) error {
+	return c.eachBookmark(ctx, &s, position, func(ctx context.Context, _ int, b *bookmark) error {
 		next, end, err := b.locate(ctx, to)
 		if err != nil {
 			return err
 		}
 		// A note cannot hide anything from the end on, and a purge must work
 		// while an alarm blocks the notes.
-		if notes != nil && next < end {
-			if err := removeNote(ctx, notes, b.note); err != nil {
+		if next < end {
+			if err := removeNote(ctx, c.options.Notes, b.note); err != nil {
 				return err
 			}
 		}
@@ -84,10 +82,9 @@ func (c *Client) Seek(ctx context.Context, g routing.Generation, group string, t
 	})
 }
 
-// Begin saves where a group starts, in the partitions where it has no position.
-// With replays, all that they hold once it reads them comes as redelivered.
-func (c *Client) Begin(ctx context.Context, g routing.Generation, group string, at routing.Start, replays bool) error {
-	return c.eachBookmark(ctx, &g, group, func(ctx context.Context, _ int, b *bookmark) error {
+// Begin implements backend.Positions.
+func (c *Backend) Begin(ctx context.Context, s backend.Shards, position string, at routing.Start, replays bool) error {
+	return c.eachBookmark(ctx, &s, position, func(ctx context.Context, _ int, b *bookmark) error {
 		if b.saved {
 			return nil
 		}
@@ -104,21 +101,21 @@ func (c *Client) Begin(ctx context.Context, g routing.Generation, group string, 
 	})
 }
 
-// Preview describes each partition as a group would find it that began at a place.
-func (c *Client) Preview(ctx context.Context, g routing.Generation, at routing.Start) ([]Position, error) {
-	positions := make([]Position, g.Shards)
-	err := c.eachBookmark(ctx, &g, "", func(ctx context.Context, shard int, b *bookmark) error {
-		now, err := b.position(ctx)
+// Preview implements backend.Positions.
+func (c *Backend) Preview(ctx context.Context, s backend.Shards, at routing.Start) ([]backend.Backlog, error) {
+	backlogs := make([]backend.Backlog, len(s.Names))
+	err := c.eachBookmark(ctx, &s, "", func(ctx context.Context, shard int, b *bookmark) error {
+		now, err := b.backlog(ctx)
 		if err == nil {
 			b.saved = true
 			b.next, err = b.resolve(ctx, at, now.First, now.End)
 		}
 		if err == nil {
-			positions[shard], err = b.position(ctx)
+			backlogs[shard], err = b.backlog(ctx)
 		}
 		return err
 	})
-	return positions, err
+	return backlogs, err
 }
 
 func (b *bookmark) locate(ctx context.Context, place routing.Start) (offset, end uint64, err error) {
@@ -136,35 +133,37 @@ func removeNote(ctx context.Context, notes backend.Notes, key string) error {
 	return notes.Save(ctx, key, nil)
 }
 
-func (c *Client) eachBookmark(ctx context.Context, g *routing.Generation, group string, use func(context.Context, int, *bookmark) error) error {
+func (c *Backend) eachBookmark(ctx context.Context, s *backend.Shards, position string, use func(context.Context, int, *bookmark) error) error {
 	tasks, ctx := errgroup.WithContext(ctx)
 	tasks.SetLimit(parallelQueries)
-	for shard := range g.Shards {
+	for shard := range s.Names {
 		tasks.Go(func() error {
-			b, err := newBookmark(g, shard, group)
-			if err != nil {
-				return err
-			}
-			if b.link, err = c.queries.forStream(ctx, b.stream); err != nil {
-				return streamError(b.stream, err)
-			}
-			defer b.link.release()
-			if err = b.load(ctx); err == nil {
-				err = use(ctx, shard, &b)
-			}
-			return streamError(b.stream, err)
+			return c.withBookmark(ctx, newBookmark(s, shard, position), func(b *bookmark) error { return use(ctx, shard, b) })
 		})
 	}
 	return tasks.Wait()
 }
 
-func (b *bookmark) position(ctx context.Context) (Position, error) {
+func (c *Backend) withBookmark(ctx context.Context, b bookmark, use func(*bookmark) error) (err error) {
+	b.link, err = c.queries.forStream(ctx, b.stream)
+	if err != nil {
+		return streamError(b.stream, err)
+	}
+	defer b.link.release()
+	err = b.load(ctx)
+	if err == nil {
+		err = use(&b)
+	}
+	return streamError(b.stream, err)
+}
+
+func (b *bookmark) backlog(ctx context.Context) (backend.Backlog, error) {
 	stats, err := b.link.Stats(ctx, b.stream)
 	if err != nil {
-		return Position{}, err
+		return backend.Backlog{}, err
 	}
 	first := uint64(max(0, stats.First))
-	p := Position{First: first, End: first, Next: first, Saved: b.saved}
+	p := backend.Backlog{Position: backend.Position{First: first, End: first, Next: first, Saved: b.saved}}
 	if b.saved {
 		p.Next = b.next
 	}
@@ -178,6 +177,11 @@ func (b *bookmark) position(ctx context.Context) (Position, error) {
 	}
 	p.End, p.LastTime, p.FirstTime = last.End(), last.Written, oldest.Written
 	p.Bytes = (p.End - min(p.First, p.End)) * uint64(oldest.Size+last.Size) / max(1, oldest.Records+last.Records)
+	// A reader that closes during a purge saves its own position over the purge's.
+	// A partition that is younger than the purge has started its offsets over.
+	if p.FirstTime.UnixMilli() <= b.purgedAt {
+		p.Next = max(p.Next, b.purgedEnd)
+	}
 	if p.Next >= p.End {
 		return p, nil
 	}
@@ -185,15 +189,15 @@ func (b *bookmark) position(ctx context.Context) (Position, error) {
 }
 
 // count fills in the backlog, of which there is some.
-func (b *bookmark) count(ctx context.Context, p *Position) error {
+func (b *bookmark) count(ctx context.Context, p *backend.Backlog) error {
 	reached, chunks, size := max(p.Next, p.First), 0, 0
 	err := b.link.scan(ctx, b.stream, streamwire.FromOffset(reached), func(headers []streamwire.ChunkHeader) int {
 		for _, h := range headers {
 			if from, to := max(h.First, reached), min(h.End(), p.End); from < to {
-				if p.Backlog == 0 {
+				if p.Messages == 0 {
 					p.NextTime = h.Written
 				}
-				p.Backlog, reached = p.Backlog+b.unacked(from, to), to
+				p.Messages, reached = p.Messages+b.unacked(from, to), to
 			}
 			chunks, size = chunks+1, size+h.Size
 		}
@@ -202,12 +206,12 @@ func (b *bookmark) count(ctx context.Context, p *Position) error {
 		}
 		return min(chunks, maxCountedChunks-chunks, (maxCountedBytes-size)*chunks/max(1, size))
 	})
-	p.Backlog += b.unacked(reached, p.End)
+	p.Messages += b.unacked(reached, p.End)
 	return err
 }
 
 // unacked counts the offsets of a range that no acked span covers.
-func (b *bookmark) unacked(from, to uint64) uint64 {
+func (b *bookmark) unacked(from, to uint64) int64 {
 	count := to - from
 	first := sort.Search(len(b.acked), func(i int) bool { return b.acked[i].to > from })
 	for _, s := range b.acked[first:] {
@@ -216,7 +220,7 @@ func (b *bookmark) unacked(from, to uint64) uint64 {
 		}
 		count -= min(s.to, to) - max(s.from, from)
 	}
-	return count
+	return int64(count)
 }
 
 // headerList is a subscriber that skips the data.

@@ -62,9 +62,7 @@ func (r *reader) run() (err error) {
 			err = nil
 		}
 	}()
-	if r.bookmark, err = newBookmark(&r.source.generation, r.shard, r.source.Group); err != nil {
-		return err
-	}
+	r.bookmark = newBookmark(&r.source.shards, r.shard, r.source.Position)
 	if r.link, err = r.source.pool.forStream(r.untilClose, r.bookmark.stream); err != nil {
 		return err
 	}
@@ -116,7 +114,7 @@ func (r *reader) activate(ctx context.Context) error {
 		end = max(end, b.next, b.seen)
 	}
 	start := min(max(b.next, first), end)
-	if (b.saved || r.source.Owed) && b.next < first {
+	if (b.saved || r.source.FromStart) && b.next < first {
 		r.overtaken()
 	}
 	r.ledger.next, r.inherited = start, min(b.seen, end)
@@ -140,12 +138,9 @@ func (r *reader) overtaken() {
 // loadNote may fail: what the note holds is below the seen mark, so it comes
 // again as redelivered.
 func (r *reader) loadNote(ctx context.Context) {
-	if r.source.Notes == nil {
-		return
-	}
 	ctx, cancel := context.WithTimeout(ctx, noteTimeout)
 	defer cancel()
-	note, err := r.source.Notes.Load(ctx, r.bookmark.note)
+	note, err := r.source.client.options.Notes.Load(ctx, r.bookmark.note)
 	if err == nil && len(note) > 0 {
 		var acked ackedNote
 		acked, err = decodeAcked(note)
@@ -160,12 +155,9 @@ func (r *reader) loadNote(ctx context.Context) {
 }
 
 func (r *reader) saveNote(ctx context.Context, note []byte) error {
-	if r.source.Notes == nil {
-		return errors.New("there is nowhere to keep them")
-	}
 	ctx, cancel := context.WithTimeout(ctx, noteTimeout)
 	defer cancel()
-	return r.source.Notes.Save(ctx, r.bookmark.note, note)
+	return r.source.client.options.Notes.Save(ctx, r.bookmark.note, note)
 }
 
 func (r *reader) read(ctx context.Context) error {

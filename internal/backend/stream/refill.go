@@ -21,7 +21,7 @@ func (r *reader) refill(ctx context.Context) error {
 	}
 	switch {
 	case !state.broken:
-		ahead := uint64(r.source.generation.Prefetch)
+		ahead := uint64(r.source.shards.Prefetch)
 		if left := r.chunk.End() - r.chunk.Offset; left < ahead && !r.feed.askAhead(ahead-left, empty) {
 			r.wakeOnRoom()
 		}

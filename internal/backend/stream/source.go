@@ -11,41 +11,21 @@ import (
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streammsg"
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
-	"github.com/shardproxy/shardproxy/internal/support/budget"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
-// SourceOptions say who reads, and what.
-type SourceOptions struct {
-	// Group is "" for the default group. With no saved position it reads everything.
-	Group string
-	// Filter lists the filter values to deliver; none means every message.
-	Filter []string
-	// MatchUnfiltered adds the messages that have no filter value.
-	MatchUnfiltered bool
-	// Account is charged for what was read and is not yet delivered.
-	Account *budget.Account
-	Notes   backend.Notes
-	// Owed says that the group was to read the partitions from their very start,
-	// so it can be overtaken before it has saved a position.
-	Owed bool
-	// Overtaken is told when retention removed what was not read. It must not block.
-	Overtaken func(shard int)
-}
-
 type source struct {
-	SourceOptions
-	client     *Client
-	generation routing.Generation
+	backend.SourceOptions
+	client     *Backend
+	shards     backend.Shards
 	pool       *pool
 	wanted     map[string]bool
 	overdrafts chan struct{}
 }
 
-// NewSource returns a source that connects when a reader needs it.
-func (c *Client) NewSource(g routing.Generation, options SourceOptions) backend.Source {
-	s := &source{SourceOptions: options, client: c, generation: g, pool: c.newPool("stream reader", readersPerLink)}
+// NewSource implements backend.Backend.
+func (c *Backend) NewSource(shards backend.Shards, options backend.SourceOptions) backend.Source {
+	s := &source{SourceOptions: options, client: c, shards: shards, pool: c.newPool("stream reader", readersPerLink)}
 	s.overdrafts = make(chan struct{}, maxOverdrafts)
 	if len(options.Filter) > 0 {
 		s.wanted = map[string]bool{"": options.MatchUnfiltered}
@@ -64,7 +44,7 @@ func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
 	s.pool.spawn(func() {
 		err := r.run()
 		h.end()
-		sink.Closed(streamError(s.generation.ShardName(shard), err))
+		sink.Closed(streamError(s.shards.Names[shard], err))
 	})
 	return h
 }
@@ -89,7 +69,7 @@ func (s *source) wants(m *wire.Message) bool {
 		return true
 	}
 	var properties wire.Properties
-	return wire.ParseProperties(m.Properties, &properties) != nil || s.wanted[filterValue(s.generation.Stream.Filter, m, &properties)]
+	return wire.ParseProperties(m.Properties, &properties) != nil || s.wanted[filterValue(s.shards.Filter, m, &properties)]
 }
 
 // handle is the part of a reader that other goroutines use.

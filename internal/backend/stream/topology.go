@@ -14,18 +14,43 @@ import (
 	"github.com/rabbitmq/rabbitmq-stream-go-client/pkg/stream"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// DefaultMaxAge is the retention of a stream that names none and is not bare; see routing.Mark.
-const DefaultMaxAge = 7 * 24 * time.Hour
+// nameRoom is what a partition's name has left for the names of the vhost and the queue.
+// The broker makes one folder name of both, and hangs when that passes 255 bytes.
+const nameRoom = 200
 
-// Declare makes the generation's super stream, or finishes making it. One that
-// is attached must exist, and is left as it is.
-func (c *Client) Declare(ctx context.Context, g routing.Generation) error {
+// Name implements backend.Backend.
+func (c *Backend) Name(ctx context.Context, g *routing.Generation, queue, chosen string) error {
+	g.Base = cmp.Or(chosen, routing.Stem(queue[:min(len(queue), max(0, nameRoom-len(c.options.VHost)))])+g.ID)
+	if chosen == "" {
+		return nil
+	}
+	partitions, bindingKeys, err := c.Describe(ctx, chosen)
+	if errors.Is(err, backend.ErrGone) {
+		return nil
+	}
+	g.Attached, g.Queues, g.Shards, g.BindingKeys = true, partitions, len(partitions), bindingKeys
+	return err
+}
+
+// Needs implements backend.Backend. The stream protocol has no channels.
+func (*Backend) Needs(*routing.Generation) (channels, queues int) { return 0, 0 }
+
+// Cut implements backend.Backend. Stream clients write to the partitions themselves, so nothing can.
+func (*Backend) Cut(context.Context, *routing.Generation) error { return nil }
+
+// Repair implements backend.Backend.
+func (c *Backend) Repair(ctx context.Context, g *routing.Generation, _ wire.Table) error {
+	return c.Make(ctx, g, nil)
+}
+
+// Make implements backend.Backend. A super stream that is attached is left as it is.
+func (c *Backend) Make(ctx context.Context, g *routing.Generation, _ wire.Table) error {
 	if g.Attached {
-		_, _, err := c.Describe(ctx, g.Base)
-		return err
+		return nil
 	}
 	// Declaring would succeed on a broker that lacks the stream plugin.
 	l, err := c.queries.acquire(ctx, anyNode)
@@ -41,7 +66,7 @@ func (c *Client) Declare(ctx context.Context, g routing.Generation) error {
 	defer context.AfterFunc(ctx, connection.Abort)()
 	channel, err := connection.Channel()
 	if err == nil {
-		err = declare(channel, g)
+		err = declare(channel, *g)
 	}
 	if err != nil {
 		return streamError(g.Base, cmp.Or(ctx.Err(), err))
@@ -77,7 +102,7 @@ func streamArguments(g *routing.Generation) amqp.Table {
 	s := g.Stream
 	arguments := amqp.Table{"x-queue-type": "stream", "x-queue-leader-locator": cmp.Or(s.LeaderLocator, "balanced")}
 	if s.MaxAge > 0 || s.MaxBytes == 0 && !g.Bare() {
-		arguments["x-max-age"] = fmt.Sprintf("%ds", int64((cmp.Or(s.MaxAge, DefaultMaxAge)+time.Second-1)/time.Second))
+		arguments["x-max-age"] = fmt.Sprintf("%ds", int64((cmp.Or(s.MaxAge, routing.UnmarkedMaxAge)+time.Second-1)/time.Second))
 	}
 	for name, value := range map[string]int64{
 		"x-max-length-bytes": s.MaxBytes, "x-stream-max-segment-size-bytes": s.SegmentBytes,
@@ -92,7 +117,7 @@ func streamArguments(g *routing.Generation) amqp.Table {
 
 // Describe lists a super stream's partitions, or returns backend.ErrGone. The
 // binding keys are nil when they are 0 to n-1, or do not end the partitions' names.
-func (c *Client) Describe(ctx context.Context, superStream string) (partitions, bindingKeys []string, err error) {
+func (c *Backend) Describe(ctx context.Context, superStream string) (partitions, bindingKeys []string, err error) {
 	// A call that outlives ctx must not write to the results.
 	var names, keys []string
 	err = c.withLibrary(ctx, func(env *stream.Environment) (err error) {
@@ -128,8 +153,8 @@ func namedKeys(env *stream.Environment, superStream string, partitions []string)
 	return keys, nil
 }
 
-// Delete removes the super stream with its messages, if it exists.
-func (c *Client) Delete(ctx context.Context, g routing.Generation) error {
+// Delete implements backend.Backend.
+func (c *Backend) Delete(ctx context.Context, g *routing.Generation) error {
 	return streamError(g.Base, c.withLibrary(ctx, func(env *stream.Environment) error {
 		err := env.DeleteSuperStream(g.Base)
 		if !errors.Is(err, stream.StreamDoesNotExist) {

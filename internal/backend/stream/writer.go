@@ -6,6 +6,7 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -67,7 +68,7 @@ type outbox struct {
 }
 
 type writer struct {
-	client    *Client
+	client    *Backend
 	pool      *pool
 	name      string
 	filter    routing.Key
@@ -91,13 +92,25 @@ type writer struct {
 	written bool
 }
 
-// NewWriter returns a writer that connects on first use. It calls onBlocked,
-// which must not block, when an alarm starts or stops holding it up.
-func (c *Client) NewWriter(g routing.Generation, account *budget.Account, onBlocked func(blocked bool)) backend.Writer {
-	return c.newWriter(g, account, onBlocked, defaultPatience)
+// NewWriter implements backend.Backend.
+func (c *Backend) NewWriter(g *routing.Generation, account *budget.Account) backend.Writer {
+	var wasBlocked atomic.Bool
+	return c.newWriter(*g, account, func(blocked bool) {
+		switch {
+		case wasBlocked.Swap(blocked) == blocked:
+		case blocked:
+			c.blockedWriters.Add(1)
+		default:
+			c.blockedWriters.Add(-1)
+		}
+	}, defaultPatience)
 }
 
-func (c *Client) newWriter(g routing.Generation, account *budget.Account, onBlocked func(bool), patience patience) *writer {
+// Blocked implements backend.Backend.
+func (c *Backend) Blocked() bool { return c.blockedWriters.Load() > 0 }
+
+// newWriter calls onBlocked, which must not block, when an alarm starts or stops holding the writer up.
+func (c *Backend) newWriter(g routing.Generation, account *budget.Account, onBlocked func(bool), patience patience) *writer {
 	w := &writer{
 		client: c, pool: c.newPool("stream writer", publishersPerLink), name: c.takeName(), filter: g.Stream.Filter,
 		account: account, onBlocked: onBlocked, patience: patience, outboxes: make([]outbox, g.Shards),

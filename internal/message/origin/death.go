@@ -74,28 +74,36 @@ func (c Carrier) DeadLetter(m *wire.Message, properties *wire.Properties, reason
 // Death is one entry of a message's history.
 type Death struct{ Queue, Reason, Exchange, RoutingKey string }
 
-// LastDeath returns the newest entry, or the zero Death.
-func LastDeath(properties *wire.Properties) Death {
-	deaths := deathsIn(properties.Headers())
-	if len(deaths) == 0 {
-		return Death{}
+// Deaths lists a message's history, the newest entry first.
+func Deaths(properties *wire.Properties) (deaths []Death) {
+	for _, entry := range deathsIn(properties.Headers()) {
+		death := Death{Queue: entry.Text("queue"), Reason: entry.Text("reason"), Exchange: entry.Text("exchange")}
+		if keys := routingKeys(entry); len(keys) > 0 {
+			death.RoutingKey = string(keys[0].Data)
+		}
+		deaths = append(deaths, death)
 	}
-	last := Death{Queue: deaths[0].Text("queue"), Reason: deaths[0].Text("reason"), Exchange: deaths[0].Text("exchange")}
-	keys, _ := deaths[0].Get("routing-keys")
-	for key := range keys.Elements() {
-		last.RoutingKey = string(key.Data)
-		break
-	}
-	return last
+	return deaths
+}
+
+// routingKeys are the message's own, and then those of its CC header.
+func routingKeys(death wire.Table) []wire.Value {
+	keys, _ := death.Get("routing-keys")
+	return slices.Collect(keys.Elements())
 }
 
 // Revive undoes a shard's dead-lettering, so that the message is as the shard held it.
 func Revive(m *wire.Message, properties *wire.Properties) Death {
-	death, deaths := LastDeath(properties), deathsIn(properties.Headers())
+	deaths := deathsIn(properties.Headers())
 	if len(deaths) == 0 {
-		return death
+		return Death{}
 	}
-	m.Exchange = death.Exchange
+	// A catch-all policy's dead-letter-routing-key replaces the key, and removes the CC header.
+	death := Deaths(properties)[0]
+	m.Exchange, m.RoutingKey = death.Exchange, death.RoutingKey
+	if keys := routingKeys(deaths[0]); len(keys) > 1 {
+		properties.SetHeaders(properties.Headers().With("CC", wire.Array(keys[1:]...)))
+	}
 	if expiration := deaths[0].Text("original-expiration"); expiration != "" && len(expiration) <= wire.MaxShortString {
 		properties[wire.Expiration] = []byte(expiration)
 	}

@@ -144,3 +144,24 @@ func (c Carrier) Owns(name string) bool {
 	rest, found := strings.CutPrefix(name, routing.Stem(c.Queue))
 	return found && !strings.Contains(rest, ".")
 }
+
+// ReplayForHeader names the one group that a replayed message is for.
+const ReplayForHeader = routing.HeaderPrefix + "replay-for"
+
+// Rewrap is Wrap, but keeps the group that a replay is for.
+func (c Carrier) Rewrap(m *wire.Message, properties *wire.Properties, redelivered bool) {
+	group, addressed := properties.Headers().Get(ReplayForHeader)
+	c.Wrap(m, properties, redelivered)
+	if addressed {
+		properties.SetHeaders(properties.Headers().Append(ReplayForHeader, group))
+	}
+}
+
+// IsForAnotherGroup reports whether a message is a replay that this group has had already.
+func IsForAnotherGroup(m *wire.Message, group string) bool {
+	if !bytes.Contains(m.Properties, []byte(ReplayForHeader)) {
+		return false
+	}
+	addressee, addressed := m.Parsed().Headers().Get(ReplayForHeader)
+	return addressed && string(addressee.Data) != group
+}

@@ -145,3 +145,12 @@ func AppendContent(dst []byte, channel uint16, properties, body []byte, frameMax
 	}
 	return dst
 }
+
+// Parsed returns properties that the broker has checked. Malformed ones come back empty.
+func (m *Message) Parsed() *Properties {
+	var properties Properties
+	if ParseProperties(m.Properties, &properties) != nil {
+		return &Properties{}
+	}
+	return &properties
+}

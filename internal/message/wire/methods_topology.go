@@ -193,3 +193,12 @@ func (m *QueueUnbind) visit(c *codec) {
 	c.shortStrings(&m.Queue, &m.Exchange, &m.RoutingKey)
 	c.table(&m.Arguments)
 }
+
+// The standard types of exchange that sidecars treat apart.
+const (
+	Direct = "direct"
+	Fanout = "fanout"
+)
+
+// Persistent is the delivery mode of a message that survives a restart.
+const Persistent = 2

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	unit      = "orders/1"
+	set       = "orders/1"
 	round     = 25 * time.Millisecond
 	maxRounds = 400
 	// messageOverhead is IP and UDP headers, label, encryption, checksum and the sender's id.
@@ -34,22 +34,22 @@ func newPool(size int) *pool {
 	for i := range size {
 		p.add(fmt.Sprint("member-", i))
 	}
-	for shard, seat := range p.seats(p.names[0], p.view) {
-		p.readers[shard] = seat.Owner
-		claim := p.view[seat.Owner][unit]
+	for shard, assignment := range p.assignments(p.names[0], p.view) {
+		p.readers[shard] = assignment.Owner
+		claim := p.view[assignment.Owner][set]
 		claim.Owned, claim.Active = append(claim.Owned, shard), append(claim.Active, shard)
-		p.view[seat.Owner][unit] = claim
+		p.view[assignment.Owner][set] = claim
 	}
 	return p
 }
 
 func (p *pool) add(name string) {
 	p.names = append(p.names, name)
-	p.view[name] = consumerpool.Claims{unit: {Shards: shards, Consumers: 1}}
+	p.view[name] = consumerpool.Claims{set: {Shards: shards, Consumers: 1}}
 }
 
-func (*pool) seats(name string, view map[string]consumerpool.Claims) []consumerpool.Seat {
-	return consumerpool.Assign(name, view)[unit]
+func (*pool) assignments(name string, view map[string]consumerpool.Claims) []consumerpool.Assignment {
+	return consumerpool.Assign(name, view)[set]
 }
 
 func (p *pool) join(name string) (outcome, error) {
@@ -67,9 +67,9 @@ func (p *pool) join(name string) (outcome, error) {
 
 // leave removes the member that joined last.
 func (p *pool) leave(name string) (outcome, error) {
-	claim := p.view[name][unit]
+	claim := p.view[name][set]
 	claim.Consumers = 0
-	p.view[name][unit] = claim
+	p.view[name][set] = claim
 	o, err := p.settle(outcome{minimum: len(claim.Owned), bytes: p.messageBytes(name) * (len(p.names) - 1)})
 	delete(p.view, name)
 	p.names = p.names[:len(p.names)-1]
@@ -94,26 +94,26 @@ func (p *pool) settle(o outcome) (outcome, error) {
 
 // step runs one round. Members with one view agree on the owners, so one call of Assign serves for all.
 func (p *pool) step() (moved, sent int) {
-	seats := p.seats(p.names[0], p.view)
-	for shard, seat := range seats {
-		if seat.OwnerReady && p.readers[shard] != seat.Owner {
-			p.readers[shard] = seat.Owner
+	assignments := p.assignments(p.names[0], p.view)
+	for shard, assignment := range assignments {
+		if assignment.OwnerReady && p.readers[shard] != assignment.Owner {
+			p.readers[shard] = assignment.Owner
 			moved++
 		}
 	}
 	for _, name := range p.names {
-		old := p.view[name][unit]
+		old := p.view[name][set]
 		claim := consumerpool.Claim{Shards: shards, Consumers: old.Consumers}
-		for shard, seat := range seats {
+		for shard, assignment := range assignments {
 			reads := p.readers[shard] == name
 			if reads {
 				claim.Active = append(claim.Active, shard)
 			}
-			if seat.Owner == name || reads && slices.Contains(old.Owned, shard) {
+			if assignment.Owner == name || reads && slices.Contains(old.Owned, shard) {
 				claim.Owned = append(claim.Owned, shard)
 			}
 		}
-		if claims := (consumerpool.Claims{unit: claim}); !bytes.Equal(consumerpool.EncodeClaims(claims), consumerpool.EncodeClaims(p.view[name])) {
+		if claims := (consumerpool.Claims{set: claim}); !bytes.Equal(consumerpool.EncodeClaims(claims), consumerpool.EncodeClaims(p.view[name])) {
 			p.view[name] = claims
 			sent += p.messageBytes(name) * (len(p.names) - 1)
 		}
@@ -124,8 +124,8 @@ func (p *pool) step() (moved, sent int) {
 // subscriptions counts the owners and standbys of all shards, as each member sees its own part.
 func (p *pool) subscriptions() (n int) {
 	for _, name := range p.names {
-		for _, seat := range p.seats(name, p.view) {
-			if seat.Standby || seat.Owner == name {
+		for _, assignment := range p.assignments(name, p.view) {
+			if assignment.Standby || assignment.Owner == name {
 				n++
 			}
 		}

@@ -1,0 +1,138 @@
+package queue
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+)
+
+// No mark is sent to a queue that is not ours: an app's consumer, or the queue's
+// own TTL or length limit, could carry it off. Counts find the end there.
+
+// bypassPatience is how long the end of the real queue waits for its other
+// consumers. It covers sidecars that still read the queue side by side.
+const bypassPatience = 10 * time.Second
+
+// externalSearch is one search for the end of a queue that is not ours.
+type externalSearch struct {
+	nonce string
+	began time.Time
+	// enough is how many deliveries must cover all that the queue held, or 0 while that is unknown.
+	enough int
+	// stoppedAt is when the reader cancelled its consumer.
+	stoppedAt time.Time
+}
+
+// Stop implements backend.Stopper.
+func (r *reader) Stop() {
+	r.mu.Lock()
+	r.search.stop = true
+	r.mu.Unlock()
+	r.FindEnd()
+}
+
+func (m *marker) probeExternal(now search) {
+	shards, b := &m.source.shards, &m.external
+	if b.nonce != now.nonce {
+		*b = externalSearch{nonce: now.nonce, began: time.Now()}
+	}
+	shown, err := count(m.channel, m.queue)
+	// A quorum queue with no leader shows neither messages nor consumers.
+	if err != nil || shown.Consumers == 0 {
+		return
+	}
+	isPlain := shards.RealQueue
+	if others := shown.Consumers - 1; others > 0 && (!isPlain || time.Since(b.began) < bypassPatience) {
+		m.report(fmt.Sprintf("queue %q has consumers that bypass the sidecars (%d)", m.queue, others))
+		return
+	}
+	m.report("")
+	if b.enough == 0 {
+		// The count leaves out a window of messages that may be on their way.
+		b.enough = m.receivedSoFar() + shown.Messages + shards.Prefetch
+	}
+	// The real queue may never run empty, since bindings go on filling it.
+	if shown.Messages == 0 || isPlain && now.received >= b.enough {
+		m.awaitQuiet()
+		m.reachEnd(now.nonce, isPlain)
+	}
+}
+
+func (r *reader) receivedSoFar() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.search.received
+}
+
+// awaitQuiet makes round trips until one brings no delivery. Under steady
+// traffic none does, but what was on its way at first has then arrived.
+func (r *reader) awaitQuiet() {
+	const maxRoundTrips = 8
+	for range maxRoundTrips {
+		before := r.receivedSoFar()
+		if _, err := count(r.channel, r.queue); err != nil || r.receivedSoFar() == before {
+			return
+		}
+	}
+}
+
+// reachEnd answers a search, unless messages were shed and must come again first.
+func (m *marker) reachEnd(nonce string, seal bool) {
+	m.mu.Lock()
+	reached := m.shed == 0 && m.search.arrived(nonce)
+	m.search.sealed = reached && seal
+	m.mu.Unlock()
+	// The reply comes in a later read than the last delivery, so the sink has had that.
+	if _, err := count(m.channel, m.queue); err == nil && reached {
+		m.tell(backend.Sink.ReachedEnd)
+	}
+}
+
+// cancel ends the deliveries. A quorum queue takes back, and counts, those that
+// are on their way at that moment, so the acks that would bring more wait.
+func (r *reader) cancel() error {
+	if !r.consuming {
+		return nil
+	}
+	r.mu.Lock()
+	r.withheld = []wire.Settle{}
+	r.mu.Unlock()
+	r.awaitQuiet()
+	r.consuming = false
+	err := r.channel.Call(&wire.BasicCancel{Tag: readerTag}, wire.BasicCancelOKID)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.withheld) > 0 {
+		r.settledAt = time.Now()
+		r.channel.Settle(r.withheld)
+		r.noteSettled()
+	}
+	r.withheld = nil
+	return err
+}
+
+func (m *marker) stopTaking(now search) {
+	if m.external.stoppedAt.IsZero() {
+		m.external.stoppedAt = time.Now()
+	}
+	if m.cancel() == nil {
+		m.reachEnd(now.nonce, true)
+	}
+}
+
+// resumeIfLate subscribes again when a stopped reader takes long to close. With no
+// consumer on the queue, a standby would take the fence for a leaked one.
+func (m *marker) resumeIfLate() (waiting bool) {
+	if m.consuming || m.external.stoppedAt.IsZero() || !m.source.shards.Fenced {
+		return false
+	}
+	if time.Since(m.external.stoppedAt) < backend.StopTime {
+		return true
+	}
+	if err := m.consume(); err != nil {
+		m.stop(err)
+	}
+	return false
+}

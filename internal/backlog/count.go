@@ -1,0 +1,187 @@
+// Package backlog counts, purges and describes what waits in a sharded queue: on the
+// broker, in this member's readers, and in those of its peers.
+package backlog
+
+import (
+	"context"
+	"math"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/consume"
+	"github.com/shardproxy/shardproxy/internal/inlet"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/peers"
+	"github.com/shardproxy/shardproxy/internal/publish"
+	"github.com/shardproxy/shardproxy/internal/sharded"
+	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
+)
+
+const (
+	// A count is repeated until it holds still, since a message on its way to a
+	// reader shows nowhere.
+	maxSamples  = 7
+	sampleDelay = 2 * time.Millisecond
+)
+
+// Queue looks at all parts of one sharded queue. It is safe for concurrent use.
+type Queue struct {
+	*sharded.Queue
+	Publishing *publish.Queue
+	Consumers  *consume.Queue
+	Forwarder  *inlet.Forwarder
+
+	lastPoll atomic.Pointer[poll]
+	// blockers holds, by the name of a job, why it keeps a layout change waiting.
+	blockers sync.Map
+}
+
+// Attended implements publish.Consumers.
+func (q *Queue) Attended() bool {
+	return q.Consumers.Attached()+q.VHost.Peers.Share(q.Layout()).Consumers > 0
+}
+
+// places lists all where the queue's messages may wait on the broker, in the order in which they pass.
+func places(l *layout.Layout) (all []backend.Shards) {
+	if inlet := l.Inlet(); inlet != nil {
+		all = append(all, inlet.Shards())
+	}
+	for _, g := range l.Generations() {
+		all = append(all, l.ShardsOf(g))
+	}
+	return all
+}
+
+func isInlet(s *backend.Shards) bool { return strings.HasSuffix(s.ID, layout.InletSuffix) }
+
+// Messages counts, as queue.declare does, the messages that no app holds:
+// those on the broker and those that the pool's sidecars have buffered.
+func (q *Queue) Messages(ctx context.Context) (int, error) {
+	return q.countSteadily(ctx, func() []peerShare { return q.askPeers(ctx, false) })
+}
+
+func (q *Queue) countSteadily(ctx context.Context, askPeers func() []peerShare) (int, error) {
+	previous := -1
+	for samples := 1; ; samples++ {
+		l := q.Layout()
+		count, moving, err := q.sample(ctx, places(l), q.DefaultGroupName(), askPeers())
+		if err != nil && q.Layout() == l || samples == maxSamples || err == nil && count == previous && !moving {
+			return count, err
+		}
+		previous = count
+		if moving {
+			wait.Sleep(ctx, sampleDelay<<samples)
+		}
+	}
+}
+
+// InShards implements publish.Consumers. The group that is furthest ahead counts, so
+// that one which nobody uses stops nothing.
+func (q *Queue) InShards(ctx context.Context) (int, error) {
+	l, least, peers := q.Layout(), math.MaxInt, q.askPeers(ctx, false)
+	// During a take-over the real queue is an old generation, and the broker counts it.
+	ours := slices.DeleteFunc(places(l), func(s backend.Shards) bool { return s.External })
+	for _, group := range l.StreamGroups(q.DefaultGroupName()) {
+		count, _, err := q.sample(ctx, ours, group, peers)
+		if err != nil {
+			return 0, err
+		}
+		least = min(least, count)
+	}
+	return least, nil
+}
+
+// sample also reports whether messages are on their way from the inlet.
+func (q *Queue) sample(ctx context.Context, places []backend.Shards, group string, peers []peerShare) (count int, moving bool, err error) {
+	for _, s := range places {
+		backlogs, err := q.Backlogs(ctx, s, group)
+		if err != nil {
+			return 0, false, err
+		}
+		var held, ready int
+		if isInlet(&s) {
+			held = q.heldByForwarders(&s, backlogs, peers)
+		} else {
+			held = q.heldByReaders(&s, group, backlogs, peers)
+		}
+		for _, b := range backlogs {
+			ready += int(max(0, b.Messages))
+		}
+		count += ready + held
+		// A forwarder that has room leaves nothing in its inlet for long.
+		flowing := held > 0 || ready > 0 && backlogs[0].Readers > 0
+		moving = moving || isInlet(&s) && flowing && !q.Publishing.Room.Full()
+	}
+	return count, moving, nil
+}
+
+func (q *Queue) heldByForwarders(s *backend.Shards, backlogs []backend.Backlog, peers []peerShare) int {
+	own := q.Forwarder.Holdings(s.ID, backlogs)
+	held := own.Buffered + own.Unacked
+	for _, peer := range peers {
+		held += peer.Forwarding[q.Layout().ID]
+	}
+	return held
+}
+
+// heldByReaders counts what the pool's readers have taken and no app holds. A
+// stream's backlog includes all that they have taken, so it is corrected.
+func (q *Queue) heldByReaders(s *backend.Shards, group string, backlogs []backend.Backlog, peers []peerShare) (held int) {
+	for _, readers := range q.Consumers.Readers() {
+		if readers.Name() == group || !s.HasGroups() {
+			held += readers.Holdings(s.ID, backlogs).Buffered
+		}
+	}
+	for _, peer := range peers {
+		for _, report := range peer.groups {
+			at := slices.IndexFunc(report.Generations, func(g status.GenerationReport) bool { return g.ID == s.ID })
+			if at < 0 || s.HasGroups() && report.Group != group {
+				continue
+			}
+			shards := report.Generations[at].Shards
+			for i, shard := range shards[:min(len(backlogs), len(shards))] {
+				switch b, next := &backlogs[i], peer.Next[shard.Name+"/"+group]; {
+				case !s.HasGroups():
+					held += shard.Buffered
+				case next > 0:
+					b.Messages = min(b.Messages-int64(shard.Buffered+shard.Unacked), int64(b.End)-int64(next))
+					held += shard.Buffered
+				default:
+					b.Messages -= int64(shard.Unacked)
+				}
+			}
+		}
+	}
+	return held
+}
+
+// peerShare is a peer's report, with its entries for this queue.
+type peerShare struct {
+	peers.Report
+	// groups is never empty. Only its first entry carries the queue's counters.
+	groups []status.QueueReport
+}
+
+// askPeers asks only when some peer reads the queue or forwards its inlet.
+func (q *Queue) askPeers(ctx context.Context, fresh bool) (shares []peerShare) {
+	if share := q.VHost.Peers.Share(q.Layout()); !share.Reads && !share.Forwards {
+		return nil
+	}
+	for _, report := range q.VHost.Peers.Reports(ctx, fresh) {
+		share := peerShare{Report: report}
+		for _, entry := range report.Queues {
+			if entry.VHost == q.VHost.Name && entry.Name == q.Name {
+				share.groups = append(share.groups, entry)
+			}
+		}
+		if share.groups != nil {
+			shares = append(shares, share)
+		}
+	}
+	return shares
+}

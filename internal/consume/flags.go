@@ -1,0 +1,131 @@
+package consume
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/read"
+)
+
+// flagKeeper stands between a reader and its sink, and is each to the other. It holds
+// back the first deliveries while it takes the last reader's note, and leaves one in turn.
+type flagKeeper struct {
+	backend.Reader
+	sink *sink
+	// key names the note. It is "" for a reader that has no successor.
+	key string
+	// orderly says that the reader was closed with no message at an app.
+	orderly atomic.Bool
+
+	// mu keeps the sink's calls apart.
+	mu sync.Mutex
+	// waiting is not nil while the note is being taken.
+	waiting []func()
+	looked  bool
+	// taking ends when the sink has had all that waited.
+	taking sync.WaitGroup
+}
+
+// stoppingFlagKeeper is a flagKeeper for a reader that can stop.
+type stoppingFlagKeeper struct {
+	*flagKeeper
+	backend.Stopper
+}
+
+func (k *flagKeeper) pass(call func()) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.waiting != nil {
+		k.waiting = append(k.waiting, call)
+	} else {
+		call()
+	}
+}
+
+func (k *flagKeeper) Subscribed()      { k.pass(k.sink.Subscribed) }
+func (k *flagKeeper) ReachedEnd()      { k.pass(k.sink.ReachedEnd) }
+func (k *flagKeeper) Closed(err error) { k.pass(func() { k.sink.Closed(err) }) }
+
+func (k *flagKeeper) Deliver(batch []backend.Delivery) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if !k.looked && len(batch) > 0 {
+		k.looked = true
+		flagged := slices.ContainsFunc(batch, func(d backend.Delivery) bool { return d.Redelivered })
+		if flagged || len(k.sink.queue.VHost.Log.Peek(k.key)) > 0 {
+			k.waiting = []func(){}
+			k.taking.Go(k.take)
+		}
+	}
+	if k.waiting == nil {
+		k.sink.Deliver(batch)
+		return
+	}
+	batch, account := slices.Clone(batch), k.sink.source.account
+	weight := read.Weight(batch...)
+	account.Add(weight)
+	k.waiting = append(k.waiting, func() {
+		account.Add(-weight)
+		k.sink.Deliver(batch)
+	})
+}
+
+func (k *flagKeeper) take() {
+	note := read.TakeNote(k.sink.queue.VHost, k.key)
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.sink.inherited = note
+	for _, call := range k.waiting {
+		call()
+	}
+	k.waiting = nil
+}
+
+// Close is called under the Readers' lock, when the sink has had its waiting messages back.
+func (k *flagKeeper) Close(firstUnseen uint64) {
+	s := k.sink
+	k.orderly.Store(k.key != "" && !s.subscription.Holds() && k.Fresh() && s.queue.Ctx.Err() == nil)
+	k.Reader.Close(firstUnseen)
+}
+
+// Leaving implements backend.Leaver. A note that came before the acks would
+// clear the flag of a message whose ack is then lost.
+func (k *flagKeeper) Leaving() {
+	if !k.orderly.Load() {
+		return
+	}
+	if seen := k.seenAtClose(); seen != nil {
+		read.LeaveNote(k.sink.queue.VHost, k.key, seen)
+	}
+}
+
+// seenAtClose lists the unsettled messages that an app may have seen. It is nil
+// when some of those may not have arrived yet, as after another reader's crash.
+func (k *flagKeeper) seenAtClose() read.Note {
+	k.mu.Lock()
+	// Deliveries that come from now on reach no app, so an untouched note stays true.
+	k.looked = true
+	k.mu.Unlock()
+	k.taking.Wait()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	s := k.sink
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// A forwarder that has passed everything on needs no note. One that stayed on the real
+	// queue would vouch for messages that a consumer with no sidecar takes meanwhile.
+	if s.inherited == nil && !s.pastFlagged || s.spec.role == forForwarder && s.handedBack == nil {
+		return nil
+	}
+	seen := read.Note{}
+	maps.Copy(seen, s.handedBack)
+	for fingerprint, m := range s.inherited {
+		if !m.Arrived {
+			seen[fingerprint] = m
+		}
+	}
+	return seen
+}

@@ -1,0 +1,27 @@
+package read
+
+import (
+	"encoding/hex"
+	"maps"
+	"testing"
+)
+
+// Notes wait in the control log while sidecars are upgraded.
+func TestGoldenNoteOfSeenMessages(t *testing.T) {
+	for stored, seen := range map[string]Note{
+		"02": {},
+		"02" + "0011223344556677" + "00000000000000000000000000000000" + "ffeeddccbbaa9988" + "00000001000000020000000000000003": {
+			"ffeeddccbbaa9988": {Failures: 1, Returns: 2, RetryAt: 3}, "0011223344556677": {},
+		},
+	} {
+		note := encodeSeen(seen)
+		if got := decodeSeen(note); hex.EncodeToString(note) != stored || got == nil || !maps.Equal(got, seen) {
+			t.Errorf("%v is stored as %x, and read as %v", seen, note, got)
+		}
+	}
+	for _, unreadable := range [][]byte{nil, {1}, {3}, {2, 0}} {
+		if got := decodeSeen(unreadable); got != nil {
+			t.Errorf("%x would clear flags", unreadable)
+		}
+	}
+}

@@ -1,0 +1,144 @@
+package reconcile
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+)
+
+// writerPatience is how long a change waits before it asks whether its writers
+// live. Asking costs a line in the broker's log each time.
+const writerPatience = 500 * time.Millisecond
+
+// Switch tells the log that the broker has confirmed all that this member sent to the old shards.
+func Switch(v View) Script {
+	old := v.Layout.Old
+	if old == nil || v.Unconfirmed || !slices.Contains(old.Writers, v.Writer) {
+		return nil
+	}
+	return Script{Append{layout.Switched{Ref: oldRef(v.Layout), Writer: v.Writer}}}
+}
+
+func oldRef(l *layout.Layout) layout.Ref {
+	return layout.Ref{Queue: l.Name, Generation: l.Old.Generation.ID}
+}
+
+// Change takes a queue from an open generation to the retirement of the old one.
+type Change struct {
+	// askedAt is when the change last began to wait for its writers.
+	askedAt time.Time
+}
+
+// Step implements Planner.
+func (c *Change) Step(v View, seen Observation) []Action {
+	switch seen := seen.(type) {
+	case nil:
+		return c.next(v)
+	case DeadWriters:
+		return dropWriters(seen)
+	case ShardsCounted:
+		return finishUnread(v, seen)
+	case Succeeded:
+		if _, retired := recordOf(seen.Action).(layout.Retire); retired {
+			return Sweep(v.State)
+		}
+	}
+	return nil
+}
+
+func (c *Change) next(v View) []Action {
+	l, old := v.Layout, v.Layout.Old
+	if old == nil || len(old.Writers) == 0 {
+		c.askedAt = time.Time{}
+	}
+	switch {
+	case old == nil, v.Blocked:
+		return nil
+	case len(old.Writers) > 0:
+		return c.awaitWriters(v)
+	case old.Finished():
+		return append(DeleteRealQueueFront(l), Append{layout.Retire{Ref: oldRef(l)}})
+	case !old.Cut && old.Reached(layout.Drained):
+		return []Action{CutOff{&old.Generation}, Append{layout.Cut{Ref: oldRef(l)}}}
+	case l.Moving():
+		return []Action{MoveBacklog{}}
+	}
+	var actions []Action
+	if l.Unsharding() && !v.Attended() {
+		actions = append(actions, MoveBacklog{})
+	}
+	for _, group := range slices.Sorted(maps.Keys(old.Rounds)) {
+		read := layout.Read{Ref: oldRef(l), Group: group, Round: old.Round(), Shards: old.Unfinished(group)}
+		if len(read.Shards) > 0 {
+			actions = append(actions, count(l, &old.Generation, read))
+		}
+	}
+	return actions
+}
+
+func (c *Change) awaitWriters(v View) []Action {
+	if c.askedAt.IsZero() {
+		c.askedAt = v.Now
+	}
+	if v.Now.Sub(c.askedAt) < writerPatience {
+		return nil
+	}
+	c.askedAt = v.Now
+	return []Action{CheckWriters{v.Layout.Old.Writers}}
+}
+
+func dropWriters(dead DeadWriters) []Action {
+	if len(dead) == 0 {
+		return nil
+	}
+	return []Action{Append{layout.Gone{Writers: dead}}}
+}
+
+// finishUnread lets a change go on past old shards that are empty and have no
+// reader, so that it does not need a consumer.
+func finishUnread(v View, counted ShardsCounted) (actions []Action) {
+	l, finished, unproved := v.Layout, counted.Read, counted.Read
+	if !l.IsLeaving(finished.Generation, finished.Round) {
+		return nil
+	}
+	finished.Shards, unproved.Shards = nil, nil
+	for i, shard := range counted.Read.Shards {
+		switch backlog := counted.Backlogs[i]; {
+		case backlog.Gone && isMadeAgain(l.Old):
+			actions = Repair(l)
+		case backlog.Gone, backlog.Messages == 0 && counted.Source.Streamed():
+			finished.Shards = append(finished.Shards, shard)
+		case backlog.Messages == 0 && (backlog.Readers == 0 || counted.Source.RealQueue && !v.Attended()):
+			// On a queue a count proves nothing, so a reader must find the end. The real
+			// queue's readers may be consumers that bypass the sidecars.
+			unproved.Shards = append(unproved.Shards, shard)
+		}
+	}
+	if len(finished.Shards) > 0 {
+		actions = append(actions, Append{finished})
+	}
+	if len(unproved.Shards) > 0 {
+		actions = append(actions, FindEnds{unproved})
+	}
+	return actions
+}
+
+// isMadeAgain reports whether an old shard that somebody deleted is declared again.
+// After the cut, that would reopen the way into a queue.
+func isMadeAgain(old *layout.Old) bool {
+	traits := old.Generation.Traits()
+	return traits.Positions || !old.Cut && !traits.External
+}
+
+// DeleteRealQueueFront removes the front queue that the real queue had during its take-over.
+func DeleteRealQueueFront(l *layout.Layout) Script {
+	if l.Old == nil {
+		return nil
+	}
+	if shards := l.ShardsOf(&l.Old.Generation); shards.External && shards.Fronts != nil {
+		return Script{DeleteFronts{shards.Fronts}}
+	}
+	return nil
+}

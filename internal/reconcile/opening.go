@@ -1,0 +1,81 @@
+package reconcile
+
+import (
+	"errors"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+)
+
+// Opening proposes a generation, has its shards made, and opens it. From then on the
+// pool finishes the change, whatever becomes of this member.
+type Opening struct {
+	Proposal layout.Proposal
+	// Notes returns the notes that go with a proposal. It may be nil.
+	Notes func(*layout.Proposal) []layout.Note
+	// Err says, at the end of the round, why the generation did not open.
+	Err error
+}
+
+// Step implements Planner.
+func (o *Opening) Step(v View, seen Observation) []Action {
+	switch seen := seen.(type) {
+	case nil:
+		o.Proposal.At = v.Now.UTC().Truncate(time.Second)
+		return append([]Action{Append{layout.Propose{Proposal: new(o.Proposal)}}}, o.open()...)
+	case Failed:
+		return o.fail(v, seen)
+	case Succeeded:
+		if _, abandoned := recordOf(seen.Action).(layout.Abandon); abandoned {
+			return o.cleanUp(v)
+		}
+	}
+	return nil
+}
+
+func recordOf(action Action) layout.Record {
+	appended, _ := action.(Append)
+	return appended.Record
+}
+
+func (o *Opening) open() (actions []Action) {
+	if o.Notes != nil {
+		for _, note := range o.Notes(&o.Proposal) {
+			actions = append(actions, Append{note})
+		}
+	}
+	return append(actions, Prepare{&o.Proposal}, Append{layout.Open{Generation: o.Proposal.Spec.Generation.ID}})
+}
+
+func (o *Opening) fail(v View, failure Failed) []Action {
+	if o.Err != nil {
+		// The clean-up has failed too. The pool abandons a proposal that stays behind.
+		return nil
+	}
+	_, proposing := recordOf(failure.Action).(layout.Propose)
+	earlier := v.State.Seed(o.Proposal.Queue)
+	if proposing && errors.Is(failure.Err, layout.ErrBusy) && o.Proposal.From == "" && earlier != nil {
+		// Sidecars that meet a new name together build the same layout together.
+		o.Proposal = *earlier
+		return o.open()
+	}
+	o.Err = failure.Err
+	if proposing {
+		return nil
+	}
+	return []Action{Append{layout.Abandon{Generation: o.Proposal.Spec.Generation.ID}}}
+}
+
+// cleanUp removes what was made for the proposal, unless it did open after all.
+func (o *Opening) cleanUp(v View) []Action {
+	g := &o.Proposal.Spec.Generation
+	if l := v.State.Layouts[o.Proposal.Queue]; l != nil && l.Has(g.ID) {
+		o.Err = nil
+		return nil
+	}
+	if !g.Disposable() || v.State.Shares(g) {
+		return nil
+	}
+	// The pool may have swept the generation while this member was still making it.
+	return []Action{DeleteShards{g}}
+}
