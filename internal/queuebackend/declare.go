@@ -126,7 +126,7 @@ func (t *Topology) CheckRoom(ctx context.Context, channels, queues int) error {
 	defer connection.Shutdown()
 	defer context.AfterFunc(ctx, connection.Abort)()
 	var channel *amqp.Channel
-	for opened := 0; opened < max(1, channels) && err == nil; opened++ {
+	for opened := 0; opened < max(1, channels-1) && err == nil; opened++ {
 		channel, err = connection.Channel()
 	}
 	prefix := routing.Prefix + "probe." + rand.Text() + "."
@@ -138,6 +138,10 @@ func (t *Topology) CheckRoom(ctx context.Context, channels, queues int) error {
 	for i := 0; i < len(declared) && err == nil; i++ {
 		// They would go with the connection, but not at once.
 		_, err = channel.QueueDelete(declared[i], false, false, false)
+	}
+	if err == nil && channels > 1 {
+		// The broker counts channels in the background, so the last one comes after the slower work.
+		_, err = connection.Channel()
 	}
 	if err = refusal(err); ReachedLimit(err) == "" {
 		// Any other failure says nothing about the limits.
