@@ -157,6 +157,29 @@ func TestAPurgeDoesNotOutliveItsPartition(t *testing.T) {
 	c.expect(50, 110)
 }
 
+func TestPurgedMessagesAreNotCountedWhenAnOlderPositionIsSaved(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	o := newOrders(t, "shards: 1")
+	o.awaitStatus("the take-over ends", func(q status.Queue) bool { return q.Change == nil && len(q.Generations) == 1 })
+	o.publish(50)
+	channel := rig.Channel(t, o.app)
+	_, err := channel.QueuePurge("orders", false)
+	rig.Check(t, "purge", err)
+
+	// This is what a reader does that closes during the purge.
+	env, partition := official(t, o.vhost), o.sidecar.Shards(t, "orders")[0].Name
+	rig.Check(t, "save a position", env.StoreOffset("shardproxy", partition, 9))
+	rig.Eventually(t, "the position is saved", func() bool {
+		saved, _ := env.QueryOffset("shardproxy", partition)
+		return saved == 9
+	})
+	o.publish(5)
+	if queue, err := channel.QueueDeclarePassive("orders", true, false, false, false, nil); err != nil || queue.Messages != 5 {
+		t.Errorf("%d messages are counted, with the error %v", queue.Messages, err)
+	}
+}
+
 func TestDiskIsFreedOnlyWhenEveryGroupHasRead(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()

@@ -51,7 +51,12 @@ func (q *Queue) poll(ctx context.Context, l *layout.Layout, g *routing.Generatio
 	backlogs := make([]backlog, len(shards))
 	if isStreamed(l, g) {
 		notes := q.vhost.log.State().Notes
-		positions, err := q.vhost.streams.Backlogs(ctx, *g, Position(l, g, group), func(key string) []byte { return notes[layout.NoteKey(g.ID, key)] })
+		note := func(key string) []byte { return notes[layout.NoteKey(g.ID, key)] }
+		var purged streambackend.Purged
+		if l.Purge != nil {
+			purged = streambackend.Purged{Ends: l.Purge.Offsets[g.ID], Written: l.Purge.Written}
+		}
+		positions, err := q.vhost.streams.Backlogs(ctx, *g, Position(l, g, group), note, purged)
 		if err != nil {
 			return nil, err
 		}

@@ -39,7 +39,11 @@ var errNotStored = errors.New("the broker did not store the position")
 // bookmark is a group's place in one partition, as the stream itself holds it.
 type bookmark struct {
 	// acked lists what was acked beyond the position, for counting.
-	acked  []span
+	acked []span
+	// purgedEnd and purgedAt are from Purged, also for counting.
+	purgedEnd uint64
+	purgedAt  int64
+
 	link   *link
 	stream string
 	name   string

@@ -44,16 +44,27 @@ type Position struct {
 
 // Positions describes each partition, and writes nothing.
 func (c *Client) Positions(ctx context.Context, g routing.Generation, group string) ([]Position, error) {
-	return c.Backlogs(ctx, g, group, func(string) []byte { return nil })
+	return c.Backlogs(ctx, g, group, func(string) []byte { return nil }, Purged{})
+}
+
+// Purged says where the last purge of a generation ended.
+type Purged struct {
+	// Ends has each partition's first survivor.
+	Ends []uint64
+	// Written is when the newest purged message was stored, in Unix milliseconds.
+	Written int64
 }
 
 // Backlogs is Positions with what the group has acked beyond a gap left out of each
-// backlog. The function returns a note as it was last seen.
-func (c *Client) Backlogs(ctx context.Context, g routing.Generation, group string, note func(key string) []byte) ([]Position, error) {
+// backlog, and what was purged. The function returns a note as it was last seen.
+func (c *Client) Backlogs(ctx context.Context, g routing.Generation, group string, note func(key string) []byte, purged Purged) ([]Position, error) {
 	positions := make([]Position, g.Shards)
 	err := c.eachBookmark(ctx, &g, group, func(ctx context.Context, shard int, b *bookmark) (err error) {
 		if acked, err := decodeAcked(note(b.note)); err == nil && acked.appliesTo(b.next, b.seen) {
 			b.acked = acked.spans
+		}
+		if shard < len(purged.Ends) {
+			b.purgedEnd, b.purgedAt = purged.Ends[shard], purged.Written
 		}
 		positions[shard], err = b.position(ctx)
 		return err
@@ -178,6 +189,11 @@ func (b *bookmark) position(ctx context.Context) (Position, error) {
 	}
 	p.End, p.LastTime, p.FirstTime = last.End(), last.Written, oldest.Written
 	p.Bytes = (p.End - min(p.First, p.End)) * uint64(oldest.Size+last.Size) / max(1, oldest.Records+last.Records)
+	// A reader that closes during a purge saves its own position over the purge's.
+	// A partition that is younger than the purge has started its offsets over.
+	if p.FirstTime.UnixMilli() <= b.purgedAt {
+		p.Next = max(p.Next, b.purgedEnd)
+	}
 	if p.Next >= p.End {
 		return p, nil
 	}
