@@ -56,8 +56,9 @@ type Sink interface {
 // next reader's first delivery.
 type Leaver interface {
 	// Leaving is called after Reader.Close, if the broker has every ack. It may
-	// block for a moment, and the reader holds the shard meanwhile.
-	Leaving()
+	// block for a moment, and the reader holds the shard meanwhile. With allNew, the
+	// broker has delivered to this reader, perhaps too late for the sink, and no earlier one left anything.
+	Leaving(allNew bool)
 }
 
 // Reader is one subscription to one shard. Its methods never block and never

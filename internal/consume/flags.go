@@ -93,18 +93,18 @@ func (k *flagKeeper) Close(firstUnseen uint64) {
 
 // Leaving implements backend.Leaver. A note that came before the acks would
 // clear the flag of a message whose ack is then lost.
-func (k *flagKeeper) Leaving() {
+func (k *flagKeeper) Leaving(allNew bool) {
 	if !k.orderly.Load() {
 		return
 	}
-	if seen := k.seenAtClose(); seen != nil {
+	if seen := k.seenAtClose(allNew); seen != nil {
 		read.LeaveNote(k.sink.queue.VHost, k.key, seen)
 	}
 }
 
 // seenAtClose lists the unsettled messages that an app may have seen. It is nil
 // when some of those may not have arrived yet, as after another reader's crash.
-func (k *flagKeeper) seenAtClose() read.Note {
+func (k *flagKeeper) seenAtClose(allNew bool) read.Note {
 	k.mu.Lock()
 	// Deliveries that come from now on reach no app, so an untouched note stays true.
 	k.looked = true
@@ -117,7 +117,7 @@ func (k *flagKeeper) seenAtClose() read.Note {
 	defer s.mu.Unlock()
 	// A forwarder that has passed everything on needs no note. One that stayed on the real
 	// queue would vouch for messages that a consumer with no sidecar takes meanwhile.
-	if s.inherited == nil && !s.pastFlagged || s.spec.role == forForwarder && s.handedBack == nil {
+	if s.inherited == nil && !s.pastFlagged && !allNew || s.spec.role == forForwarder && s.handedBack == nil {
 		return nil
 	}
 	seen := read.Note{}

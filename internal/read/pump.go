@@ -3,7 +3,6 @@ package read
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -23,9 +22,9 @@ type Pump struct {
 
 	mu     sync.Mutex
 	unread []backend.Delivery
-	// active is set once the broker delivers to the reader, and flagged once it has delivered something again.
-	active, flagged, reachedEnd, closed bool
-	err                                 error
+	// active is set once the broker delivers to the reader.
+	active, reachedEnd, closed bool
+	err                        error
 }
 
 // OpenPump charges what it reads to the source's account. The function unseen may be nil.
@@ -130,15 +129,10 @@ func (p *pumpSink) Closed(err error) { p.note(func() { p.closed, p.err = true, e
 
 func (p *pumpSink) Deliver(batch []backend.Delivery) {
 	p.account.Add(Weight(batch...))
-	flagged := slices.ContainsFunc(batch, func(d backend.Delivery) bool { return d.Redelivered })
-	p.note(func() { p.active, p.flagged, p.unread = true, p.flagged || flagged, append(p.unread, batch...) })
+	p.note(func() { p.active, p.unread = true, append(p.unread, batch...) })
 }
 
-// Leaving goes by the order of a queue: what it delivers again comes before what is new.
-func (p *pumpSink) Leaving() {
-	p.mu.Lock()
-	allNew := !p.flagged && (p.reachedEnd || len(p.unread) > 0)
-	p.mu.Unlock()
+func (p *pumpSink) Leaving(allNew bool) {
 	if allNew && p.unseen != nil {
 		p.unseen()
 	}

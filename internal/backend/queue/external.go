@@ -6,6 +6,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
 // No mark is sent to a queue that is not ours: an app's consumer, or the queue's
@@ -14,6 +15,14 @@ import (
 // bypassPatience is how long the end of the real queue waits for its other
 // consumers. It covers sidecars that still read the queue side by side.
 const bypassPatience = 10 * time.Second
+
+// These bound the wait for deliveries that are on their way.
+const (
+	briefQuiet     = 100 * time.Millisecond
+	cancelPatience = time.Second
+)
+
+func anyCount(rabbit.Queue) bool { return true }
 
 // externalSearch is one search for the end of a queue that is not ours.
 type externalSearch struct {
@@ -55,7 +64,8 @@ func (m *marker) probeExternal(now search) {
 	}
 	// The real queue may never run empty, since bindings go on filling it.
 	if shown.Messages == 0 || isPlain && now.received >= b.enough {
-		m.awaitQuiet()
+		// Under steady traffic it is never quiet, but what was on its way at first arrives meanwhile.
+		m.awaitQuiet(briefQuiet, anyCount)
 		m.reachEnd(now.nonce, isPlain)
 	}
 }
@@ -66,14 +76,17 @@ func (r *reader) receivedSoFar() int {
 	return r.search.received
 }
 
-// awaitQuiet makes round trips until one brings no delivery. Under steady
-// traffic none does, but what was on its way at first has then arrived.
-func (r *reader) awaitQuiet() {
-	const maxRoundTrips = 8
-	for range maxRoundTrips {
+// awaitQuiet makes round trips until two in a row bring no delivery and pass the check.
+// One would not do: the broker answers a count before it passes on what the queue sent meanwhile.
+func (r *reader) awaitQuiet(patience time.Duration, settled func(rabbit.Queue) bool) {
+	for quiet, began := 0, time.Now(); quiet < 2 && time.Since(began) < patience; quiet++ {
 		before := r.receivedSoFar()
-		if _, err := count(r.channel, r.queue); err != nil || r.receivedSoFar() == before {
+		shown, err := count(r.channel, r.queue)
+		if err != nil {
 			return
+		}
+		if r.receivedSoFar() != before || !settled(shown) {
+			quiet = -1
 		}
 	}
 }
@@ -98,8 +111,9 @@ func (r *reader) cancel() error {
 	}
 	r.mu.Lock()
 	r.withheld = []wire.Settle{}
+	windowFullAt := r.search.received + r.source.shards.Prefetch - r.window.unsettled
 	r.mu.Unlock()
-	r.awaitQuiet()
+	r.awaitQuiet(cancelPatience, func(shown rabbit.Queue) bool { return shown.Messages == 0 || r.receivedSoFar() >= windowFullAt })
 	r.consuming = false
 	err := r.channel.Call(&wire.BasicCancel{Tag: readerTag}, wire.BasicCancelOKID)
 	r.mu.Lock()

@@ -64,6 +64,8 @@ type reader struct {
 	settles   []wire.Settle
 	settledAt time.Time
 	search    search
+	// flagged says that the reader has had a message that an earlier one had too.
+	flagged bool
 	// shed counts the deliveries that were read and forgotten.
 	shed int
 	// withheld is not nil while acks must wait, so that they bring no more deliveries.
@@ -236,7 +238,7 @@ func (r *reader) release() error {
 		r.copyToFront()
 		r.flushAcks()
 		if leaver, ok := r.sink.(backend.Leaver); ok && errors.Is(reason, errReleased) && r.queueAnswers() {
-			leaver.Leaving()
+			leaver.Leaving(r.foundNoFlags())
 		}
 	}
 	if err := r.channel.Close(); err != nil {
@@ -279,6 +281,16 @@ func (r *reader) queueAnswers() bool {
 	return err == nil && (shown.Consumers > 0 || !r.consuming)
 }
 
+// foundNoFlags goes by the order of a queue: what it delivers again comes before what is new.
+func (r *reader) foundNoFlags() bool {
+	if r.consuming && r.receivedSoFar() == 0 {
+		r.awaitQuiet(briefQuiet, anyCount)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.search.received > 0 && !r.flagged
+}
+
 func (r *reader) unsettled() int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -307,6 +319,7 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	defer r.mu.Unlock()
 	r.window.add(tag)
 	r.search.received++
+	r.flagged = r.flagged || redelivered || r.frontName != "" && m.Exchange == r.frontName
 	if isMark {
 		r.marks = append(r.marks, tag)
 		r.reached = r.shed == 0 && r.search.arrived(nonce) || r.reached

@@ -234,7 +234,7 @@ func (r *reader) handOver(ctx context.Context, firstUnseen uint64) error {
 		return err
 	}
 	if leaver, ok := r.sink.(backend.Leaver); ok {
-		leaver.Leaving()
+		leaver.Leaving(false)
 	}
 	return nil
 }
