@@ -87,7 +87,8 @@ func TestRequeuedMessagesGoAheadOfLaterOnes(t *testing.T) {
 
 func TestBackOffDoublesWhileOtherKeysFlow(t *testing.T) {
 	b := newBench(t, routing.OrderKey, 1)
-	b.Retries.Delay = time.Second
+	b.plan.Retries.Delay = time.Second
+	b.Follow(b.plan)
 	w := b.attach(1, 0)
 	b.send(7, 7, 8)
 	w.expect(1)
@@ -105,7 +106,8 @@ func TestBackOffDoublesWhileOtherKeysFlow(t *testing.T) {
 
 func TestMaxDeliveriesBuriesAndFreesTheKey(t *testing.T) {
 	b := newBench(t, routing.OrderKey, 1)
-	b.Retries.MaxDeliveries = 2
+	b.plan.Retries.MaxDeliveries = 2
+	b.Follow(b.plan)
 	w := b.attach(1, 0)
 	b.send(7, 7)
 	for _, outcome := range []Outcome{Requeued, Returned, Crashed} {
@@ -246,7 +248,7 @@ func TestHandOverWaitsForAcksAndGivesUpInTime(t *testing.T) {
 	b := newBench(t, routing.OrderKey, 1)
 	w := b.attach(0, 0)
 	b.send(7)
-	b.set.Assignment([]Assignment{{Owner: "other", OwnerReady: true}})
+	b.set.Assign([]Assignment{{Owner: "other", OwnerReady: true}})
 	b.wait(0)
 	b.wait(standbyHeadStart)
 	b.send(8)
@@ -266,7 +268,8 @@ func TestHandOverWaitsForAcksAndGivesUpInTime(t *testing.T) {
 func TestShardIsEmptiedWhenAllBeforeItsEndIsSettled(t *testing.T) {
 	b := newBench(t, routing.OrderKey, 1)
 	w := b.attach(0, 0)
-	b.set.Shards[0].WantEnd(1)
+	b.plan.Duties[0].EndRound = []int{1}
+	b.Follow(b.plan)
 	b.send(7, 8)
 	b.readers[0].ReachedEnd()
 	b.send(9)

@@ -14,6 +14,7 @@ type bench struct {
 	*Group
 	t       testing.TB
 	now     time.Time
+	plan    Plan
 	set     *ShardSet
 	readers []*notedReader
 	nextID  uint64
@@ -35,12 +36,11 @@ func (r *notedReader) Close(uint64)     { r.closed = true }
 
 func newBench(t testing.TB, order routing.Order, shards int) *bench {
 	b := &bench{t: t, now: time.Unix(1e9, 0), readers: make([]*notedReader, shards)}
-	b.Group = NewGroup(Settings{Self: "self", Order: order, HandoverTimeout: 5 * time.Second}, b)
-	b.set = b.AddUnit("set", shards)
-	b.set.Assignment(slices.Repeat([]Assignment{{Owner: "self", OwnerReady: true}}, shards))
-	for _, shard := range b.set.Shards {
-		shard.SetGate(true)
-	}
+	b.Group = NewGroup(Settings{Self: "self", HandoverTimeout: 5 * time.Second}, b)
+	duty := Duty{Name: "set", Open: slices.Repeat([]bool{true}, shards), EndRound: make([]int, shards)}
+	b.plan = Plan{Order: order, Duties: []Duty{duty}}
+	b.Follow(b.plan)
+	b.set.Assign(slices.Repeat([]Assignment{{Owner: "self", OwnerReady: true}}, shards))
 	return b
 }
 
@@ -56,6 +56,8 @@ func (b *bench) CameBack(m *Message, outcome Outcome) time.Duration {
 	return 0
 }
 
+func (b *bench) Added(set *ShardSet)         { b.set = set }
+func (b *bench) Dropped(*ShardSet)           {}
 func (b *bench) Freed(*Message, bool)        {}
 func (b *bench) Emptied(_ *Shard, round int) { b.emptied = append(b.emptied, round) }
 func (b *bench) ClaimChanged()               {}
