@@ -84,12 +84,12 @@ func askEverything(s *State) {
 		l.QueueType()
 		Overlay(l.Arguments)
 		for _, g := range l.Generations() {
-			g.ShardNames()
+			l.ShardsOf(g)
 		}
 		if l.Old != nil {
-			l.Old.Next()
+			l.Old.Finished()
 			l.Old.Unfinished("")
-			l.Old.Duty("audit", l.Old.Generation.Shards-1)
+			l.Old.Done("audit", l.Old.Generation.Shards-1)
 		}
 	}
 	for _, g := range s.Discarded {

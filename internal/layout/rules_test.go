@@ -7,22 +7,30 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-func (h *history) needs(step Step, firstShard Duty) {
+// progress checks the round that a change is in, and whether it is drained and finished.
+func (h *history) progress(round int, drained, finished bool) {
 	h.t.Helper()
-	if old := h.layout().Old; old.Next() != step || old.Duty("", 0) != firstShard {
-		h.t.Fatalf("got step %d and %+v, want step %d and %+v", old.Next(), old.Duty("", 0), step, firstShard)
+	if old := h.layout().Old; old.Round() != round || old.Reached(Drained) != drained || old.Finished() != finished {
+		h.t.Fatalf("got round %d, drained %t and finished %t", old.Round(), old.Reached(Drained), old.Finished())
 	}
+}
+
+func forwarded(l *Layout) []string {
+	if inlet := l.Inlet(); inlet != nil {
+		return inlet.Queues
+	}
+	return nil
 }
 
 func TestChangeTakesItsStepsInOrder(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Quorum, 2))
 	h.accept(Register{Writer: "w1"}, Note{Key: NoteKey("a", "n"), Value: []byte{1}})
 	h.change("a", generation("b", routing.Quorum, 4))
-	h.needs(StepSwitch, Duty{Open: true})
+	h.progress(0, false, false)
 	h.expect(ErrStale, readOf("a", "", Drained, 0), Switched{ref("b"), "w1"})
 
 	h.accept(Switched{ref("a"), "w1"})
-	h.needs(StepRead, Duty{Open: true, Round: Drained})
+	h.progress(Drained, false, false)
 	h.expect(ErrStale, readOf("a", "", Emptied, 0), readOf("a", "", 0, 0))
 	h.equal(h.layout().Gates(""), "[false,false,false,false]")
 	h.accept(readOf("a", "", Drained, 0, -1, 2))
@@ -31,12 +39,12 @@ func TestChangeTakesItsStepsInOrder(t *testing.T) {
 	h.expect(ErrBusy, Cut{Ref: ref("a")}, Retire{Ref: ref("a")})
 
 	h.accept(readOf("a", "any group", Drained, 1))
-	h.needs(StepCut, Duty{Open: true})
+	h.progress(Drained, true, false)
 	h.expect(ErrBusy, Retire{Ref: ref("a")})
 	h.accept(Cut{Ref: ref("a")})
-	h.needs(StepRead, Duty{Open: true, Round: Emptied})
+	h.progress(Emptied, true, false)
 	h.accept(readOf("a", "", Emptied, 0, 1), readOf("a", "", Drained, 0))
-	h.needs(StepRetire, Duty{Open: true})
+	h.progress(Emptied, true, true)
 
 	h.accept(Retire{Ref: ref("a")})
 	h.equal([]any{h.layout().Old, h.layout().ID, h.discarded(), len(h.Notes)}, `[null,"a",["a"],0]`)
@@ -49,11 +57,11 @@ func TestAdoptedQueueIsLeftAfterOneRoundAndNeverDeleted(t *testing.T) {
 	seed := proposal("", generation("a", routing.Classic, 2))
 	seed.Proposal.Before, seed.Proposal.Spec.Inlets = &plain, []string{queue}
 	h.accept(seed, Open{"a"})
-	h.equal([]any{h.layout().Gates(""), h.layout().Forwarded()}, "[[false,false],null]")
+	h.equal([]any{h.layout().Gates(""), forwarded(h.layout())}, "[[false,false],null]")
 	h.accept(readOf("p", "", Drained, 0))
-	h.needs(StepRetire, Duty{})
+	h.progress(Drained, true, true)
 	h.accept(Retire{Ref: ref("p")})
-	h.equal([]any{h.discarded(), h.layout().Forwarded()}, `[[],["orders"]]`)
+	h.equal([]any{h.discarded(), forwarded(h.layout())}, `[[],["orders"]]`)
 }
 
 func TestForceOpensTheGates(t *testing.T) {
@@ -119,7 +127,7 @@ func TestGroupThatArrivesDuringAChangeReadsTheBacklogFirst(t *testing.T) {
 	h := withQueue(t, generation("a", routing.Stream, 1))
 	h.change("a", generation("b", routing.Stream, 1))
 	h.accept(AddGroup{Queue: queue, Group: "billing"})
-	h.equal([]any{h.layout().Old.Duty("billing", 0).Open, h.layout().Gates("billing")}, "[true,[false]]")
+	h.equal([]any{h.layout().Old.Unfinished("billing"), h.layout().Gates("billing")}, "[[0],[false]]")
 	h.accept(readOf("a", "billing", Drained, 0), Cut{Ref: ref("a")})
 }
 

@@ -12,12 +12,12 @@ func TestSwapForwardsTheOldInletsFirst(t *testing.T) {
 	for _, keep := range []bool{false, true} {
 		generation := routing.Generation{ID: "g", Backend: routing.Classic, Shards: 1}
 		state := &State{Layouts: map[string]*Layout{"q": {Name: "q", Spec: Spec{Generation: generation, Inlets: []string{"a", "b"}}}}}
-		step := func(record Record, verdict error, forwarded ...string) {
+		step := func(record Record, verdict error, want ...string) {
 			t.Helper()
 			var err error
 			state, err = state.Apply(record)
-			if got := state.Layouts["q"].Forwarded(); !errors.Is(err, verdict) || !slices.Equal(got, forwarded) {
-				t.Fatalf("%T gave %v and forwards %q, want %v and %q", record, err, got, verdict, forwarded)
+			if got := forwarded(state.Layouts["q"]); !errors.Is(err, verdict) || !slices.Equal(got, want) {
+				t.Fatalf("%T gave %v and forwards %q, want %v and %q", record, err, got, verdict, want)
 			}
 		}
 		swap := Swap{ID: "s", From: []string{"a", "b"}, To: "new", Keep: keep}
