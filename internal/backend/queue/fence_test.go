@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -13,7 +14,7 @@ func TestStandbyTriesAHeldFenceRarelyAndAFreedOneAtOnce(t *testing.T) {
 	now := time.Unix(0, 0)
 	tries := func(consumers int, span time.Duration) (count int) {
 		for end := now.Add(span); now.Before(end); now = now.Add(fencePoll) {
-			if watch.worthTrying(Count{Consumers: consumers}, now) {
+			if watch.worthTrying(rabbit.Queue{Consumers: consumers}, now) {
 				count++
 			}
 		}
@@ -33,15 +34,15 @@ func TestStandbyTriesAHeldFenceRarelyAndAFreedOneAtOnce(t *testing.T) {
 func TestOnlyAStrandedQueueShowsALeak(t *testing.T) {
 	watch, now := fenceWatch{leakAfter: 10 * time.Second}, time.Unix(0, 0)
 	for i, step := range []struct {
-		shown           Count
+		shown           rabbit.Queue
 		seconds, leaked int
 	}{
-		{Count{}, 60, 0},
-		{Count{Messages: 1, Consumers: 1}, 60, 0},
-		{Count{Messages: 1}, 10, 0},
-		{Count{Messages: 1}, 1, 1},
-		{Count{Messages: 1}, 60, fenceSlots - 1},
-		{Count{Messages: 1, Consumers: 1}, 1, 0},
+		{rabbit.Queue{}, 60, 0},
+		{rabbit.Queue{Messages: 1, Consumers: 1}, 60, 0},
+		{rabbit.Queue{Messages: 1}, 10, 0},
+		{rabbit.Queue{Messages: 1}, 1, 1},
+		{rabbit.Queue{Messages: 1}, 60, fenceSlots - 1},
+		{rabbit.Queue{Messages: 1, Consumers: 1}, 1, 0},
 	} {
 		for range step.seconds {
 			now = now.Add(time.Second)

@@ -25,7 +25,8 @@ type bed struct {
 	vhost     *rig.VHost
 	g         routing.Generation
 	budget    *budget.Budget
-	topology  *Topology
+	backend   *Backend
+	topology  *rabbit.Topology
 	publisher *Publisher
 }
 
@@ -35,16 +36,37 @@ func generation(kind routing.Backend, shards, prefetch int) routing.Generation {
 
 func emptyBed(t *testing.T, on *rig.Broker, g routing.Generation) *bed {
 	b := &bed{T: t, vhost: on.NewVHost(t), g: g, budget: budget.New(256 << 20)}
-	b.topology = NewTopology(b.vhost.Dialer(), b.vhost.Name)
 	b.publisher = NewPublisher(b.vhost.Dialer(), b.vhost.Name, b.budget.Account())
-	t.Cleanup(b.topology.Close)
+	b.backend = b.newBackend(b.vhost.Dialer())
+	b.topology = b.backend.Topology
 	t.Cleanup(b.publisher.Close)
 	return b
 }
 
+func (b *bed) newBackend(dialer *rabbit.Dialer) *Backend {
+	topology := rabbit.NewTopology(dialer, b.vhost.Name)
+	b.Cleanup(topology.Close)
+	return &Backend{Dialer: dialer, VHost: b.vhost.Name, Topology: topology, Publisher: b.publisher}
+}
+
+func (b *bed) shards() backend.Shards { return backend.ShardsOf(&b.g) }
+
+func (b *bed) expectBacklogs(want []backend.Backlog) {
+	b.Helper()
+	shards := b.shards()
+	if got, err := b.backend.Count(b.Context(), shards, "", shards.All()); err != nil || !slices.Equal(got, want) {
+		b.Errorf("counted %v, %v", got, err)
+	}
+}
+
+func (b *bed) expectGone() {
+	b.Helper()
+	b.expectBacklogs(slices.Repeat([]backend.Backlog{{Gone: true}}, b.g.Shards))
+}
+
 func newBed(t *testing.T, g routing.Generation, arguments wire.Table) *bed {
 	b := emptyBed(t, rig.Shared(t), g)
-	rig.Check(t, "declare", b.topology.DeclareShards(t.Context(), g, arguments))
+	rig.Check(t, "declare", b.backend.Make(t.Context(), &g, arguments))
 	return b
 }
 
@@ -52,7 +74,7 @@ func newBed(t *testing.T, g routing.Generation, arguments wire.Table) *bed {
 func limitedBed(t *testing.T, kind routing.Backend, limits wire.Table) *bed {
 	b := emptyBed(t, rig.Shared(t), generation(kind, 1, 1))
 	arguments := slices.Clone(limits).Append("x-queue-type", wire.String(string(kind))).Append("x-single-active-consumer", wire.Bool(true))
-	rig.Check(t, "declare", b.topology.declareFed(t.Context(), b.g.ShardName(0), arguments, false))
+	rig.Check(t, "declare", b.backend.declareFed(t.Context(), b.g.ShardName(0), arguments, false))
 	return b
 }
 
@@ -60,7 +82,7 @@ func limitedBed(t *testing.T, kind routing.Backend, limits wire.Table) *bed {
 func plainBed(t *testing.T, queueType routing.Backend, prefetch int) *bed {
 	b := emptyBed(t, rig.Shared(t), routing.Generation{Backend: routing.Plain, Shards: 1, Prefetch: prefetch, Queues: []string{"orders"}})
 	arguments := wire.Table{}.Append("x-queue-type", wire.String(string(queueType)))
-	rig.Check(t, "declare", b.topology.declareFed(t.Context(), "orders", arguments, false))
+	rig.Check(t, "declare", b.backend.declareFed(t.Context(), "orders", arguments, false))
 	return b
 }
 
@@ -82,11 +104,11 @@ func everyQueue(t *testing.T, prefetch int, test func(*bed)) {
 	})
 }
 
-func (b *bed) count(shard int) Count {
+func (b *bed) count(shard int) rabbit.Queue {
 	b.Helper()
-	counts, err := b.topology.Count(b.Context(), []string{b.g.ShardName(shard)})
+	shown, err := b.topology.Inspect(b.Context(), b.g.ShardName(shard))
 	rig.Check(b, "count", err)
-	return counts[0]
+	return shown
 }
 
 func numbered(n int, body []byte) *wire.Message {
@@ -96,7 +118,7 @@ func numbered(n int, body []byte) *wire.Message {
 // fill publishes the numbers from first up to end, and waits for their confirms.
 func (b *bed) fill(shard, first, end int, body []byte) {
 	b.Helper()
-	writer, results := b.publisher.Writer(b.g), &confirms{}
+	writer, results := b.backend.NewWriter(&b.g, nil), &confirms{}
 	defer writer.Close()
 	for n := first; n < end; n++ {
 		rig.Check(b, "write", writer.Write(b.Context(), shard, numbered(n, body), nil, results, uint64(n)))
@@ -154,9 +176,8 @@ func (b *bed) relayedDialer() (*rabbit.Dialer, *rig.Relay) {
 
 func (b *bed) memberWith(dialer *rabbit.Dialer) *member {
 	m := &member{bed: b, account: b.budget.Account()}
-	m.Source = NewSource(SourceOptions{
-		Dialer: dialer, VHost: b.vhost.Name, Generation: b.g, Account: m.account, Publisher: b.publisher,
-		Fenced: b.g.Backend.Borrowed(), Blocked: func(shard int, reason string) { m.reasons.Store(shard, reason) },
+	m.Source = b.newBackend(dialer).NewSource(b.shards(), backend.SourceOptions{
+		Account: m.account, Blocked: func(shard int, reason string) { m.reasons.Store(shard, reason) },
 	})
 	b.Cleanup(m.Close)
 	return m

@@ -38,7 +38,7 @@ func TestShedMessagesComeAgainInOrderAndHideNoEnd(t *testing.T) {
 			r := first.Reader.(*reader)
 			r.mu.Lock()
 			defer r.mu.Unlock()
-			return r.search.received > messages+1 || b.g.Backend.Borrowed()
+			return r.search.received > messages+1 || b.g.Traits().External
 		})
 		if h := first.now(); h.closed || len(h.ends) > 0 || !slices.Equal(h.numbers(), span(0, kept)) {
 			b.Fatalf("with one message held: closed %t, ends %v, got %v", h.closed, h.ends, h.numbers())

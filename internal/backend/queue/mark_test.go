@@ -45,7 +45,7 @@ func TestStandbyFindsTheEndOncePromoted(t *testing.T) {
 			b.fill(0, 1, 3, nil)
 		}},
 		"eaten by a purge": {nil, func(b *bed) {
-			_, err := b.topology.Purge(b.Context(), b.g.ShardNames())
+			_, err := b.backend.Purge(b.Context(), b.shards(), nil)
 			rig.Check(b, "purge", err)
 		}},
 	} {
@@ -132,7 +132,7 @@ func TestOnAPrivateBroker(t *testing.T) {
 func readersOutlastTheConsumerTimeout(t *testing.T, node *rig.Node) {
 	for _, kind := range []routing.Backend{routing.Classic, routing.Quorum} {
 		b := emptyBed(t, node.Broker, generation(kind, 1, 10))
-		rig.Check(t, "declare", b.topology.DeclareShards(t.Context(), b.g, nil))
+		rig.Check(t, "declare", b.backend.Make(t.Context(), &b.g, nil))
 		b.fill(0, 0, 1, nil)
 		reader := b.member().open(0)
 		reader.awaitDeliveries(1)
@@ -153,7 +153,7 @@ func readersOutlastTheConsumerTimeout(t *testing.T, node *rig.Node) {
 
 func alarmBlocksMarksButNotReaders(t *testing.T, node *rig.Node) {
 	b := emptyBed(t, node.Broker, generation(routing.Quorum, 1, 10))
-	rig.Check(t, "declare", b.topology.DeclareShards(t.Context(), b.g, nil))
+	rig.Check(t, "declare", b.backend.Make(t.Context(), &b.g, nil))
 	b.fill(0, 0, 30, nil)
 	node.MemoryAlarm(t, true)
 	held := &confirms{}

@@ -83,7 +83,7 @@ func TestBadPublishesFailAlone(t *testing.T) {
 func TestWriterGoesOnAfterAMissingExchange(t *testing.T) {
 	t.Parallel()
 	b := newBed(t, generation(routing.Classic, 1, 1), nil)
-	writer := b.publisher.Writer(b.g)
+	writer := b.backend.NewWriter(&b.g, nil)
 	write := func() error {
 		result := make(outcome, 1)
 		if err := writer.Write(t.Context(), 0, numbered(0, nil), nil, result, 0); err != nil {
@@ -92,11 +92,11 @@ func TestWriterGoesOnAfterAMissingExchange(t *testing.T) {
 		writer.Flush()
 		return <-result
 	}
-	rig.Check(t, "delete", b.topology.DeleteExchanges(t.Context(), b.g))
+	rig.Check(t, "delete", b.backend.Cut(t.Context(), &b.g))
 	if err := write(); !errors.Is(err, backend.ErrGone) {
 		t.Errorf("without the exchange: %v", err)
 	}
-	rig.Check(t, "declare", b.topology.DeclareShards(t.Context(), b.g, nil))
+	rig.Check(t, "declare", b.backend.Make(t.Context(), &b.g, nil))
 	rig.Check(t, "write", write())
 	writer.Close()
 	if err := write(); !errors.Is(err, ErrClosed) {
@@ -133,7 +133,7 @@ func TestUnconfirmedMessagesHoldTheBudgetAndFailWithTheLink(t *testing.T) {
 	rig.Check(t, "publish on a new connection", publisher.PublishAndWait(t.Context(), exchange, large))
 
 	relay.Silence()
-	writer := publisher.Writer(b.g)
+	writer := (&Backend{Publisher: publisher}).NewWriter(&b.g, nil)
 	rig.Check(t, "write", writer.Write(t.Context(), 0, large, nil, results, 3))
 	writer.Close()
 	if err := results.outcomes[3]; !errors.Is(err, ErrClosed) {

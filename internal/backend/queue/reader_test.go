@@ -83,8 +83,8 @@ func TestAcksBeyondAGapLeaveTheGap(t *testing.T) {
 		first.release()
 		b.member().open(0).expect([]int{3, 5, 7})
 		rig.Eventually(t, "one dead letter", func() bool {
-			counts, err := b.topology.Count(t.Context(), []string{routing.DeadQueue})
-			return err == nil && counts[0].Messages == 1
+			shown, err := b.topology.Inspect(t.Context(), routing.DeadQueue)
+			return err == nil && shown.Messages == 1
 		})
 	})
 }
@@ -143,8 +143,7 @@ func TestMissingAndDeletedQueuesAreGone(t *testing.T) {
 		m := b.member()
 		reader := m.open(0)
 		reader.awaitDeliveries(1)
-		_, err := b.topology.DeleteQueues(b.Context(), b.g.ShardNames())
-		rig.Check(b, "delete", err)
+		rig.Check(b, "delete", b.backend.Delete(b.Context(), &b.g))
 		// The broker may cancel its consumers before it forgets the queue.
 		if err := reader.awaitClosed(); !errors.Is(err, backend.ErrGone) && !errors.Is(err, errCancelled) {
 			b.Errorf("the deleted queue's reader closed with %v", err)
@@ -253,7 +252,7 @@ func TestNothingOutlivesItsUse(t *testing.T) {
 	t.Run("publisher and topology", func(t *testing.T) {
 		checkLeaks(t)
 		other := emptyBed(t, b.vhost.Broker, b.g)
-		rig.Check(t, "declare", other.topology.DeclareShards(t.Context(), b.g, nil))
+		rig.Check(t, "declare", other.backend.Make(t.Context(), &b.g, nil))
 		other.fill(0, 0, 1, nil)
 	})
 }

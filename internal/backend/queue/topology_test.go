@@ -3,16 +3,14 @@ package queue
 import (
 	"context"
 	"errors"
-	"slices"
-	"sync"
 	"testing"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -32,22 +30,19 @@ func TestShardsFromDeclareToDelete(t *testing.T) {
 		b := newBed(t, generation(kind, 10, 1), mixed)
 		ctx, names := t.Context(), b.g.ShardNames()
 		b.fill(9, 0, 3, nil)
-		rig.Check(t, "declare again", b.topology.DeclareShards(ctx, b.g, mixed))
-		rig.Check(t, "declare with other arguments", b.topology.DeclareShards(ctx, b.g, nil))
-		if counts, err := b.topology.Count(ctx, names); !slices.Equal(counts, append(make([]Count, 9), Count{Messages: 3})) {
-			t.Errorf("counted %v, %v", counts, err)
-		}
-		if n, err := b.topology.Purge(ctx, names); n != 3 || err != nil {
-			t.Errorf("purged %d, %v", n, err)
-		}
+		rig.Check(t, "declare again", b.backend.Make(ctx, &b.g, mixed))
+		rig.Check(t, "declare with other arguments", b.backend.Make(ctx, &b.g, nil))
+		b.expectBacklogs(append(make([]backend.Backlog, 9), backend.Backlog{Messages: 3}))
+		_, err := b.backend.Purge(ctx, b.shards(), nil)
+		rig.Check(t, "purge", err)
+		b.expectBacklogs(make([]backend.Backlog, 10))
 		b.fill(0, 0, 2, nil)
-		for _, want := range []int{2, 0} {
-			rig.Check(t, "delete exchanges", b.topology.DeleteExchanges(ctx, b.g))
-			if n, err := b.topology.DeleteQueues(ctx, names); n != want || err != nil {
-				t.Errorf("deleted %d, %v", n, err)
-			}
+		for range 2 {
+			rig.Check(t, "cut", b.backend.Cut(ctx, &b.g))
+			rig.Check(t, "delete", b.backend.Delete(ctx, &b.g))
+			b.expectGone()
 		}
-		if _, err := b.topology.Count(ctx, names); !errors.Is(err, backend.ErrGone) || !wire.HasCode(err, wire.NotFound) {
+		if _, err := b.topology.Inspect(ctx, names[0]); !errors.Is(err, rabbit.ErrNoQueue) || !wire.HasCode(err, wire.NotFound) {
 			t.Errorf("after the delete: %v", err)
 		}
 	})
@@ -57,30 +52,21 @@ func TestShardsFromDeclareToDelete(t *testing.T) {
 func TestRivalsMakeAndRemoveTheSameShards(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
 		b := emptyBed(t, rig.Shared(t), generation(kind, 4, 1))
-		together := func(what string, step func(*Topology) error) {
+		together := func(what string, step func(*Backend) error) {
 			var rivals errgroup.Group
 			for range 3 {
 				rivals.Go(func() error {
-					topology := NewTopology(b.vhost.Dialer(), b.vhost.Name)
-					defer topology.Close()
-					return step(topology)
+					return step(b.newBackend(b.vhost.Dialer()))
 				})
 			}
 			rig.Check(t, what, rivals.Wait())
 		}
 		for range 3 {
 			b.g.Base += "x"
-			together("declare", func(topology *Topology) error { return topology.DeclareShards(t.Context(), b.g, nil) })
+			together("declare", func(rival *Backend) error { return rival.Make(t.Context(), &b.g, nil) })
 			b.fill(3, 0, 1, nil)
-			together("delete", func(topology *Topology) error {
-				_, err := topology.DeleteQueues(t.Context(), b.g.ShardNames())
-				return err
-			})
-			for _, name := range b.g.ShardNames() {
-				if _, err := b.topology.Count(t.Context(), []string{name}); !errors.Is(err, backend.ErrGone) {
-					t.Errorf("%s after the delete: %v", name, err)
-				}
-			}
+			together("delete", func(rival *Backend) error { return rival.Delete(t.Context(), &b.g) })
+			b.expectGone()
 		}
 	})
 }
@@ -94,23 +80,13 @@ func TestDeletesWaitForARivalButNotForALeak(t *testing.T) {
 	rig.Check(t, "take the fence", err)
 	brief, cancel := context.WithTimeout(t.Context(), 3*fencePoll)
 	defer cancel()
-	if _, err := b.topology.DeleteQueues(brief, names); err == nil {
+	if err := b.backend.Delete(brief, &b.g); err == nil {
 		t.Fatal("deleted out of turn")
 	}
-	b.topology.turnPatience = fencePoll
-	if n, err := b.topology.DeleteQueues(t.Context(), names); n != 2 || err != nil {
-		t.Errorf("deleted %d, %v", n, err)
-	}
-}
-
-func TestHasExchangeType(t *testing.T) {
-	t.Parallel()
-	b := emptyBed(t, rig.Shared(t), routing.Generation{})
-	for kind, want := range map[string]bool{"topic": true, "x-no-such-type": false} {
-		if got, err := b.topology.HasExchangeType(t.Context(), kind); got != want || err != nil {
-			t.Errorf("%s: %v, %v", kind, got, err)
-		}
-	}
+	b.expectBacklogs([]backend.Backlog{{Messages: 2}})
+	b.backend.turnPatience = fencePoll
+	rig.Check(t, "delete", b.backend.Delete(t.Context(), &b.g))
+	b.expectGone()
 }
 
 func TestTopologyGivesUpWithItsContextAndRecovers(t *testing.T) {
@@ -118,38 +94,16 @@ func TestTopologyGivesUpWithItsContextAndRecovers(t *testing.T) {
 	b := emptyBed(t, rig.Shared(t), generation(routing.Classic, 2, 1))
 	dialer, relay := b.relayedDialer()
 	dialer.Heartbeat = time.Hour
-	topology := NewTopology(dialer, b.vhost.Name)
-	defer topology.Close()
+	relayed := b.newBackend(dialer)
 	for _, stage := range []string{"connecting", "connected"} {
 		relay.Silence()
 		brief, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
-		if err := topology.DeclareShards(brief, b.g, nil); !errors.Is(err, context.DeadlineExceeded) {
+		if err := relayed.Make(brief, &b.g, nil); !errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("%s: %v", stage, err)
 		}
 		cancel()
 		relay.Heal()
-		rig.Check(t, "declare", topology.DeclareShards(t.Context(), b.g, nil))
-	}
-}
-
-func TestStepsGoOnAfterALostConnection(t *testing.T) {
-	t.Parallel()
-	b := emptyBed(t, rig.Shared(t), routing.Generation{})
-	dialer, relay := b.relayedDialer()
-	topology := NewTopology(dialer, b.vhost.Name)
-	defer topology.Close()
-	done := make([]bool, 3*parallelChannels)
-	cut := sync.OnceFunc(relay.Cut)
-	rig.Check(t, "take the steps", topology.each(t.Context(), len(done), func(channel *amqp.Channel, i int) error {
-		if i == len(done)/2 {
-			cut()
-		}
-		err := channel.Qos(1, 0, false)
-		done[i] = err == nil
-		return err
-	}))
-	if slices.Contains(done, false) {
-		t.Errorf("steps were left out: %v", done)
+		rig.Check(t, "declare", relayed.Make(t.Context(), &b.g, nil))
 	}
 }
 

@@ -132,7 +132,7 @@ func TestFiltersFindLargeMessages(t *testing.T) {
 	own := p.large(body, wire.Properties{wire.Headers: wire.Table{}.Append(streammsg.FilterHeader, wire.String("other"))})
 	p.write(0, wire.Message{RoutingKey: "\xff", Body: body})
 	p.confirm()
-	if got := f.drainer(SourceOptions{Group: "binary", Filter: []string{"\xff"}}).toEnd(); len(got) != 1 {
+	if got := f.drainer(SourceOptions{Position: "binary", Filter: []string{"\xff"}}).toEnd(); len(got) != 1 {
 		t.Errorf("a filter value that is no text found %d messages", len(got))
 	}
 	got := f.drainer(SourceOptions{Filter: []string{"0", "2"}}).toEnd()

@@ -19,6 +19,8 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
+type SourceOptions = backend.SourceOptions
+
 func TestMain(m *testing.M) { rig.Main(m) }
 
 // fixture is one super stream in a vhost of its own.
@@ -47,15 +49,17 @@ func newFixtureIn(t testing.TB, vhost *rig.VHost, shards int, change ...func(*ro
 		}
 	})
 	f.client = f.newClient()
-	rig.Check(t, "declare", f.client.Declare(t.Context(), f.g))
+	rig.Check(t, "declare", f.client.Make(t.Context(), &f.g, nil))
 	return f
 }
 
 func (f *fixture) newClient(addresses ...string) *Backend {
-	c := New(Options{Dialer: f.vhost.Dialer(), Port: f.vhost.StreamPort(), Addresses: addresses, VHost: f.vhost.Name})
+	c := New(Options{Dialer: f.vhost.Dialer(), Port: f.vhost.StreamPort(), Addresses: addresses, VHost: f.vhost.Name, Notes: f.notes})
 	f.t.Cleanup(c.Close)
 	return c
 }
+
+func (f *fixture) shards() backend.Shards { return backend.ShardsOf(&f.g) }
 
 func (f *fixture) streamAddress() string {
 	host, _, _ := net.SplitHostPort(f.vhost.Broker.Address)
@@ -93,6 +97,12 @@ func (n *memoryNotes) Load(_ context.Context, key string) ([]byte, error) {
 	n.Lock()
 	defer n.Unlock()
 	return n.values[key], n.err
+}
+
+func (n *memoryNotes) Peek(key string) []byte {
+	n.Lock()
+	defer n.Unlock()
+	return n.values[key]
 }
 
 func (n *memoryNotes) fail(err error) {
@@ -195,11 +205,10 @@ type consumer struct {
 }
 
 func (f *fixture) source(options SourceOptions) backend.Source {
-	options.Notes = f.notes
 	if options.Account == nil {
 		options.Account = f.budget.Account()
 	}
-	s := f.client.NewSource(f.g, options)
+	s := f.client.NewSource(f.shards(), options)
 	f.t.Cleanup(s.Close)
 	return s
 }
@@ -329,11 +338,21 @@ func expect(t testing.TB, what string, deliveries []backend.Delivery, want ...[]
 	}
 }
 
-func (f *fixture) position(group string) Position {
+// count fails with backend.ErrGone if any partition is missing.
+func (f *fixture) count(group string) ([]backend.Backlog, error) {
+	shards := f.shards()
+	backlogs, err := f.client.Count(f.t.Context(), shards, group, shards.All())
+	if slices.ContainsFunc(backlogs, func(b backend.Backlog) bool { return b.Gone }) {
+		err = backend.ErrGone
+	}
+	return backlogs, err
+}
+
+func (f *fixture) position(group string) backend.Backlog {
 	f.t.Helper()
-	positions, err := f.client.Positions(f.t.Context(), f.g, group)
-	rig.Check(f.t, "positions", err)
-	return positions[0]
+	backlogs, err := f.count(group)
+	rig.Check(f.t, "count", err)
+	return backlogs[0]
 }
 
 type logRecorder struct {

@@ -131,7 +131,7 @@ func TestPositionIsTheOfficialClients(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, 1)
 	f.publisher().numbered(0, 10, 1).confirm()
-	env, c := f.official(), f.holder(SourceOptions{Group: "billing"})
+	env, c := f.official(), f.holder(SourceOptions{Position: "billing"})
 	got := c.got(10)
 	c.Ack(ids(got[:4]))
 	c.release(allSeen)
@@ -139,8 +139,8 @@ func TestPositionIsTheOfficialClients(t *testing.T) {
 		t.Fatalf("the official client sees %d, %v", last, err)
 	}
 	rig.Check(t, "store", env.StoreOffset("billing", "orders-0", int64(got[6].ID)))
-	rig.Eventually(t, "stored", func() bool { return f.position("billing").Backlog == 3 })
-	expect(t, "after the official client", f.holder(SourceOptions{Group: "billing"}).toEnd(), run(7, 10))
+	rig.Eventually(t, "stored", func() bool { return f.position("billing").Messages == 3 })
+	expect(t, "after the official client", f.holder(SourceOptions{Position: "billing"}).toEnd(), run(7, 10))
 }
 
 func TestTopology(t *testing.T) {
@@ -152,7 +152,7 @@ func TestTopology(t *testing.T) {
 	if partitions, _, _ := f.client.Describe(t.Context(), "orders"); len(partitions) != 10 {
 		t.Fatal("the library now finishes a half-made super stream, so Declare could use it")
 	}
-	rig.Check(t, "declare again", f.client.Declare(t.Context(), f.g))
+	rig.Check(t, "declare again", f.client.Make(t.Context(), &f.g, nil))
 	if partitions, keys, err := f.client.Describe(t.Context(), "orders"); !slices.Equal(partitions, f.g.ShardNames()) || keys != nil {
 		t.Fatalf("got %v, %v, %v", partitions, keys, err)
 	}
@@ -166,7 +166,7 @@ func TestTopology(t *testing.T) {
 	}
 	f.g.Base, f.g.Shards = "tuned", 1
 	f.g.Stream = routing.StreamSettings{MaxAge: time.Minute, MaxBytes: 1e9, SegmentBytes: 1e6, LeaderLocator: "client-local", FilterBytes: 32, Replicas: 1}
-	rig.Check(t, "declare with every setting", f.client.Declare(t.Context(), f.g))
+	rig.Check(t, "declare with every setting", f.client.Make(t.Context(), &f.g, nil))
 }
 
 // awkwardProperties are those that the broker's mapping loses or chokes on.

@@ -51,8 +51,8 @@ func TestANoteDoesNotOutliveItsPartition(t *testing.T) {
 	first := f.holder(SourceOptions{})
 	first.Ack(ids(first.got(50)[1:20]))
 	first.release(allSeen)
-	rig.Check(t, "delete", f.client.Delete(t.Context(), f.g))
-	rig.Check(t, "declare again", f.client.Declare(t.Context(), f.g))
+	rig.Check(t, "delete", f.client.Delete(t.Context(), &f.g))
+	rig.Check(t, "declare again", f.client.Make(t.Context(), &f.g, nil))
 
 	f.publisher().numbered(0, 50, 10).confirm()
 	for range 2 {
@@ -129,7 +129,7 @@ func TestTrickleDoesNotPostponeSaving(t *testing.T) {
 		p.numbered(0, 1, 1).confirm()
 		return f.position("").Next > first
 	})
-	rig.Eventually(t, "no backlog", func() bool { return f.position("").Backlog == 0 })
+	rig.Eventually(t, "no backlog", func() bool { return f.position("").Messages == 0 })
 	expect(t, "all", c.toEnd(), run(0, int(p.sent)))
 }
 
@@ -156,21 +156,21 @@ func TestStartsAndSeeks(t *testing.T) {
 		"future": {routing.Start{Kind: routing.StartTime, Time: between.Add(time.Hour)}, 20},
 		"ago":    {routing.Start{Kind: routing.StartAgo, Ago: time.Hour}, 0},
 	} {
-		if preview, err := f.client.Preview(t.Context(), f.g, test.start); err != nil || preview[0].Backlog != uint64(20-test.from) {
+		if preview, err := f.client.Preview(t.Context(), f.shards(), test.start); err != nil || preview[0].Messages != int64(20-test.from) {
 			t.Fatalf("a preview of %s: %+v, %v", name, preview, err)
 		}
-		rig.Check(t, "begin", f.client.Begin(t.Context(), f.g, name, test.start, false))
-		c := f.holder(SourceOptions{Group: name})
+		rig.Check(t, "begin", f.client.Begin(t.Context(), f.shards(), name, test.start, false))
+		c := f.holder(SourceOptions{Position: name})
 		got := c.toEnd()
 		expect(t, "start at "+name, got, run(test.from, 20))
 		c.Ack(ids(got[len(got)/2:]))
 		c.release(allSeen)
-		rig.Check(t, "seek", f.client.Seek(t.Context(), f.g, name, test.start, f.notes))
-		if got := f.position(name); !got.Saved || got.Backlog != uint64(20-test.from) {
+		rig.Check(t, "seek", f.client.Seek(t.Context(), f.shards(), name, test.start))
+		if got := f.position(name); !got.Saved || got.Messages != int64(20-test.from) {
 			t.Fatalf("after a seek to %s: %+v", name, got)
 		}
-		rig.Check(t, "begin again", f.client.Begin(t.Context(), f.g, name, routing.Start{Kind: routing.StartNext}, false))
-		got = f.holder(SourceOptions{Group: name}).toEnd()
+		rig.Check(t, "begin again", f.client.Begin(t.Context(), f.shards(), name, routing.Start{Kind: routing.StartNext}, false))
+		got = f.holder(SourceOptions{Position: name}).toEnd()
 		expect(t, "seek to "+name, flagged(got), run(test.from, 20))
 	}
 }
@@ -179,7 +179,7 @@ func TestFailoverKeepsANewGroupsStart(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, 1)
 	var options SourceOptions
-	rig.Check(t, "begin", f.client.Begin(t.Context(), f.g, "", routing.Start{Kind: routing.StartNext}, false))
+	rig.Check(t, "begin", f.client.Begin(t.Context(), f.shards(), "", routing.Start{Kind: routing.StartNext}, false))
 	faulty, relay := f.relayed()
 	first := faulty.holder(options).awaitActive()
 	relay.Refuse()
@@ -193,18 +193,18 @@ func TestFailoverKeepsANewGroupsStart(t *testing.T) {
 func TestBacklogLeavesOutSavedPositions(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, 1)
-	if got := f.position(""); got != (Position{}) {
+	if got := f.position(""); got != (backend.Backlog{}) {
 		t.Fatalf("an empty stream: %+v", got)
 	}
 	p := f.publisher()
 	for range 10 {
 		p.numbered(0, 3, 1).confirm()
-		rig.Check(t, "seek", f.client.Seek(t.Context(), f.g, "other", routing.Start{Kind: routing.StartNext}, nil))
+		rig.Check(t, "seek", f.client.Seek(t.Context(), f.shards(), "other", routing.Start{Kind: routing.StartNext}))
 	}
-	if got := f.position(""); got.Backlog != 30 || got.End <= 30 || got.Saved || got.NextTime.IsZero() || got.FirstTime != got.NextTime {
+	if got := f.position(""); got.Messages != 30 || got.End <= 30 || got.Saved || got.NextTime.IsZero() || got.FirstTime != got.NextTime {
 		t.Fatalf("a new group: %+v", got)
 	}
-	if got := f.position("other"); got.Backlog != 0 {
+	if got := f.position("other"); got.Messages != 0 {
 		t.Fatalf("a group at the end: %+v", got)
 	}
 }
@@ -220,9 +220,9 @@ func TestFilterIsExact(t *testing.T) {
 		}
 		p.confirm()
 	}
-	expect(t, "eu", f.drainer(SourceOptions{Group: "a", Filter: []string{"eu"}}).toEnd(), []int{0, 4, 7})
-	expect(t, "eu and none", f.drainer(SourceOptions{Group: "b", Filter: []string{"eu"}, MatchUnfiltered: true}).toEnd(), []int{0, 2, 3, 4, 6, 7})
-	expect(t, "no match", f.drainer(SourceOptions{Group: "c", Filter: []string{"asia"}}).toEnd())
+	expect(t, "eu", f.drainer(SourceOptions{Position: "a", Filter: []string{"eu"}}).toEnd(), []int{0, 4, 7})
+	expect(t, "eu and none", f.drainer(SourceOptions{Position: "b", Filter: []string{"eu"}, MatchUnfiltered: true}).toEnd(), []int{0, 2, 3, 4, 6, 7})
+	expect(t, "no match", f.drainer(SourceOptions{Position: "c", Filter: []string{"asia"}}).toEnd())
 	expect(t, "no filter", f.drainer(SourceOptions{}).toEnd(), run(0, 10))
 }
 
@@ -268,10 +268,10 @@ func TestRetentionOvertakingIsReported(t *testing.T) {
 		g.Stream.MaxBytes, g.Stream.SegmentBytes, g.Prefetch = 200_000, 100_000, 1
 	})
 	var away, slow atomic.Int32
-	awayOptions := SourceOptions{Group: "away", Overtaken: func(int) { away.Add(1) }}
+	awayOptions := SourceOptions{Position: "away", Overtaken: func(int) { away.Add(1) }}
 	f.holder(awayOptions).awaitActive().release(0)
 	c := f.holder(SourceOptions{Overtaken: func(int) { slow.Add(1) }}).awaitActive()
-	stuck := f.holder(SourceOptions{Group: "stuck"}).awaitActive()
+	stuck := f.holder(SourceOptions{Position: "stuck"}).awaitActive()
 	p := f.publisher()
 	rig.Eventually(t, "retention bites", func() bool {
 		p.numbered(0, 5, 10_000).confirm()
@@ -281,11 +281,11 @@ func TestRetentionOvertakingIsReported(t *testing.T) {
 	if len(f.drainer(awayOptions).toEnd()) == 0 || away.Load() != 1 {
 		t.Fatalf("the absent group was overtaken %d times, or started anew", away.Load())
 	}
-	for _, owed := range []bool{false, true} {
+	for _, fromStart := range []bool{false, true} {
 		var told atomic.Bool
-		f.holder(SourceOptions{Group: strconv.FormatBool(owed), Owed: owed, Overtaken: func(int) { told.Store(true) }}).awaitActive()
-		if told.Load() != owed {
-			t.Errorf("a group with no position: owed is %v, overtaken is %v", owed, told.Load())
+		f.holder(SourceOptions{Position: strconv.FormatBool(fromStart), FromStart: fromStart, Overtaken: func(int) { told.Store(true) }}).awaitActive()
+		if told.Load() != fromStart {
+			t.Errorf("a group with no position: fromStart is %v, overtaken is %v", fromStart, told.Load())
 		}
 	}
 	c.locked(func() {
@@ -300,13 +300,13 @@ func TestMissingStreamIsGone(t *testing.T) {
 	f := newFixture(t, 1)
 	c := f.holder(SourceOptions{}).awaitActive()
 	for range 2 {
-		rig.Check(t, "delete", f.client.Delete(t.Context(), f.g))
+		rig.Check(t, "delete", f.client.Delete(t.Context(), &f.g))
 	}
 	if c.ended() == nil {
 		t.Fatal("the reader closed cleanly")
 	}
 	_, _, described := f.client.Describe(t.Context(), f.g.Base)
-	_, counted := f.client.Positions(t.Context(), f.g, "")
+	_, counted := f.count("")
 	for i, err := range []error{described, counted, f.drainer(SourceOptions{}).ended(), f.publisher().numbered(0, 1, 1).outcome()} {
 		if !errors.Is(err, backend.ErrGone) {
 			t.Errorf("use %d: %v", i, err)

@@ -24,10 +24,10 @@ func TestRivalsMakeAndRemoveTheSameSuperStream(t *testing.T) {
 	}
 	for range 3 {
 		f.g.Base += "x"
-		together("declare", func(c *Backend) error { return c.Declare(t.Context(), f.g) })
-		_, err := f.client.Positions(t.Context(), f.g, "")
+		together("declare", func(c *Backend) error { return c.Make(t.Context(), &f.g, nil) })
+		_, err := f.count("")
 		rig.Check(t, "look at each partition", err)
-		together("delete", func(c *Backend) error { return c.Delete(t.Context(), f.g) })
+		together("delete", func(c *Backend) error { return c.Delete(t.Context(), &f.g) })
 		for _, name := range f.g.ShardNames() {
 			if _, err := f.client.queries.forStream(t.Context(), name); !errors.Is(streamError(name, err), backend.ErrGone) {
 				t.Errorf("%s after the delete: %v", name, err)

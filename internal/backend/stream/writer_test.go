@@ -178,5 +178,5 @@ func TestLeaderChangeBehindMappedPorts(t *testing.T) {
 	if c.ended() == nil {
 		t.Fatal("the reader outlived the leader")
 	}
-	expect(t, "stored", f.drainer(SourceOptions{Group: "audit"}).toEnd(), run(0, int(p.sent)))
+	expect(t, "stored", f.drainer(SourceOptions{Position: "audit"}).toEnd(), run(0, int(p.sent)))
 }
