@@ -14,9 +14,9 @@ const MaxStandbys = 2
 // Assign returns an assignment for each shard of each set that self has a claim on. The view holds every living
 // member's claims, by name, and members with the same view agree on every owner.
 //
-// It keeps no memory: the claims are the memory. Every choice ranks the options by how strongly they are
-// claimed, then by a fixed hash. Carrying out the answer only strengthens claims that won and weakens claims
-// that lost, so the answer is the same in every view on the way there.
+// Assign remembers nothing between calls, because the claims already say who has what. Each choice prefers
+// the strongest claim, and a fixed hash breaks ties. Acting on the answer only strengthens the claims that
+// won and weakens those that lost, so the answer stays the same while the members act on it.
 func Assign(self string, view map[string]Claims) map[string][]Assignment {
 	contests := gatherContests(view)
 	var counted []*contest
@@ -37,18 +37,18 @@ func Assign(self string, view map[string]Claims) map[string][]Assignment {
 	return assignments
 }
 
-// grip is how strongly a member claims a shard.
-type grip uint8
+// strength is how strongly a member claims a shard.
+type strength uint8
 
 const (
-	gripActive grip = 1 << iota
-	gripOwned
-	gripBoth = gripActive | gripOwned
+	claimsActive strength = 1 << iota
+	claimsOwned
+	claimsBoth = claimsActive | claimsOwned
 )
 
 const noBidder = -1
 
-// contest is the assignment of one set.
+// contest holds the members that compete for the shards of one set, and who wins each.
 type contest struct {
 	set       string
 	seed      uint64
@@ -56,9 +56,9 @@ type contest struct {
 	consumers int64
 	bidders   []bidder // in name order
 	bids      []bid    // strongest first
-	loads     map[int]loadReading
+	loads     map[int]shardLoad
 	owners    []int // for each shard, an index into bidders or noBidder
-	spare     int   // shards left once every bidder has its least
+	leftOver  int   // shards left once every bidder has its least
 }
 
 // bidder is a member that has consumers for a set.
@@ -74,29 +74,29 @@ type bidder struct {
 // bid is one bidder's claim on one shard.
 type bid struct {
 	shard, bidder int
-	grip          grip
+	strength      strength
 	affinity      uint64
 }
 
 // gatherContests regroups the view by set, in an order that does not depend on map iteration.
 func gatherContests(view map[string]Claims) []*contest {
-	byUnit := map[string]*contest{}
+	bySet := map[string]*contest{}
 	for member, name := range slices.Sorted(maps.Keys(view)) {
 		seed := xxhash.Sum64String(name)
 		for set, claim := range view[name] {
-			c := byUnit[set]
+			c := bySet[set]
 			if c == nil {
 				c = &contest{set: set, seed: scramble(xxhash.Sum64String(set))}
-				byUnit[set] = c
+				bySet[set] = c
 			}
 			c.enter(bidder{name: name, member: member, seed: scramble(seed ^ c.seed)}, claim)
 		}
 	}
-	contests := slices.SortedFunc(maps.Values(byUnit), func(a, b *contest) int { return cmp.Compare(a.set, b.set) })
+	contests := slices.SortedFunc(maps.Values(bySet), func(a, b *contest) int { return cmp.Compare(a.set, b.set) })
 	for _, c := range contests {
 		c.owners = slices.Repeat([]int{noBidder}, c.shards)
 		slices.SortFunc(c.bids, func(a, b bid) int {
-			return cmp.Or(cmp.Compare(b.grip, a.grip), cmp.Compare(b.affinity, a.affinity))
+			return cmp.Or(cmp.Compare(b.strength, a.strength), cmp.Compare(b.affinity, a.affinity))
 		})
 	}
 	return contests
@@ -104,26 +104,27 @@ func gatherContests(view map[string]Claims) []*contest {
 
 func (c *contest) enter(b bidder, claim Claim) {
 	c.shards = max(c.shards, claim.shardCount())
-	active := claim.shardSet(claim.Active)
+	active := claim.sorted(claim.Active)
 	c.noteLoads(claim, active)
-	if b.consumers = int64(claim.consumerCount()); b.consumers == 0 {
+	b.consumers = int64(claim.consumerCount())
+	if b.consumers == 0 {
 		return
 	}
 	c.consumers += b.consumers
-	offer := func(shard int, g grip) {
-		c.bids = append(c.bids, bid{shard: shard, bidder: len(c.bidders), grip: g, affinity: b.affinity(shard)})
+	offer := func(shard int, s strength) {
+		c.bids = append(c.bids, bid{shard: shard, bidder: len(c.bidders), strength: s, affinity: b.affinity(shard)})
 	}
-	owned := claim.shardSet(claim.Owned)
+	owned := claim.sorted(claim.Owned)
 	for _, shard := range owned {
 		if _, both := slices.BinarySearch(active, shard); both {
-			offer(shard, gripBoth)
+			offer(shard, claimsBoth)
 		} else {
-			offer(shard, gripOwned)
+			offer(shard, claimsOwned)
 		}
 	}
 	for _, shard := range active {
 		if _, both := slices.BinarySearch(owned, shard); !both {
-			offer(shard, gripActive)
+			offer(shard, claimsActive)
 		}
 	}
 	c.bidders = append(c.bidders, b)
@@ -154,13 +155,13 @@ func (c *contest) place() {
 
 func (c *contest) hasRoom(i int) bool {
 	b := &c.bidders[i]
-	return b.taken < b.least || b.taken < b.most && c.spare > 0
+	return b.taken < b.least || b.taken < b.most && c.leftOver > 0
 }
 
 func (c *contest) give(shard, i int) {
 	b := &c.bidders[i]
 	if b.taken >= b.least {
-		c.spare--
+		c.leftOver--
 	}
 	b.taken++
 	c.owners[shard] = i
@@ -175,7 +176,7 @@ func (c *contest) assignments(self string) []Assignment {
 		}
 	}
 	for _, b := range c.bids {
-		if b.grip >= gripOwned && c.owners[b.shard] == b.bidder {
+		if b.strength >= claimsOwned && c.owners[b.shard] == b.bidder {
 			assignments[b.shard].OwnerReady = true
 		}
 	}
@@ -210,7 +211,7 @@ func scramble(x uint64) uint64 {
 	return x ^ x>>31
 }
 
-// AssignApart is Assign with the sets that apart picks spread by themselves. Otherwise a
+// AssignApart balances the sets that apart picks separately from the others. Otherwise a
 // member that forwards many idle inlets would get fewer shards for its consumers.
 func AssignApart(self string, view map[string]Claims, apart func(set string) bool) map[string][]Assignment {
 	assignments := map[string][]Assignment{}

@@ -13,9 +13,9 @@ const (
 	fractionBits = 32
 	// The worth of rounding a share up is, in falling order of weight: bringing a member's total within
 	// bounds, keeping a shard where it is, and the size of the fraction plus a hash that breaks ties.
-	balanceWorth = int64(1) << 58
-	gripWorth    = int64(1) << 42
-	tieBits      = 26
+	balanceWorth  = int64(1) << 58
+	strengthWorth = int64(1) << 42
+	tieBits       = 26
 )
 
 // rounding is the choice of whether one member's share of one set is rounded up.
@@ -46,9 +46,10 @@ type roundingGraph struct {
 func shareByCount(contests []*contest, members int) {
 	g := roundingGraph{nodes: make([]roundingNode, members+len(contests)), members: members}
 	for i, c := range contests {
-		g.addUnit(members+i, c)
+		g.addSet(members+i, c)
 	}
-	// Only the one best choice is sure to be chosen again as the claims follow it, so a good one will not do.
+	// The search must reach the optimum. A choice that is merely good could be replaced by
+	// another once the claims have followed it, and shards would then keep moving.
 	for improved := g.unbalanced(); improved; {
 		g.findChains()
 		improved = false
@@ -65,15 +66,15 @@ func shareByCount(contests []*contest, members int) {
 	}
 }
 
-// addUnit hands out the whole shares, and rounds up those that would be best if there were no other set.
-func (g *roundingGraph) addUnit(set int, c *contest) {
+// addSet hands out the whole shares, and rounds up those that would be best if there were no other set.
+func (g *roundingGraph) addSet(set int, c *contest) {
 	left := c.shards
 	for i := range c.bidders {
 		b := &c.bidders[i]
 		b.least = int(int64(c.shards) * b.consumers / c.consumers)
 		left -= b.least
 	}
-	grips := c.marginalGrips()
+	strengths := c.marginalStrengths()
 	choices := make([]rounding, 0, len(c.bidders))
 	for i := range c.bidders {
 		b := &c.bidders[i]
@@ -84,8 +85,8 @@ func (g *roundingGraph) addUnit(set int, c *contest) {
 		fraction := int64(uint64(remainder) << fractionBits / uint64(c.consumers))
 		g.nodes[b.member].fractions += fraction
 		worth := fraction>>(fractionBits-tieBits-2) + int64(b.seed>>(64-tieBits))
-		if grips[i] != 0 {
-			worth += (int64(gripBoth) + int64(grips[i])) * gripWorth
+		if strengths[i] != 0 {
+			worth += (int64(claimsBoth) + int64(strengths[i])) * strengthWorth
 		}
 		choices = append(choices, rounding{bidder: b, set: set, member: b.member, worth: worth})
 	}
@@ -98,25 +99,26 @@ func (g *roundingGraph) addUnit(set int, c *contest) {
 	for i, r := range ranked {
 		member := &g.nodes[r.member]
 		member.choices = append(member.choices, r)
-		if r.up = i < left; r.up {
+		r.up = i < left
+		if r.up {
 			member.ups++
 		}
 	}
 }
 
-// marginalGrips returns each bidder's grip on the shard that it would keep only if its share were rounded up.
-func (c *contest) marginalGrips() []grip {
-	grips, seen := make([]grip, len(c.bidders)), make([]int, len(c.bidders))
+// marginalStrengths returns the strength of each bidder's claim on the shard that it would keep only if its share were rounded up.
+func (c *contest) marginalStrengths() []strength {
+	strengths, seen := make([]strength, len(c.bidders)), make([]int, len(c.bidders))
 	for _, b := range c.bids {
 		if seen[b.bidder] == c.bidders[b.bidder].least {
-			grips[b.bidder] = b.grip
+			strengths[b.bidder] = b.strength
 		}
 		seen[b.bidder]++
 	}
-	return grips
+	return strengths
 }
 
-// costOfUp is what a member's nth rounding up does to its balance: it is owed, allowed or too many.
+// costOfUp is what a member's nth rounding up does to its balance: it is needed, allowed or one too many.
 func (n *roundingNode) costOfUp(nth int64) int64 {
 	lostToTruncation := int64(len(n.choices))
 	switch {

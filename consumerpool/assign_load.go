@@ -10,7 +10,8 @@ const (
 	quietLoad = 25
 	// A shard is hot at hotFactor times the usual load.
 	hotFactor = 2
-	// Weighing goes on while hot shards carry one part in hotPart of the load. It starts at twice both marks.
+	// Sharing by load goes on while hot shards carry one part in hotPart of the load.
+	// It starts only at twice that part and twice hotFactor.
 	hotPart = 8
 	// A hot shard stays where it is unless that overloads its member by more than one part in hotSlack.
 	hotSlack = 4
@@ -18,8 +19,8 @@ const (
 	coolSlack = 8
 )
 
-// loadReading is the best figure for one shard. A figure from a past reader bridges a move.
-type loadReading struct {
+// shardLoad is the best figure for one shard. While a shard moves, its last reader's figure is used.
+type shardLoad struct {
 	rate    int64
 	current bool
 }
@@ -30,12 +31,12 @@ func (c *contest) noteLoads(claim Claim, active []int) {
 			continue
 		}
 		if c.loads == nil {
-			c.loads = map[int]loadReading{}
+			c.loads = map[int]shardLoad{}
 		}
 		_, current := slices.BinarySearch(active, shard)
 		old := c.loads[shard]
 		if current && !old.current || current == old.current && int64(rate) >= old.rate {
-			c.loads[shard] = loadReading{rate: min(int64(rate), maxLoad), current: current}
+			c.loads[shard] = shardLoad{rate: min(int64(rate), maxLoad), current: current}
 		}
 	}
 }
@@ -67,9 +68,9 @@ func (c *contest) hotShards() (hot []int, total int64) {
 		return nil, 0
 	}
 	measured := make([]int, 0, len(c.loads))
-	for shard, reading := range c.loads {
+	for shard, load := range c.loads {
 		measured = append(measured, shard)
-		total += reading.rate
+		total += load.rate
 	}
 	slices.SortFunc(measured, func(a, b int) int { return cmp.Or(cmp.Compare(c.loads[b].rate, c.loads[a].rate), a-b) })
 	usual := c.loads[measured[len(measured)*3/4]].rate
@@ -91,12 +92,12 @@ func (c *contest) hotShards() (hot []int, total int64) {
 	return nil, 0
 }
 
-// departsFromCount reports whether a member owns more than the count rule allows. It stands in for a memory of
-// having weighed, so that a load near the mark does not switch between the two rules.
+// departsFromCount reports whether a member owns more than the count rule allows. That shows that the shards
+// are shared by load already, so a load near the threshold does not switch back and forth between the rules.
 func (c *contest) departsFromCount() bool {
 	owned := make([]int64, len(c.bidders))
 	for _, b := range c.bids {
-		if b.grip < gripOwned {
+		if b.strength < claimsOwned {
 			break
 		}
 		if owned[b.bidder]*c.consumers >= int64(c.shards)*c.bidders[b.bidder].consumers {
@@ -136,12 +137,12 @@ func (c *contest) shareCoolShards(cool int, carried []int64, total int64) {
 		rooms[i] = max(0, total*b.consumers/c.consumers+1-carried[i])
 		allRoom += rooms[i]
 	}
-	c.spare = cool
+	c.leftOver = cool
 	for i := range c.bidders {
 		b := &c.bidders[i]
 		share, whole := int64(cool)*rooms[i], allRoom*coolSlack
 		b.least = int(share * (coolSlack - 1) / whole)
 		b.most = int((share*(coolSlack+1) + whole - 1) / whole)
-		c.spare -= b.least
+		c.leftOver -= b.least
 	}
 }

@@ -98,14 +98,14 @@ func TestAssignMovesFewShards(t *testing.T) {
 }
 
 func TestAssignPrefersThePromotedStandby(t *testing.T) {
-	for _, heir := range []string{"m0", "m1", "m2"} {
+	for _, promoted := range []string{"m0", "m1", "m2"} {
 		v := evenPool(4, 1, 4).settled()
-		orphan, claim := v["m3"]["q0"].Owned[0], v[heir]["q0"]
+		orphan, claim := v["m3"]["q0"].Owned[0], v[promoted]["q0"]
 		delete(v, "m3")
 		claim.Active = append(claim.Active, orphan)
-		v[heir]["q0"] = claim
-		if assignment := Assign("m0", v)["q0"][orphan]; assignment.Owner != heir || assignment.OwnerReady {
-			t.Errorf("%s was promoted and has not claimed the shard, but the assignment is %+v", heir, assignment)
+		v[promoted]["q0"] = claim
+		if assignment := Assign("m0", v)["q0"][orphan]; assignment.Owner != promoted || assignment.OwnerReady {
+			t.Errorf("%s was promoted and has not claimed the shard, but the assignment is %+v", promoted, assignment)
 		}
 	}
 }

@@ -47,13 +47,13 @@ func (c Claim) consumerCount() int { return min(max(c.Consumers, 0), maxClaimedC
 
 func (c Claim) hasShard(shard int) bool { return shard >= 0 && shard < c.shardCount() }
 
-// shardSet returns the shards that exist, in rising order and once each. It never changes its argument.
-func (c Claim) shardSet(shards []int) []int {
+// sorted returns the shards that exist, in rising order and once each. It never changes its argument.
+func (c Claim) sorted(shards []int) []int {
 	for i, shard := range shards {
 		if !c.hasShard(shard) || i > 0 && shard <= shards[i-1] {
-			set := slices.DeleteFunc(slices.Clone(shards), func(s int) bool { return !c.hasShard(s) })
-			slices.Sort(set)
-			return slices.Compact(set)
+			valid := slices.DeleteFunc(slices.Clone(shards), func(s int) bool { return !c.hasShard(s) })
+			slices.Sort(valid)
+			return slices.Compact(valid)
 		}
 	}
 	return shards

@@ -15,15 +15,15 @@ const (
 	claimsVersion = 1
 	// MaxClaimsBytes is the longest encoding that DecodeClaims accepts.
 	MaxClaimsBytes = 1 << 20
-	// MaxClaimedUnits is the most sets that DecodeClaims accepts from one member.
-	MaxClaimedUnits = 1 << 14
+	// maxClaimedSets is the most sets that DecodeClaims accepts from one member.
+	maxClaimedSets = 1 << 14
 )
 
 var errMalformedClaims = errors.New("claims are malformed or past a limit")
 
 // EncodeClaims gives equal claims equal bytes: a version byte, then unsigned varints. After the number of sets
-// come, for each, its key, shards, consumers, and three sets of shards (owned, active, measured), then the
-// loads. A set is its size and the gaps between its shards. Shards that do not exist are left out.
+// come, for each, its key, shards, consumers, and three lists of shards (owned, active, measured), then the
+// loads. A list is its size and the gaps between its shards. Shards that do not exist are left out.
 func EncodeClaims(claims Claims) []byte {
 	out := binary.AppendUvarint([]byte{claimsVersion}, uint64(len(claims)))
 	put := func(n int) { out = binary.AppendUvarint(out, uint64(n)) }
@@ -33,11 +33,11 @@ func EncodeClaims(claims Claims) []byte {
 		out = append(out, set...)
 		put(claim.shardCount())
 		put(claim.consumerCount())
-		measured := claim.shardSet(slices.Collect(maps.Keys(claim.Load)))
-		for _, set := range [][]int{claim.shardSet(claim.Owned), claim.shardSet(claim.Active), measured} {
-			put(len(set))
+		measured := claim.sorted(slices.Collect(maps.Keys(claim.Load)))
+		for _, list := range [][]int{claim.sorted(claim.Owned), claim.sorted(claim.Active), measured} {
+			put(len(list))
 			next := 0
-			for _, shard := range set {
+			for _, shard := range list {
 				put(shard - next)
 				next = shard + 1
 			}
@@ -61,7 +61,7 @@ func DecodeClaims(data []byte) (Claims, error) {
 		return nil, fmt.Errorf("claims have version %d, and this build reads version %d", data[0], claimsVersion)
 	}
 	d := claimDecoder{rest: data[1:]}
-	sets := d.count(MaxClaimedUnits)
+	sets := d.count(maxClaimedSets)
 	for i := 0; i < sets && !d.failed; i++ {
 		set := d.text()
 		claims[set] = d.claim()
@@ -80,7 +80,8 @@ type claimDecoder struct {
 
 func (d *claimDecoder) number(limit int64) int64 {
 	n, size := binary.Uvarint(d.rest)
-	if d.failed = d.failed || size <= 0 || limit < 0 || n > uint64(limit); d.failed {
+	if d.failed || size <= 0 || limit < 0 || n > uint64(limit) {
+		d.failed = true
 		return 0
 	}
 	d.rest = d.rest[size:]
@@ -100,21 +101,21 @@ func (d *claimDecoder) text() string {
 	return text
 }
 
-func (d *claimDecoder) set(shards int) []int {
-	var set []int
+func (d *claimDecoder) list(shards int) []int {
+	var list []int
 	next := 0
 	for range d.count(shards) {
 		shard := next + d.count(shards-1-next)
-		set, next = append(set, shard), shard+1
+		list, next = append(list, shard), shard+1
 	}
-	return set
+	return list
 }
 
 func (d *claimDecoder) claim() Claim {
 	claim := Claim{Shards: d.count(routing.MaxShards), Consumers: d.count(maxClaimedConsumers)}
-	claim.Owned = d.set(claim.Shards)
-	claim.Active = d.set(claim.Shards)
-	if measured := d.set(claim.Shards); len(measured) > 0 {
+	claim.Owned = d.list(claim.Shards)
+	claim.Active = d.list(claim.Shards)
+	if measured := d.list(claim.Shards); len(measured) > 0 {
 		claim.Load = make(map[int]uint32, len(measured))
 		for _, shard := range measured {
 			claim.Load[shard] = uint32(d.number(math.MaxUint32))

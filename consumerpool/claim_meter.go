@@ -54,7 +54,8 @@ func (m *LoadMeter) Observe(shard int, settled uint64, now time.Time) {
 		m.shards[shard] = s
 	}
 	gap := now.Sub(s.observed)
-	switch s.observed = now; {
+	s.observed = now
+	switch {
 	case gap > meterGap, settled < s.settled:
 	case now.Sub(s.since) < meterWindow:
 		return

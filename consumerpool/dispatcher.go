@@ -15,16 +15,26 @@ type Consumer struct {
 	// Priority is x-priority: keys that nobody holds go to the highest with room.
 	Priority int
 
-	attached, stalled bool
-	// spared counts the unacked messages whose keys are to move to another.
-	unacked, spared int
+	state consumerState
+	// moving counts the unacked messages whose keys are to move to another consumer.
+	unacked, moving int
 	// pinned holds the lanes that only this consumer may take from.
 	pinned heap[*lane]
 
+	// ready and due say whether the consumer is in the dispatcher's lists of those names.
 	ready, due bool
 	turn       uint64
 	index      int
 }
+
+type consumerState uint8
+
+const (
+	detached consumerState = iota
+	attached
+	// stalled is attached, but has declined a message and waits for Group.Resume.
+	stalled
+)
 
 func (c *Consumer) position() *int { return &c.index }
 
@@ -36,7 +46,7 @@ func (c *Consumer) before(other *Consumer) bool {
 }
 
 func (c *Consumer) hasRoom() bool {
-	return c.attached && !c.stalled && (c.Prefetch == 0 || c.unacked < c.Prefetch)
+	return c.state == attached && (c.Prefetch == 0 || c.unacked < c.Prefetch)
 }
 
 // maxUnusedLanes bounds the emptied lanes that are kept to save allocations.
@@ -66,7 +76,8 @@ func (d *dispatcher) add(m *Message) {
 		} else {
 			l = new(lane)
 		}
-		if l.key = m.Key; m.Key != 0 {
+		l.key = m.Key
+		if m.Key != 0 {
 			d.lanes[m.Key] = l
 		}
 	}
@@ -88,13 +99,14 @@ func (d *dispatcher) withdraw(m *Message) {
 func (d *dispatcher) release(m *Message, again bool, retryAt int64) {
 	l := m.lane
 	holder := l.holder
-	if l.sparedUntil != 0 {
-		// The key must not come straight back.
-		holder.spared--
+	if l.movingUntil != 0 {
+		// The holder goes to the back of the line, or it would get the key straight back.
+		holder.moving--
 		d.loseTurn(holder)
 	}
-	if l.unacked--; l.unacked == 0 {
-		l.holder, l.sparedUntil, l.keptUntil = nil, 0, 0
+	l.unacked--
+	if l.unacked == 0 {
+		l.holder, l.movingUntil, l.keptUntil = nil, 0, 0
 	}
 	holder.unacked--
 	d.review(holder)
@@ -107,16 +119,17 @@ func (d *dispatcher) release(m *Message, again bool, retryAt int64) {
 	d.place(l)
 }
 
-// place puts a lane where its next taker will look for it.
+// place puts a lane into the heap in which its next consumer will look for it.
 func (d *dispatcher) place(l *lane) {
 	switch {
 	case l.head == nil:
 		l.waitIn(nil, 0)
-		if l.retryAt = 0; l.unacked == 0 {
+		l.retryAt = 0
+		if l.unacked == 0 {
 			d.retire(l)
 		}
-	case l.retryAt != 0, l.sparedUntil != 0:
-		l.waitIn(&d.delayed, max(l.retryAt, l.sparedUntil))
+	case l.retryAt != 0, l.movingUntil != 0:
+		l.waitIn(&d.delayed, max(l.retryAt, l.movingUntil))
 	case !l.head.subscription.flowing(), d.strict && l.unacked > 0:
 		l.waitIn(nil, 0)
 	case l.holder != nil:
@@ -134,7 +147,7 @@ func (d *dispatcher) retire(l *lane) {
 	}
 }
 
-// review follows any change in a consumer's room or pinned lanes.
+// review updates the ready and due lists. It must follow any change in a consumer's room or pinned lanes.
 func (d *dispatcher) review(c *Consumer) {
 	hasRoom := c.hasRoom()
 	switch {
@@ -163,8 +176,9 @@ func (d *dispatcher) loseTurn(c *Consumer) {
 func (d *dispatcher) wakeDelayed(now int64) {
 	for len(d.delayed) > 0 && d.delayed[0].rank <= now {
 		l := d.delayed[0]
-		if l.retryAt = 0; l.sparedUntil != 0 {
-			l.keep(now)
+		l.retryAt = 0
+		if l.movingUntil != 0 {
+			l.cancelMove(now)
 		}
 		d.place(l)
 	}
@@ -194,13 +208,14 @@ func (d *dispatcher) next() (*Consumer, *lane) {
 func (d *dispatcher) offer(c *Consumer, l *lane) bool {
 	accepted := c.Outlet.Offer(l.head)
 	d.loseTurn(c)
-	c.stalled = !accepted
 	if accepted {
 		l.remove(l.head)
 		l.holder = c
 		l.unacked++
 		c.unacked++
 		d.place(l)
+	} else {
+		c.state = stalled
 	}
 	d.review(c)
 	return accepted

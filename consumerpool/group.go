@@ -32,7 +32,8 @@ type Host interface {
 	// Freed says that the group is done with a message: it is settled, or it is
 	// back with the broker.
 	Freed(m *Message, settled bool)
-	// Emptied says that all before the end that Duty.EndRound asked for is settled.
+	// Emptied says that the shard was read to its end in the round that Duty.EndRound
+	// asked for, and that every message before that end is settled.
 	Emptied(s *Shard, round int)
 	// ClaimChanged says that ShardSet.Claim has a new answer.
 	ClaimChanged()
@@ -85,8 +86,8 @@ func NewGroup(settings Settings, host Host) *Group {
 
 // Attach adds a consumer, or brings back a detached one with the keys it holds.
 func (g *Group) Attach(c *Consumer) {
-	if !c.attached {
-		c.attached = true
+	if c.state == detached {
+		c.state = attached
 		g.consumers = append(g.consumers, c)
 		g.consumersChanged()
 	}
@@ -95,10 +96,10 @@ func (g *Group) Attach(c *Consumer) {
 
 // Detach stops deliveries to a consumer. It keeps its keys until it settles them.
 func (g *Group) Detach(c *Consumer, now time.Time) {
-	if !c.attached {
+	if c.state == detached {
 		return
 	}
-	c.attached = false
+	c.state = detached
 	g.dispatcher.review(c)
 	g.consumers = slices.DeleteFunc(g.consumers, func(other *Consumer) bool { return other == c })
 	g.lingerUntil = now.Add(lingerTime)
@@ -107,7 +108,9 @@ func (g *Group) Detach(c *Consumer, now time.Time) {
 
 // Resume offers messages again to a consumer that declined one.
 func (g *Group) Resume(c *Consumer) {
-	c.stalled = false
+	if c.state == stalled {
+		c.state = attached
+	}
 	g.dispatcher.review(c)
 }
 
@@ -140,6 +143,7 @@ func (g *Group) Idle() bool {
 	return len(g.consumers) == 0 && !slices.ContainsFunc(g.sets, (*ShardSet).Reading)
 }
 
+// weight is the number of consumers that the member claims to have.
 func (g *Group) weight() int {
 	if g.suspended {
 		return 0
@@ -167,7 +171,7 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 	m := s.Message
 	subscription := m.subscription
 	if subscription.phase >= closing {
-		// The broker has it back. The app's answer only frees the key.
+		// The broker has taken the message back, so the app's answer only frees the key.
 		g.dispatcher.release(m, false, 0)
 		g.finish(m, false)
 		return
@@ -182,7 +186,7 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 	}
 	switch {
 	case s.Outcome == Acked:
-		g.dispatcher.spare(m, now.UnixNano())
+		g.dispatcher.startMove(m, now.UnixNano())
 		g.dispatcher.release(m, false, 0)
 		g.acknowledge(m)
 	case s.Outcome == Rejected:

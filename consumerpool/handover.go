@@ -23,8 +23,9 @@ const (
 )
 
 // Shard is one member's part in one shard. The broker makes the oldest
-// subscriber active, so a shard moves when all others queue up again behind
-// its owner. Whoever is promoted meanwhile dispatches: gossip only balances.
+// subscriber active, so a shard moves to its owner when all other subscribers
+// subscribe again. A member that the broker promotes meanwhile dispatches as usual,
+// because the broker decides what is safe and gossip only what is balanced.
 type Shard struct {
 	Set   *ShardSet
 	Index int
@@ -178,7 +179,7 @@ func (s *Shard) followAssignment(sub *Subscription, now time.Time) {
 	}
 }
 
-// mustLeave is true when the member cannot feed an app from this shard.
+// mustLeave is true when the member has no app to which it may deliver this shard's messages.
 func (s *Shard) mustLeave(now time.Time) bool {
 	g := s.group()
 	if !s.gateOpen() || g.suspended {
@@ -217,7 +218,7 @@ func (s *Shard) handOver(sub *Subscription, now time.Time) {
 // flush closes a reader that was asked to stop, once it has nothing left. If
 // its messages cannot be passed on in time, the broker takes them back.
 func (s *Shard) flush(sub *Subscription, now time.Time) {
-	emptied := sub.endReached && sub.oldest == nil
+	emptied := sub.end == endReached && sub.oldest == nil
 	if emptied || !s.group().flushes || !now.Before(sub.flushUntil) {
 		s.drain(sub, now)
 	}
@@ -246,14 +247,14 @@ func (s *Shard) drain(sub *Subscription, now time.Time) {
 }
 
 func (s *Shard) findEnd(sub *Subscription) {
-	if sub.endReached && (sub.oldest == nil || sub.oldest.sequence > sub.endSequence) {
-		sub.endReached = false
+	if sub.end == endReached && (sub.oldest == nil || sub.oldest.sequence > sub.endSequence) {
+		sub.end = endNotSought
 		s.group().host.Emptied(s, sub.askedRound)
 	}
 	round := s.Set.EndRound[s.Index]
 	mayBeActive := sub.active || s.isOwner()
-	if round > sub.askedRound && !sub.endPending && !sub.endReached && sub.flowing() && mayBeActive {
-		sub.askedRound, sub.endPending = round, true
+	if round > sub.askedRound && sub.end == endNotSought && sub.flowing() && mayBeActive {
+		sub.askedRound, sub.end = round, endSought
 		sub.reader.FindEnd()
 	}
 }

@@ -1,6 +1,6 @@
 package consumerpool
 
-// lane is the line of one key's messages.
+// lane holds the waiting messages of one key, oldest first.
 type lane struct {
 	key        uint64
 	head, tail *Message
@@ -9,9 +9,9 @@ type lane struct {
 	unacked int
 	// retryAt, when not 0, holds the lane back until then.
 	retryAt int64
-	// sparedUntil, when not 0, holds it back until then or until it has no holder.
-	// keptUntil forbids that.
-	sparedUntil, keptUntil int64
+	// movingUntil, when not 0, holds the lane back so that its key can move to another
+	// consumer. No new move starts before keptUntil.
+	movingUntil, keptUntil int64
 
 	// A lane waits in at most one heap, ordered there by rank.
 	waitsIn *heap[*lane]

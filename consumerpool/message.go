@@ -81,7 +81,7 @@ type Outcome uint8
 
 // The outcomes.
 const (
-	// Acked is done with.
+	// Acked is for a message that the app has handled.
 	Acked Outcome = iota
 	// Rejected is to be dead-lettered.
 	Rejected

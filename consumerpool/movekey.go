@@ -3,35 +3,35 @@ package consumerpool
 import "time"
 
 const (
-	// maxSpareTime bounds how long a key's messages wait for its holder to let go.
-	maxSpareTime = 30 * time.Second
+	// maxMoveTime bounds how long a key's messages wait for its holder to let go.
+	maxMoveTime = 30 * time.Second
 	// keepTime is how long a key stays put after its holder did not let go in time.
 	keepTime = 10 * time.Second
 )
 
-// spare lets a key move from a busy consumer to one that is short of work. Under
+// startMove lets a key move from a busy consumer to one that is short of work. Under
 // a backlog a holder never runs out of a key's messages, so it is given no more
 // of them until it has settled the rest. m is the one that it is acking.
-func (d *dispatcher) spare(m *Message, now int64) {
+func (d *dispatcher) startMove(m *Message, now int64) {
 	l := m.lane
-	if l.unacked == 1 || l.sparedUntil != 0 || now < l.keptUntil || len(d.ready) == 0 {
+	if l.unacked == 1 || l.movingUntil != 0 || now < l.keptUntil || len(d.ready) == 0 {
 		return
 	}
 	holder, taker := l.holder, d.ready[0]
 	if taker == holder && len(d.ready) > 1 {
 		taker = d.ready[1]
 	}
-	if moved := holder.spared + l.unacked; taker.Priority < holder.Priority || taker.unacked+moved > holder.unacked-moved {
+	if moved := holder.moving + l.unacked; taker.Priority < holder.Priority || taker.unacked+moved > holder.unacked-moved {
 		return
 	}
-	// The rest should take about as long as m did. A holder that waits for a full
-	// batch, or for a task's time to come, gets the key's messages after all.
-	l.sparedUntil = now + min(2*(now-m.since), int64(maxSpareTime))
-	holder.spared += l.unacked
+	// The key's other messages should take about as long as m did. The limit is for a holder
+	// that acks only full batches, or holds a task until its time: it then keeps the key.
+	l.movingUntil = now + min(2*(now-m.since), int64(maxMoveTime))
+	holder.moving += l.unacked
 }
 
-// keep gives up on moving a key.
-func (l *lane) keep(now int64) {
-	l.holder.spared -= l.unacked
-	l.sparedUntil, l.keptUntil = 0, now+int64(keepTime)
+// cancelMove gives up on moving a key.
+func (l *lane) cancelMove(now int64) {
+	l.holder.moving -= l.unacked
+	l.movingUntil, l.keptUntil = 0, now+int64(keepTime)
 }

@@ -19,7 +19,7 @@ type Plan struct {
 	Flushes bool
 }
 
-// Duty is a plan's word on one set of shards.
+// Duty says how to read one set of shards.
 type Duty struct {
 	// Name names the set in claims. Under another name, it gets new readers.
 	Name   string

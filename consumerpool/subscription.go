@@ -18,12 +18,22 @@ const (
 	closed
 )
 
+// endState is how far a reader is in finding its shard's end.
+type endState uint8
+
+const (
+	endNotSought endState = iota
+	endSought
+	// endReached waits for the messages before the end to be settled.
+	endReached
+)
+
 // Subscription is one reader's life on a shard, with the messages it holds.
 type Subscription struct {
 	shard  *Shard
 	reader backend.Reader
 	phase  phase
-	// active is set by the first delivery, the only sign of it that queues give.
+	// active is set by the first delivery, since a queue does not tell a single active consumer otherwise.
 	active bool
 	// owned is set once the member has been the shard's owner.
 	owned bool
@@ -46,8 +56,7 @@ type Subscription struct {
 	// askedRound is the round of the last FindEnd. Once that is answered, all
 	// up to endSequence must be settled.
 	askedRound  int
-	endPending  bool
-	endReached  bool
+	end         endState
 	endSequence uint64
 }
 
@@ -102,7 +111,7 @@ func (s *Subscription) Receive(m *Message, now time.Time) {
 
 // ReachedEnd records the answer to FindEnd.
 func (s *Subscription) ReachedEnd() {
-	s.endPending, s.endReached, s.endSequence = false, true, s.shard.group().sequence
+	s.end, s.endSequence = endReached, s.shard.group().sequence
 	s.shard.touch()
 }
 
@@ -123,7 +132,8 @@ func (s *Subscription) held() int { return s.counts[unacked] + s.counts[burying]
 
 func (s *Subscription) move(m *Message, to messageState) {
 	s.counts[m.state]--
-	if m.state = to; to != unacked {
+	m.state = to
+	if to != unacked {
 		s.shard.touch()
 	}
 	if to != finished {

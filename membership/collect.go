@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/hashicorp/memberlist"
+	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -33,29 +34,28 @@ func (p *Pool) Collect(ctx context.Context) map[string][]byte {
 
 	var (
 		mu      sync.Mutex
-		asking  sync.WaitGroup
+		asking  errgroup.Group
 		room    = maxCollectedBytes
 		reports = map[string][]byte{}
-		slots   = make(chan struct{}, collectFanOut)
 	)
+	asking.SetLimit(collectFanOut)
 	ask := func(name string, node *memberlist.Node) {
-		slots <- struct{}{}
-		asking.Go(func() {
+		asking.Go(func() error {
 			report, ok := p.ask(ctx, node)
-			<-slots
 			mu.Lock()
 			defer mu.Unlock()
 			if ok && len(report) <= room {
 				reports[name] = report
 				room -= len(report)
 			}
+			return nil
 		})
 	}
 	ask(p.config.Name, nil)
 	for name, peer := range peers {
 		ask(name, peer.node)
 	}
-	asking.Wait()
+	_ = asking.Wait()
 	return reports
 }
 

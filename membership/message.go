@@ -17,7 +17,7 @@ type kind byte
 
 const (
 	kindState    kind = iota + 1 // number is the version of the state in body
-	kindSwap                     // the same, and asks for the receiver's state
+	kindExchange                 // the same, and asks for the receiver's state
 	kindWant                     // only asks
 	kindQuestion                 // asks for a report
 	kindReport                   // number is that of the question
@@ -38,7 +38,7 @@ func (m message) encode() []byte {
 	return append(append(out, m.from...), m.body...)
 }
 
-// decodeMessage returns a message whose body is borrowed from data.
+// decodeMessage returns a message whose body shares the memory of data.
 func decodeMessage(data []byte) (message, bool) {
 	if len(data) < headerBytes {
 		return message{}, false

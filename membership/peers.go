@@ -24,10 +24,10 @@ type peer struct {
 	node    *memberlist.Node
 	state   []byte
 	version uint64
-	owed    bool // it lacks our state
-	wanted  bool // we lack its state
-	sending bool
-	leaving bool
+	// These say whose state has to be sent.
+	lacksOurs, weLackIts bool
+	sending              bool
+	leaving              bool
 }
 
 // peersByName picks, for each name but our own, the peer that started last. The caller holds p.mu.
@@ -54,11 +54,12 @@ func (h hooks) NotifyJoin(node *memberlist.Node) {
 	own.Addr = slices.Clone(node.Addr)
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	// Whichever of the two learns of the other last is heard, and its message settles both directions.
-	h.peers[node.Name] = &peer{node: &own, owed: true, wanted: true}
+	// A member ignores messages from a node that it does not know yet. So both members
+	// send and ask, and the message of the one that learns of the other last gets through.
+	h.peers[node.Name] = &peer{node: &own, lacksOurs: true, weLackIts: true}
 	delete(h.lost, node.Address())
-	h.owing.raise()
-	h.changed.raise()
+	h.sendsDue.Raise()
+	h.changed.Raise()
 }
 
 func (h hooks) NotifyLeave(node *memberlist.Node) {
@@ -73,7 +74,7 @@ func (h hooks) NotifyLeave(node *memberlist.Node) {
 		h.rememberLost(node.Address(), time.Now())
 	}
 	delete(h.peers, node.Name)
-	h.changed.raise()
+	h.changed.Raise()
 }
 
 func (h hooks) NotifyMsg(data []byte) {
@@ -88,7 +89,7 @@ func (h hooks) NotifyMsg(data []byte) {
 		return
 	}
 	switch m.kind {
-	case kindState, kindSwap, kindWant:
+	case kindState, kindExchange, kindWant:
 		h.receiveState(peer, m)
 	case kindQuestion:
 		h.receiveQuestion(question{from: peer.node, number: m.number})

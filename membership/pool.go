@@ -83,9 +83,9 @@ type Pool struct {
 	workers sync.WaitGroup
 	leave   sync.Once
 
-	changed  signal
-	owing    signal
-	searches []signal
+	changed  wait.Signal
+	sendsDue wait.Signal
+	searches []wait.Signal
 	asked    chan question
 
 	mu        sync.Mutex
@@ -107,7 +107,7 @@ func Start(config Config) (*Pool, error) {
 	config.Resolver = cmp.Or(config.Resolver, net.DefaultResolver)
 	p := &Pool{
 		config: config, id: newID(config.Name),
-		changed: newSignal(), owing: newSignal(), asked: make(chan question, maxQueuedQuestions),
+		changed: wait.NewSignal(), sendsDue: wait.NewSignal(), asked: make(chan question, maxQueuedQuestions),
 		peers: map[string]*peer{}, lost: map[string]time.Time{}, awaited: map[uint64]chan []byte{},
 	}
 	p.ctx, p.stop = context.WithCancel(context.Background())
@@ -164,7 +164,8 @@ func (p *Pool) listen() error {
 	// A wrong verdict costs only balance, so the library's long waits for more evidence are cut short.
 	c.SuspicionMaxTimeoutMult, c.AwarenessMaxMultiplier = 2, 3
 	c.EnableCompression = false
-	if p.list, err = memberlist.Create(c); err != nil {
+	p.list, err = memberlist.Create(c)
+	if err != nil {
 		return errors.Join(err, network.Shutdown())
 	}
 	return nil
@@ -188,10 +189,10 @@ func (p *Pool) SetState(state []byte) {
 	p.state = bytes.Clone(state)
 	p.version++
 	for _, peer := range p.peers {
-		peer.owed = true
+		peer.lacksOurs = true
 	}
-	p.owing.raise()
-	p.changed.raise()
+	p.sendsDue.Raise()
+	p.changed.Raise()
 }
 
 // States returns the state of each living member, this one included, by name. A state is empty until the first
@@ -231,7 +232,7 @@ func (p *Pool) Leave() {
 }
 
 // pause reports false if the pool stopped first.
-func (p *Pool) pause(d time.Duration, cutShort signal) bool {
+func (p *Pool) pause(d time.Duration, cutShort wait.Signal) bool {
 	select {
 	case <-time.After(d):
 	case <-cutShort:
@@ -239,10 +240,3 @@ func (p *Pool) pause(d time.Duration, cutShort signal) bool {
 	}
 	return p.ctx.Err() == nil
 }
-
-// signal wakes one goroutine, and never blocks the one that raises it.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) raise() { wait.Wake(s) }

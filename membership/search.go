@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (
@@ -23,26 +25,26 @@ const (
 // Rejoin starts a search for missing members at once, as when Seeds has news. It does not wait.
 func (p *Pool) Rejoin() {
 	for _, s := range p.searches {
-		s.raise()
+		s.Raise()
 	}
 }
 
 // search keeps trying those of a source's addresses that are not in the view. It never stops, since a member
 // cannot tell that its pool is split. Each source has its own loop, so that stale or slow ones starve no other.
 func (p *Pool) search(source func() []string) {
-	now := newSignal()
+	now := wait.NewSignal()
 	p.searches = append(p.searches, now)
 	p.workers.Go(func() {
 		var tried map[string]int
-		pause := p.config.timing.rejoin / searchRamp
+		pauses := wait.Backoff{First: p.config.timing.rejoin / searchRamp, Most: p.config.timing.rejoin}
 		for round := 1; ; round++ {
 			var due []string
 			due, tried = nextToTry(p.missing(source()), tried, round)
 			p.join(due)
+			pause := pauses.Next()
 			if !p.pause(pause-rand.N(pause/4), now) {
 				return
 			}
-			pause = min(2*pause, p.config.timing.rejoin)
 		}
 	})
 }
@@ -94,10 +96,10 @@ func (p *Pool) join(addresses []string) {
 			}
 		})
 	}
-	done := newSignal()
+	done := wait.NewSignal()
 	p.workers.Go(func() {
 		attempts.Wait()
-		done.raise()
+		done.Raise()
 	})
 	p.pause(p.config.timing.probe, done)
 }
@@ -118,7 +120,7 @@ func (p *Pool) lostAddresses() []string {
 	return slices.Collect(maps.Keys(p.lost))
 }
 
-// sayGoodbye spares the peers a search for this member: memberlist does not tell them why it went.
+// sayGoodbye saves the peers a search for this member: memberlist does not tell them why it went.
 func (p *Pool) sayGoodbye() {
 	p.mu.Lock()
 	peers := slices.Collect(maps.Values(p.peers))

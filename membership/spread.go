@@ -7,6 +7,7 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 	"github.com/hashicorp/memberlist"
+	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -20,18 +21,19 @@ const (
 
 // spread sends our state to the peers that lack it, and asks for those that we lack.
 func (p *Pool) spread() {
-	slots := make(chan struct{}, maxSends)
+	var sends errgroup.Group
+	sends.SetLimit(maxSends)
+	defer func() { _ = sends.Wait() }()
 	for {
 		select {
-		case <-p.owing:
+		case <-p.sendsDue:
 		case <-p.ctx.Done():
 			return
 		}
 		for _, peer := range p.takeDue() {
-			slots <- struct{}{}
-			p.workers.Go(func() {
+			sends.Go(func() error {
 				p.update(peer)
-				<-slots
+				return nil
 			})
 		}
 		p.pause(spreadPause, nil)
@@ -43,7 +45,7 @@ func (p *Pool) takeDue() []*peer {
 	defer p.mu.Unlock()
 	var due []*peer
 	for _, peer := range p.peers {
-		if (peer.owed || peer.wanted) && !peer.sending {
+		if (peer.lacksOurs || peer.weLackIts) && !peer.sending {
 			peer.sending = true
 			due = append(due, peer)
 		}
@@ -54,40 +56,41 @@ func (p *Pool) takeDue() []*peer {
 func (p *Pool) update(peer *peer) {
 	p.mu.Lock()
 	m := message{kind: kindState, number: p.version, body: p.state}
-	if !peer.owed {
+	if !peer.lacksOurs {
 		m = message{kind: kindWant}
-	} else if peer.wanted {
-		m.kind = kindSwap
+	} else if peer.weLackIts {
+		m.kind = kindExchange
 	}
-	peer.owed, peer.wanted = false, false
+	peer.lacksOurs, peer.weLackIts = false, false
 	p.mu.Unlock()
 
 	p.send(peer.node, m)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if peer.sending = false; peer.owed || peer.wanted {
-		p.owing.raise()
+	peer.sending = false
+	if peer.lacksOurs || peer.weLackIts {
+		p.sendsDue.Raise()
 	}
 }
 
 // receiveState is called with p.mu held.
 func (p *Pool) receiveState(peer *peer, m message) {
 	if m.kind != kindState {
-		peer.owed = true
-		p.owing.raise()
+		peer.lacksOurs = true
+		p.sendsDue.Raise()
 	}
 	if m.number > peer.version && len(m.body) <= MaxStateBytes {
 		peer.version, peer.state = m.number, bytes.Clone(m.body)
-		p.changed.raise()
+		p.changed.Raise()
 	}
 }
 
 // noteVersion asks for a state that is known to have changed. The caller holds p.mu.
 func (p *Pool) noteVersion(peer *peer, version uint64) {
 	if peer != nil && version > peer.version {
-		peer.wanted = true
-		p.owing.raise()
+		peer.weLackIts = true
+		p.sendsDue.Raise()
 	}
 }
 

@@ -35,7 +35,8 @@ func (p *Pool) openTransport(logger *log.Logger) (*transport, error) {
 	}
 	advertise := bind
 	if p.config.Advertise != "" {
-		if advertise, err = resolve(ctx, net.DefaultResolver, p.config.Advertise, 0); err != nil {
+		advertise, err = resolve(ctx, net.DefaultResolver, p.config.Advertise, 0)
+		if err != nil {
 			return nil, err
 		}
 	}
