@@ -10,8 +10,6 @@ import (
 	"text/tabwriter"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/admin/dlq"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
@@ -92,7 +90,7 @@ func describeParked(lot dlq.Lot, e *dlq.Entry) parkedMessage {
 	return shown
 }
 
-func printableTable(table amqp.Table) map[string]any {
+func printableTable(table map[string]any) map[string]any {
 	fields := make(map[string]any, len(table))
 	for name, value := range table {
 		fields[name] = printable(value)
@@ -103,7 +101,7 @@ func printableTable(table amqp.Table) map[string]any {
 // printable turns into text the header values that JSON may refuse.
 func printable(value any) any {
 	switch v := value.(type) {
-	case amqp.Table:
+	case map[string]any:
 		return printableTable(v)
 	case []any:
 		for i := range v {

@@ -7,8 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
@@ -24,7 +22,7 @@ func seen(d delivery, queue string) string {
 	headers := d.headers().Decoded()
 	deaths, _ := headers["x-death"].([]any)
 	for _, death := range deaths {
-		delete(death.(amqp.Table), "time")
+		delete(death.(map[string]any), "time")
 	}
 	var properties wire.Properties
 	_ = wire.ParseProperties(d.Properties, &properties)

@@ -8,9 +8,8 @@ import (
 	"fmt"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (
@@ -19,11 +18,8 @@ const (
 	verdictPatience = time.Second
 )
 
-var (
-	// ErrBlocked reports an append that an alarm on the broker held back.
-	ErrBlocked = errors.New("a memory or disk alarm on the broker blocks the control log")
-	errNacked  = errors.New("the broker did not take the record")
-)
+// ErrBlocked reports an append that an alarm on the broker held back.
+var ErrBlocked = errors.New("a memory or disk alarm on the broker blocks the control log")
 
 // Append adds a record, waits until State shows it, and returns the fold's
 // verdict on it. After any other error the record may still take effect.
@@ -62,9 +58,9 @@ func (l *Log) Append(ctx context.Context, record layout.Record) error {
 
 func newNonce() string { return rand.Text()[:16] }
 
-// awaitVerdict also returns when the log turns out not to have the record. The
-// broker confirms what it routes nowhere, or to an alternate exchange that a
-// policy has set, and what it put in a stream that is deleted next.
+// awaitVerdict returns when the record has been read, or when the log turns out not to
+// have it. A confirm does not prove that it does: the broker also confirms a message that it
+// routes nowhere or to a policy's alternate exchange, and the stream may have been deleted since.
 func (l *Log) awaitVerdict(ctx context.Context, nonce string) error {
 	for {
 		patience, cancel := context.WithTimeout(ctx, verdictPatience)
@@ -102,19 +98,17 @@ func (l *Log) send(ctx context.Context, record layout.Record, nonce string) erro
 	if len(body) > layout.MaxRecordBytes {
 		return fmt.Errorf("%w: a record takes %d bytes of %d", layout.ErrLimit, len(body), layout.MaxRecordBytes)
 	}
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := wait.Either(ctx, l.ctx)
 	defer cancel()
-	defer context.AfterFunc(l.ctx, cancel)()
 	for {
-		if err = l.sendOnce(ctx, body); err == nil || IsPermanent(err) {
+		err := l.sendOnce(ctx, body)
+		switch {
+		case err == nil, IsPermanent(err):
 			return err
-		}
-		select {
-		case <-time.After(resendDelay):
-		case <-ctx.Done():
-			if l.Blocked() {
-				return ErrBlocked
-			}
+		case wait.Sleep(ctx, resendDelay):
+		case l.Blocked():
+			return ErrBlocked
+		default:
 			return fmt.Errorf("appending to the control log: %w", err)
 		}
 	}
@@ -128,18 +122,5 @@ func (l *Log) sendOnce(ctx context.Context, body []byte) error {
 	if err != nil {
 		return err
 	}
-	return publishTo(ctx, channel, Name, body)
-}
-
-func publishTo(ctx context.Context, channel *amqp.Channel, exchange string, body []byte) error {
-	publishing := amqp.Publishing{ContentType: "application/json", DeliveryMode: amqp.Persistent, Body: body}
-	confirmation, err := channel.PublishWithDeferredConfirmWithContext(ctx, exchange, "", false, false, publishing)
-	if err != nil {
-		return err
-	}
-	acked, err := confirmation.WaitContext(ctx)
-	if err == nil && !acked {
-		return errNacked
-	}
-	return err
+	return channel.PublishJSON(ctx, Name, body)
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
@@ -29,16 +30,16 @@ const (
 	flushTimeout = 2 * time.Second
 )
 
-// Retention spares the segment that is being written, so a large one withstands a policy's.
+// Retention never removes the segment that is being written, so a large one withstands a policy's.
 var backupStream = amqpstream.Stream{Name: BackupName, RetainedBytes: 4 * layout.MaxRecordBytes, SegmentBytes: 2 * layout.MaxRecordBytes}
 
 // backup is the background task that writes it. Nothing waits for it but Close.
 type backup struct {
 	wake chan struct{}
-	// owed says that this sidecar has appended a record which the backup lacks.
-	owed atomic.Bool
-	stop context.CancelFunc
-	done chan struct{}
+	// behind says that this sidecar has appended a record which the backup lacks.
+	behind atomic.Bool
+	stop   context.CancelFunc
+	done   chan struct{}
 
 	// These belong to the task. saved is the last state that the backup was known to have.
 	saved   *layout.State
@@ -47,7 +48,7 @@ type backup struct {
 }
 
 func (b *backup) noteOwnRecord() {
-	b.owed.Store(true)
+	b.behind.Store(true)
 	wait.Wake(b.wake)
 }
 
@@ -84,19 +85,19 @@ func (l *Log) startBackups() {
 // backUp writes the state if that is due, and returns how long to pause.
 func (l *Log) backUp() time.Duration {
 	b := &l.backup
-	if l.Health() != nil && !b.owed.Load() || l.Blocked() {
+	if l.Health() != nil && !b.behind.Load() || l.Blocked() {
 		return 0
 	}
-	owed := b.owed.Swap(false)
+	behind := b.behind.Swap(false)
 	fold := l.known()
 	if !fold.State.Founded() || fold.Newer {
 		return 0
 	}
 	unchanged := time.Since(b.savedAt) < trustedFor && maps.Equal(b.saved.Layouts, fold.State.Layouts)
-	if !owed && unchanged {
+	if !behind && unchanged {
 		return 0
 	}
-	if !owed && l.isBackedUp(fold) {
+	if !behind && l.isBackedUp(fold) {
 		b.saved, b.savedAt = fold.State, time.Now()
 		return 0
 	}
@@ -136,7 +137,7 @@ func (l *Log) isBackedUp(fold *layout.Fold) bool {
 	return err == nil && saved.State.SameLog(fold.State) && saved.Next >= fold.Next
 }
 
-// writeBackup borrows a channel, so that a refusal disturbs no append.
+// writeBackup uses a channel of its own, so that a refusal disturbs no append.
 func (l *Log) writeBackup(fold *layout.Fold) (size int, err error) {
 	body, err := layout.Encode(fold.Record(), "")
 	if err != nil {
@@ -148,16 +149,13 @@ func (l *Log) writeBackup(fold *layout.Fold) (size int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	channel, err := connection.Channel()
-	if err != nil {
-		return 0, err
-	}
-	defer func() { _ = channel.Close() }()
-	if err := backupStream.Declare(channel); err != nil {
-		return 0, err
-	}
-	if err := channel.Confirm(false); err != nil {
-		return 0, err
-	}
-	return len(body), publishTo(ctx, channel, BackupName, body)
+	return len(body), connection.Do(func(channel *rabbit.Channel) error {
+		if err := backupStream.Declare(channel); err != nil {
+			return err
+		}
+		if err := channel.EnableConfirms(); err != nil {
+			return err
+		}
+		return channel.PublishJSON(ctx, BackupName, body)
+	})
 }

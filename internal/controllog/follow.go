@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
@@ -31,21 +29,18 @@ var errRestored = errors.New("another sidecar has restored the control log")
 
 // IsPermanent reports whether somebody must act before the log can be read.
 func IsPermanent(err error) bool {
-	var refusal *amqp.Error
-	if errors.As(err, &refusal) && (refusal.Code == amqp.AccessRefused || refusal.Code == amqp.NotAllowed) {
-		return true
-	}
-	return errors.Is(err, layout.ErrNewer) || errors.Is(err, ErrTruncated)
+	return errors.Is(err, rabbit.ErrAccessRefused) || errors.Is(err, rabbit.ErrNotAllowed) || errors.Is(err, layout.ErrNewer) || errors.Is(err, ErrTruncated)
 }
 
 func (l *Log) follow() {
-	delay, logged := minRetryDelay, false
+	pauses, logged := wait.Backoff{First: minRetryDelay, Most: maxRetryDelay}, false
 	for {
 		err := l.session(func() {
 			if logged {
 				l.options.Logger.Info("the broker can be reached again", "vhost", l.options.VHost)
 			}
-			delay, logged = minRetryDelay, false
+			pauses.Reset()
+			logged = false
 		})
 		l.lease.end()
 		l.update(func() { l.connection, l.failure, l.standingIn = nil, err, false })
@@ -57,12 +52,9 @@ func (l *Log) follow() {
 				"vhost", l.options.VHost, "cause", err)
 			logged = true
 		}
-		select {
-		case <-time.After(delay):
-		case <-l.ctx.Done():
+		if !pauses.Sleep(l.ctx) {
 			return
 		}
-		delay = min(2*delay, maxRetryDelay)
 	}
 }
 
@@ -82,11 +74,11 @@ func (l *Log) session(caughtUp func()) error {
 	starting := time.AfterFunc(catchUpTimeout, cancel)
 	defer starting.Stop()
 
-	if err := declare(connection); err != nil {
+	if err := connection.Do(logStream.Declare); err != nil {
 		return fmt.Errorf("declaring %s: %w", Name, err)
 	}
 	served := false
-	serve := func(channel *amqp.Channel) error {
+	serve := func(channel *rabbit.Channel) error {
 		if served {
 			return nil
 		}
@@ -132,29 +124,21 @@ func (l *Log) keepUp(ctx context.Context, t *tail) error {
 	}
 }
 
-func declare(connection *rabbit.Connection) error {
-	channel, err := connection.Channel()
-	if err != nil {
-		return err
-	}
-	defer func() { _ = channel.Close() }()
-	return logStream.Declare(channel)
-}
-
-// catchUp folds the log to its end, and mends it if need be. While an alarm keeps
-// the first record from an empty log, it calls serve and goes on waiting.
-func (l *Log) catchUp(ctx context.Context, connection *rabbit.Connection, serve func(*amqp.Channel) error) (*tail, error) {
+// catchUp folds the log to its end, and repairs it if need be. If the log is empty and an
+// alarm blocks its first record, catchUp serves a copy of the state and goes on waiting.
+func (l *Log) catchUp(ctx context.Context, connection *rabbit.Connection, serve func(*rabbit.Channel) error) (*tail, error) {
 	search, stop := context.WithCancel(ctx)
 	defer stop()
 	l.tasks.Go(func() {
-		// Only a record can tell a silent log from a slow one.
+		// An empty log is as silent as a slow one, so it is given a record to read.
 		if wait.Sleep(search, emptyAfter) {
 			_ = l.send(search, layout.Ping(), "")
 		}
 	})
 	last, err := amqpstream.LastOrSilence(search, connection, Name, l.silence, l.Blocked)
 	if errors.Is(err, amqpstream.ErrEmpty) {
-		if err = l.standIn(ctx, connection, serve); err == nil {
+		err = l.standIn(ctx, connection, serve)
+		if err == nil {
 			last, err = amqpstream.Last(search, connection, Name)
 		}
 	}

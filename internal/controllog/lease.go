@@ -8,10 +8,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -26,8 +27,8 @@ type lease struct {
 	// until is measured from start, on the monotonic clock.
 	until      atomic.Int64
 	registered atomic.Bool
-	// turn lets one registration run at a time.
-	turn chan struct{}
+	// registering lets one registration run at a time.
+	registering *semaphore.Weighted
 
 	mu       sync.Mutex
 	sessions int
@@ -52,7 +53,7 @@ func (s *lease) review(state *layout.State) {
 
 // showLife declares the life queue and renews the lease until ctx ends. Nobody
 // else may make requests on the channel from then on.
-func (l *Log) showLife(ctx context.Context, connection *rabbit.Connection, channel *amqp.Channel) error {
+func (l *Log) showLife(ctx context.Context, connection *rabbit.Connection, channel *rabbit.Channel) error {
 	s := &l.lease
 	s.sessions++
 	writer := fmt.Sprintf("%s.%d", l.options.Member, s.sessions)
@@ -67,48 +68,21 @@ func (l *Log) showLife(ctx context.Context, connection *rabbit.Connection, chann
 		}
 		return err
 	}
-	var watch <-chan amqp.Delivery
-	err := renew(func() (err error) {
-		watch, err = holdLifeQueue(channel, LifeQueue(writer))
-		return err
-	})
-	if err != nil {
+	// Aborting the connection ends the session, and with it the lease.
+	if err := renew(func() error { return channel.Hold(LifeQueue(writer), connection.Abort) }); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	s.writer = writer
 	s.mu.Unlock()
 	l.tasks.Go(func() {
-		ticker := time.NewTicker(heartbeat / 4)
-		defer ticker.Stop()
-		for {
-			select {
-			case <-ctx.Done():
-				return
-			case _, exists := <-watch:
-				if exists {
-					continue
-				}
-			case <-ticker.C:
-				if renew(func() error { return channel.Qos(readPrefetch, 0, false) }) == nil {
-					continue
-				}
+		wait.Repeat(ctx, nil, heartbeat/4, func() {
+			if err := renew(func() error { return channel.SetPrefetch(readPrefetch) }); err != nil {
+				connection.Abort()
 			}
-			// The end of the session ends the lease.
-			connection.Abort()
-			return
-		}
+		})
 	})
 	return nil
-}
-
-// holdLifeQueue consumes from the queue, so that an expires policy spares it.
-// The deliveries end if it is deleted all the same.
-func holdLifeQueue(channel *amqp.Channel, name string) (<-chan amqp.Delivery, error) {
-	if _, err := channel.QueueDeclare(name, false, false, true, false, amqp.Table{"x-queue-type": "classic"}); err != nil {
-		return nil, err
-	}
-	return channel.Consume(name, "shardproxy-alive", true, false, false, false, nil)
 }
 
 // MayPublish reports whether every layout change will wait for this sidecar.
@@ -127,12 +101,10 @@ func (l *Log) Writer() string {
 // Register waits until MayPublish.
 func (l *Log) Register(ctx context.Context) error {
 	s := &l.lease
-	select {
-	case s.turn <- struct{}{}:
-		defer func() { <-s.turn }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := s.registering.Acquire(ctx, 1); err != nil {
+		return err
 	}
+	defer s.registering.Release(1)
 	for !l.MayPublish() {
 		if err := l.Ready(ctx); err != nil {
 			return err
@@ -145,9 +117,7 @@ func (l *Log) Register(ctx context.Context) error {
 			s.confirm(record.Writer)
 			continue
 		}
-		select {
-		case <-time.After(minRetryDelay):
-		case <-ctx.Done():
+		if !wait.Sleep(ctx, minRetryDelay) {
 			return fmt.Errorf("the broker does not answer: %w", ctx.Err())
 		}
 	}

@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
@@ -46,7 +48,7 @@ type Log struct {
 	appender appender
 	lease    lease
 	backup   backup
-	syncs    chan struct{}
+	syncing  *semaphore.Weighted
 	silence  time.Duration
 
 	mu sync.Mutex
@@ -66,11 +68,11 @@ type Log struct {
 func New(options Options) *Log {
 	l := &Log{
 		options: options, verdicts: map[string]chan error{}, progress: make(chan struct{}),
-		syncs: make(chan struct{}, 1), silence: amqpstream.SilentMeansEmpty,
+		syncing: semaphore.NewWeighted(1), silence: amqpstream.SilentMeansEmpty,
 		backup: backup{wake: make(chan struct{}, 1)},
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
-	l.appender.turn, l.lease.turn = make(chan struct{}, 1), make(chan struct{}, 1)
+	l.appender.connecting, l.lease.registering = semaphore.NewWeighted(1), semaphore.NewWeighted(1)
 	l.lease.start = time.Now()
 	l.fold.State = &layout.State{}
 	l.state.Store(l.fold.State)
@@ -174,12 +176,10 @@ func (l *Log) Sync(ctx context.Context) error {
 	if err := l.Ready(ctx); err != nil {
 		return err
 	}
-	select {
-	case l.syncs <- struct{}{}:
-		defer func() { <-l.syncs }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := l.syncing.Acquire(ctx, 1); err != nil {
+		return err
 	}
+	defer l.syncing.Release(1)
 	for {
 		synced, err := l.syncOnce(ctx, asked)
 		if synced || err != nil {
@@ -201,7 +201,7 @@ func (l *Log) syncOnce(ctx context.Context, asked time.Time) (synced bool, err e
 	}
 	started := time.Now()
 	last, err := amqpstream.Last(ctx, connection, Name)
-	sessionIsOver := connection.IsClosed() || amqpstream.IsMissing(err) || errors.Is(err, amqpstream.ErrEnded)
+	sessionIsOver := connection.IsClosed() || errors.Is(err, rabbit.ErrNoQueue) || errors.Is(err, amqpstream.ErrEnded)
 	if err != nil && !sessionIsOver {
 		return false, err
 	}

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
@@ -59,15 +57,14 @@ func (t *tail) finish() (*layout.State, error) {
 }
 
 func holdsNothing(err error) bool {
-	return amqpstream.IsMissing(err) || errors.Is(err, amqpstream.ErrEmpty)
+	return errors.Is(err, rabbit.ErrNoQueue) || errors.Is(err, amqpstream.ErrEmpty)
 }
 
 // readBackup returns the newest state in the backup, or nil when there is none.
 func readBackup(ctx context.Context, connection *rabbit.Connection) (*layout.Fold, error) {
 	last, err := amqpstream.LastOrEmpty(ctx, connection, BackupName)
 	// An account whose rights name only the log has never written a backup.
-	refusal, _ := errors.AsType[*amqp.Error](err)
-	if holdsNothing(err) || refusal != nil && refusal.Code == amqp.AccessRefused {
+	if holdsNothing(err) || errors.Is(err, rabbit.ErrAccessRefused) {
 		return nil, nil
 	} else if err != nil {
 		return nil, err

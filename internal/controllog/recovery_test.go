@@ -97,7 +97,7 @@ func (s *site) behindRelay(member string) (*Log, *rig.Relay) {
 	return l, relay
 }
 
-func (s *site) channel() *amqp.Channel { return rig.Channel(s, s.connection.Connection) }
+func (s *site) channel() *amqp.Channel { return rig.Channel(s, s.vhost.Dial(s)) }
 
 func (s *site) delete(queues ...string) {
 	for _, name := range queues {
@@ -153,7 +153,7 @@ func TestAppendsOutliveTheExchange(t *testing.T) {
 		"exchange": func(s *site) error { return s.channel().ExchangeDelete(Name, false, false) },
 		"binding":  unbind,
 		"binding, with an alternate exchange": func(s *site) error {
-			rig.DeclareQueue(s, s.connection.Connection, "unrouted", nil)
+			rig.DeclareQueue(s, s.vhost.Dial(s), "unrouted", nil)
 			s.setPolicy("^shardproxy", rabbithole.PolicyDefinition{"alternate-exchange": "amq.fanout"})
 			return errors.Join(s.channel().QueueBind("unrouted", "", "amq.fanout", false, nil), unbind(s))
 		},
@@ -263,12 +263,14 @@ func (s *site) truncate() {
 	s.setPolicy("", rabbithole.PolicyDefinition{"max-length-bytes": 1000})
 	last, err := amqpstream.Last(patient(s.T), s.connection, Name)
 	rig.Check(s, "find the end", err)
-	channel, filler := s.channel(), make([]byte, logStream.SegmentBytes/2)
-	rig.Check(s, "ask for confirms", channel.Confirm(false))
+	channel, err := s.connection.Channel()
+	rig.Check(s, "open a channel", err)
+	filler := make([]byte, logStream.SegmentBytes/2)
+	rig.Check(s, "ask for confirms", channel.EnableConfirms())
 	rig.Eventually(s, "the log's start is gone", func() bool {
-		rig.Check(s, "fill", publishTo(patient(s.T), channel, Name, filler))
+		rig.Check(s, "fill", channel.PublishJSON(patient(s.T), Name, filler))
 		// Retention can leave a stream with no message at all.
-		rig.Check(s, "fill", publishTo(patient(s.T), channel, Name, nil))
+		rig.Check(s, "fill", channel.PublishJSON(patient(s.T), Name, nil))
 		cursor, err := amqpstream.Open(s.connection, Name, 0, 1)
 		rig.Check(s, "read", err)
 		defer cursor.Close()
@@ -320,7 +322,7 @@ func TestTheLifeQueueOutlastsExpiresAndTheLeaseEndsWithIt(t *testing.T) {
 	s := newSite(t, func(s *site) { s.setPolicy("", rabbithole.PolicyDefinition{"expires": 1000}) })
 	rig.Check(t, "register", s.first.Register(patient(t)))
 	writer := s.first.Writer()
-	rig.DeclareQueue(t, s.connection.Connection, "unused", nil)
+	rig.DeclareQueue(t, s.vhost.Dial(s), "unused", nil)
 	rig.Eventually(t, "a younger queue expires", func() bool {
 		_, err := s.vhost.Management.GetQueue(s.vhost.Name, "unused")
 		return err != nil
@@ -334,7 +336,7 @@ func TestTheLifeQueueOutlastsExpiresAndTheLeaseEndsWithIt(t *testing.T) {
 	owner := s.first.connection
 	s.first.mu.Unlock()
 	// The answer may lose the race with the end of the connection.
-	_, _ = rig.Channel(t, owner.Connection).QueueDelete(LifeQueue(writer), false, false, false)
+	_ = owner.Do(func(channel *rabbit.Channel) error { return channel.DeleteQueue(LifeQueue(writer)) })
 	rig.Eventually(t, "the lease ends", func() bool { return !s.first.MayPublish() })
 	if s.agree(s.first); s.first.Writer() == writer {
 		t.Error("the lease went on without its queue")

@@ -6,9 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
-
-	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
@@ -97,9 +94,9 @@ func isWiped(connection *rabbit.Connection, state *layout.State) (bool, error) {
 		if err != nil {
 			return false, err
 		}
-		_, err = channel.QueueDeclarePassive(l.Generation.ShardName(0), true, false, false, false, nil)
-		_ = channel.Close()
-		if refusal, ok := errors.AsType[*amqp.Error](err); !ok || !strings.Contains(refusal.Reason, "no queue") {
+		_, err = channel.Inspect(l.Generation.ShardName(0))
+		channel.Close()
+		if !errors.Is(err, rabbit.ErrNoQueue) {
 			return false, nil
 		}
 	}
@@ -125,7 +122,7 @@ func (l *Log) appendAndFold(ctx context.Context, t *tail, record layout.Record) 
 
 // standIn serves the best copy in place of a log that an alarm keeps empty, since
 // only consumers can end the alarm.
-func (l *Log) standIn(ctx context.Context, connection *rabbit.Connection, serve func(*amqp.Channel) error) error {
+func (l *Log) standIn(ctx context.Context, connection *rabbit.Connection, serve func(*rabbit.Channel) error) error {
 	copies, err := l.copies(ctx, connection)
 	if err != nil {
 		return err

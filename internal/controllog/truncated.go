@@ -54,16 +54,15 @@ func (l *Log) ask(ctx context.Context, connection *rabbit.Connection, record lay
 	if err := l.send(ctx, record, nonce); err != nil {
 		return nil, err
 	}
-	for deadline := time.Now().Add(answerPatience); time.Now().Before(deadline); wait.Sleep(ctx, answerPoll) {
+	var t *tail
+	err := wait.Retry(ctx, wait.Backoff{First: answerPoll}, answerPatience, func() (bool, error) {
 		last, err := amqpstream.Last(ctx, connection, Name)
-		if err != nil {
-			return nil, err
+		if err == nil {
+			t, err = foldTail(ctx, connection, last.Offset)
 		}
-		if t, err := foldTail(ctx, connection, last.Offset); !errors.Is(err, ErrTruncated) {
-			return t, err
-		}
-	}
-	return nil, ErrTruncated
+		return errors.Is(err, ErrTruncated), err
+	})
+	return t, err
 }
 
 // answerRequest appends a snapshot, unless another sidecar does so first.

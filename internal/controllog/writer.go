@@ -2,34 +2,32 @@ package controllog
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 
-	amqp "github.com/rabbitmq/amqp091-go"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
 // appender is the connection that publishes records.
 type appender struct {
-	// turn guards connection, channel and closed.
-	turn       chan struct{}
+	// connecting guards connection and channel.
+	connecting *semaphore.Weighted
 	connection *rabbit.Connection
-	channel    *amqp.Channel
-	closed     chan *amqp.Error
+	channel    *rabbit.Channel
 	blocked    atomic.Bool
 	// unbound says that a record did not reach the stream.
 	unbound atomic.Bool
 }
 
 // writer returns the connection that publishes, and its channel to the log.
-func (l *Log) writer(ctx context.Context) (*rabbit.Connection, *amqp.Channel, error) {
+func (l *Log) writer(ctx context.Context) (*rabbit.Connection, *rabbit.Channel, error) {
 	a := &l.appender
-	select {
-	case a.turn <- struct{}{}:
-		defer func() { <-a.turn }()
-	case <-ctx.Done():
-		return nil, nil, ctx.Err()
+	if err := a.connecting.Acquire(ctx, 1); err != nil {
+		return nil, nil, err
 	}
+	defer a.connecting.Release(1)
 	if a.channel == nil || a.channel.IsClosed() {
 		if err := l.connectWriter(ctx); err != nil {
 			return nil, nil, err
@@ -49,12 +47,8 @@ func (l *Log) writer(ctx context.Context) (*rabbit.Connection, *amqp.Channel, er
 
 func (l *Log) connectWriter(ctx context.Context) error {
 	a := &l.appender
-	select {
-	case reason := <-a.closed:
-		if reason != nil && reason.Code == amqp.NotFound {
-			a.unbound.Store(true)
-		}
-	default:
+	if a.channel != nil && errors.Is(a.channel.TakeFailure(), rabbit.ErrNotFound) {
+		a.unbound.Store(true)
 	}
 	a.drop()
 	if err := l.ctx.Err(); err != nil {
@@ -66,21 +60,21 @@ func (l *Log) connectWriter(ctx context.Context) error {
 	}
 	a.connection = connection
 	defer context.AfterFunc(ctx, connection.Abort)()
-	notices := connection.NotifyBlocked(make(chan amqp.Blocking, 1))
+	alarms := connection.Alarms()
 	l.tasks.Go(func() {
-		for notice := range notices {
-			a.blocked.Store(notice.Active)
+		for active := range alarms {
+			a.blocked.Store(active)
 		}
 		a.blocked.Store(false)
 	})
 	channel, err := connection.Channel()
 	if err == nil {
-		err = channel.Confirm(false)
+		err = channel.EnableConfirms()
 	}
 	if err != nil {
 		return err
 	}
-	a.channel, a.closed = channel, channel.NotifyClose(make(chan *amqp.Error, 1))
+	a.channel = channel
 	return nil
 }
 
@@ -88,11 +82,11 @@ func (a *appender) drop() {
 	if a.connection != nil {
 		a.connection.Shutdown()
 	}
-	a.connection, a.channel, a.closed = nil, nil, nil
+	a.connection, a.channel = nil, nil
 }
 
 func (a *appender) close() {
-	a.turn <- struct{}{}
-	defer func() { <-a.turn }()
+	_ = a.connecting.Acquire(context.Background(), 1)
+	defer a.connecting.Release(1)
 	a.drop()
 }

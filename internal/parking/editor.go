@@ -2,10 +2,9 @@ package parking
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
-
-	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
@@ -26,11 +25,15 @@ type Editor struct{ Reader }
 // Edit takes the lot's lock, which the connection holds until it ends.
 func (l Lot) Edit(ctx context.Context, connection *rabbit.Connection) (*Editor, error) {
 	name := lockName(l.Queue)
-	err := lock(connection, name)
-	for deadline := time.Now().Add(rivalPatience); refusedWith(err, amqp.ResourceLocked); err = lock(connection, name) {
-		if time.Now().After(deadline) || !wait.Sleep(ctx, poll) {
-			return nil, fmt.Errorf("another command holds %q; try again when it has ended", name)
+	err := wait.Retry(ctx, wait.Backoff{First: poll}, rivalPatience, func() (bool, error) {
+		channel, err := connection.Channel()
+		if err == nil {
+			err = channel.Hold(name, func() {})
 		}
+		return errors.Is(err, rabbit.ErrLocked), err
+	})
+	if errors.Is(err, rabbit.ErrLocked) {
+		return nil, fmt.Errorf("another command holds %q; try again when it has ended", name)
 	}
 	if err != nil {
 		return nil, err
@@ -41,22 +44,6 @@ func (l Lot) Edit(ctx context.Context, connection *rabbit.Connection) (*Editor, 
 	}
 	e := &Editor{Reader{lot: l, connection: connection, locked: true}}
 	return e, e.survey(ctx)
-}
-
-// lock consumes from an exclusive queue, so that an expires policy spares it.
-func lock(connection *rabbit.Connection, name string) error {
-	channel, err := connection.Channel()
-	if err != nil {
-		return err
-	}
-	if _, err := channel.QueueDeclare(name, false, false, true, false, amqp.Table{"x-queue-type": "classic"}); err != nil {
-		return err
-	}
-	if err := channel.Qos(1, 0, false); err != nil {
-		return err
-	}
-	_, err = channel.Consume(name, "", false, false, false, false, nil)
-	return err
 }
 
 func (l Lot) append(ctx context.Context, r layout.Record) error {
@@ -122,12 +109,6 @@ func (e *Editor) dropOlderStream(ctx context.Context) error {
 			return err
 		}
 	}
-	// The lock's own connection deletes, so a command that has lost the lock cannot.
-	channel, err := e.connection.Channel()
-	if err != nil {
-		return err
-	}
-	defer func() { _ = channel.Close() }()
-	_, err = channel.QueueDelete(StreamName(e.lot.Queue, e.turn-1), false, false, false)
-	return err
+	// The delete uses the connection that holds the lock, so a command that has lost the lock cannot make it.
+	return e.connection.Do(func(channel *rabbit.Channel) error { return channel.DeleteQueue(StreamName(e.lot.Queue, e.turn-1)) })
 }

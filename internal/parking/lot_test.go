@@ -3,6 +3,7 @@ package parking
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -110,7 +111,7 @@ func (m *member) onDisk() (all string, streams int) {
 	connection := m.connect()
 	for turn := range 2 {
 		last, err := amqpstream.Last(m.ctx, connection, StreamName(m.Queue, turn))
-		if amqpstream.IsMissing(err) {
+		if errors.Is(err, rabbit.ErrNoQueue) {
 			continue
 		}
 		rig.Check(m.t, "find the end", err)

@@ -18,7 +18,7 @@ import (
 )
 
 // segmentBytes is large because a max-age or max-length-bytes policy does apply
-// to a stream, but spares the segment that is being written.
+// to a stream, but never removes the segment that is being written.
 const segmentBytes = 2_000_000_000
 
 func digest(queue string) string {

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
@@ -57,7 +55,7 @@ func (r *Reader) survey(ctx context.Context) error {
 	r.turn, r.index, r.exists = r.lot.turn(), index{}, map[int]bool{}
 	for _, turn := range []int{r.turn - 1, r.turn} {
 		err := r.scan(ctx, turn)
-		if r.exists[turn] = !amqpstream.IsMissing(err); err != nil && r.exists[turn] {
+		if r.exists[turn] = !errors.Is(err, rabbit.ErrNoQueue); err != nil && r.exists[turn] {
 			return fmt.Errorf("reading %q: %w", StreamName(r.lot.Queue, turn), err)
 		}
 	}
@@ -107,22 +105,15 @@ func (r *Reader) findEnd(ctx context.Context, turn int) (isLast func(*record) bo
 	return func(*record) bool { return r.last.offset >= last.Offset }, err
 }
 
-func (r *Reader) seek(ctx context.Context, turn int, offset int64) (err error) {
+func (r *Reader) seek(ctx context.Context, turn int, offset int64) error {
 	if r.cursor != nil {
 		r.cursor.Close()
 	}
 	r.last = place{turn: turn, offset: offset - 1}
-	for deadline := time.Now().Add(replicaPatience); ; {
+	return wait.Retry(ctx, wait.Backoff{First: poll}, replicaPatience, func() (again bool, err error) {
 		r.cursor, err = amqpstream.Open(r.connection, StreamName(r.lot.Queue, turn), offset, readAhead)
-		if !refusedWith(err, amqp.PreconditionFailed) || time.Now().After(deadline) || !wait.Sleep(ctx, poll) {
-			return err
-		}
-	}
-}
-
-func refusedWith(err error, code int) bool {
-	refusal, _ := errors.AsType[*amqp.Error](err)
-	return refusal != nil && refusal.Code == code
+		return errors.Is(err, rabbit.ErrPrecondition), err
+	})
 }
 
 func (r *Reader) step(ctx context.Context) (record, error) {
@@ -143,7 +134,7 @@ func (r *Reader) fetch(ctx context.Context, p place) (found record, err error) {
 	for err == nil && r.last.offset < p.offset {
 		found, err = r.step(ctx)
 	}
-	if amqpstream.IsMissing(err) || err == nil && found.id != p.id {
+	if errors.Is(err, rabbit.ErrNoQueue) || err == nil && found.id != p.id {
 		err = errMoved
 	}
 	return found, err

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"slices"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
 )
@@ -80,7 +78,7 @@ func (r *record) encode() *wire.Message {
 		Append("id", wire.Bytes(r.id[:])).Append("routing-key", wire.String(r.RoutingKey)).
 		Append("properties", wire.Bytes(r.Properties[:split])).Append("spilled", wire.Long(int64(len(spilled))))
 	properties := wire.Properties{
-		wire.DeliveryMode: {amqp.Persistent}, wire.Headers: wire.Table{}.Append(envelopeHeader, wire.Bytes(envelope)),
+		wire.DeliveryMode: {wire.Persistent}, wire.Headers: wire.Table{}.Append(envelopeHeader, wire.Bytes(envelope)),
 	}
 	return &wire.Message{Properties: properties.Append(nil), Body: body}
 }

@@ -7,8 +7,6 @@ import (
 	"regexp"
 	"strconv"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
@@ -37,8 +35,8 @@ func (t *Topology) ProbeDeclaration(ctx context.Context, name string, guess Decl
 	// Without a type of its own, the declare would get the vhost's default and reveal nothing.
 	guess.Arguments = guess.Arguments.With("x-queue-type", wire.String(cmp.Or(guess.Arguments.Text("x-queue-type"), "classic")))
 	for range maxGuesses {
-		err := t.Do(ctx, func(channel *amqp.Channel) error {
-			_, err := channel.QueueDeclare(name, guess.Durable, false, false, false, guess.Arguments.Decoded())
+		err := t.Do(ctx, func(channel *Channel) error {
+			_, err := channel.DeclareQueue(name, guess.Durable, guess.Arguments)
 			return err
 		})
 		reply, refused := errors.AsType[*wire.Error](err)

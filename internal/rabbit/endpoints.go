@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"iter"
 	"net"
 	"sync/atomic"
 	"time"
@@ -84,10 +85,35 @@ func (d *Dialer) Socket(ctx context.Context, address string, secure bool) (net.C
 	return (&tls.Dialer{NetDialer: dialer, Config: config}).DialContext(ctx, "tcp", address)
 }
 
-// Connection is an amqp091-go connection that can be ended at any time.
+// Connection is a connection that can be ended at any time.
 type Connection struct {
-	*amqp.Connection
+	raw    *amqp.Connection
 	socket net.Conn
+}
+
+// Property is what the broker says of itself under a name, such as "version".
+func (c *Connection) Property(name string) string {
+	text, _ := c.raw.Properties[name].(string)
+	return text
+}
+
+// LocalAddr is the address from which the broker is reached.
+func (c *Connection) LocalAddr() net.Addr { return c.socket.LocalAddr() }
+
+// IsClosed reports whether the connection has ended.
+func (c *Connection) IsClosed() bool { return c.raw.IsClosed() }
+
+// Alarms yields true when an alarm blocks the connection and false when that ends, until the
+// connection does. It must be called before the first publish, and be read to its end.
+func (c *Connection) Alarms() iter.Seq[bool] {
+	notices := c.raw.NotifyBlocked(make(chan amqp.Blocking, 1))
+	return func(yield func(bool) bool) {
+		for notice := range notices {
+			if !yield(notice.Active) {
+				return
+			}
+		}
+	}
 }
 
 // Abort drops the socket, which fails every call that waits on the broker.
@@ -96,7 +122,7 @@ func (c *Connection) Abort() { _ = c.socket.Close() }
 // Shutdown closes politely, or abruptly when the broker does not answer.
 func (c *Connection) Shutdown() {
 	defer time.AfterFunc(time.Second, c.Abort).Stop()
-	_ = c.Close()
+	_ = c.raw.Close()
 	c.Abort()
 }
 
@@ -119,7 +145,7 @@ func (d *Dialer) Connect(ctx context.Context, vhost, role string) (*Connection, 
 		})
 		if err != nil {
 			_ = socket.Close()
-			return err
+			return explain(err)
 		}
 		connection = &Connection{opened, socket}
 		return nil

@@ -2,6 +2,7 @@ package rabbit
 
 import (
 	"errors"
+	"slices"
 	"strings"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -9,7 +10,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
-// The refusals that a reply code alone does not tell apart. Each is also a *wire.Error.
+// The refusals that a reply code alone does not tell apart. From a Topology, each is also a *wire.Error.
 var (
 	// ErrNoQueue is for a queue that surely does not exist.
 	ErrNoQueue = errors.New("no such queue")
@@ -23,25 +24,35 @@ var (
 	errNoExchangeType  = errors.New("no such type of exchange")
 )
 
+// The reply codes with which a Connection or a Channel is refused. Those refusals are no
+// *wire.Error, since a session would pass one on to its app as the answer to the app's own request.
+var (
+	ErrAccessRefused = errors.New("access was refused")
+	ErrNotFound      = errors.New("not found")
+	ErrLocked        = errors.New("another connection has the queue")
+	ErrPrecondition  = errors.New("a precondition failed")
+	// ErrNotAllowed is for a vhost that cannot be opened, and for a limit on the account.
+	ErrNotAllowed = errors.New("not allowed")
+
+	byCode = map[int]error{
+		wire.AccessRefused: ErrAccessRefused, wire.NotFound: ErrNotFound, wire.ResourceLocked: ErrLocked,
+		wire.PreconditionFailed: ErrPrecondition, wire.NotAllowed: ErrNotAllowed,
+	}
+)
+
 // ErrClosed reports work that a Close has cut short.
 var ErrClosed = errors.New("the connection was closed")
 
-// Refusal is a reply of the broker's, with what its text means.
-type Refusal struct {
-	reply *wire.Error
-	// meaning is one of this package's errors, or nil.
-	meaning error
+var errNacked = errors.New("the broker did not take the record")
+
+// refusal is an error that errors.Is also takes for each of its meanings.
+type refusal struct {
+	error
+	meanings []error
 }
 
-func (r *Refusal) Error() string { return r.reply.Error() }
-
-// Unwrap lets errors.Is find the meaning, and errors.As the reply.
-func (r *Refusal) Unwrap() []error {
-	if r.meaning == nil {
-		return []error{r.reply}
-	}
-	return []error{r.reply, r.meaning}
-}
+func (r *refusal) Unwrap() error        { return r.error }
+func (r *refusal) Is(target error) bool { return slices.Contains(r.meanings, target) }
 
 // IsAbout reports whether err is a refusal that names a queue or an exchange.
 func IsAbout(err error, name string) bool {
@@ -51,17 +62,30 @@ func IsAbout(err error, name string) bool {
 
 // Typed gives a broker's refusal its meaning, and leaves other errors as they are.
 func Typed(err error) error {
-	if _, typed := errors.AsType[*Refusal](err); typed {
+	reply, refused := errors.AsType[*wire.Error](err)
+	if _, typed := errors.AsType[*refusal](err); typed && refused {
 		return err
 	}
-	reply, refused := errors.AsType[*wire.Error](err)
 	if theirs, ok := errors.AsType[*amqp.Error](err); ok && theirs.Server {
 		reply, refused = &wire.Error{Code: uint16(theirs.Code), Text: theirs.Reason}, true
 	}
 	if !refused {
 		return err
 	}
-	return &Refusal{reply, meaningOf(reply.Text)}
+	return &refusal{reply, []error{meaningOf(reply.Text)}}
+}
+
+// explain is Typed for a Connection or a Channel.
+func explain(err error) error {
+	theirs, ok := errors.AsType[*amqp.Error](err)
+	switch {
+	case !ok:
+		return err
+	case errors.Is(err, amqp.ErrVhost):
+		// The library makes up this error, with the code of a wrong password.
+		return &refusal{err, []error{ErrNotAllowed}}
+	}
+	return &refusal{err, []error{byCode[theirs.Code], meaningOf(theirs.Reason)}}
 }
 
 func meaningOf(text string) error {

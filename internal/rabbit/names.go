@@ -6,8 +6,6 @@ import (
 	"errors"
 	"sync/atomic"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
@@ -23,20 +21,19 @@ type Queue struct {
 
 // Inspect fails with ErrNoQueue only for a queue that is surely absent.
 func (t *Topology) Inspect(ctx context.Context, name string) (Queue, error) {
-	var shown amqp.Queue
-	err := t.Do(ctx, func(channel *amqp.Channel) (err error) {
-		shown, err = channel.QueueDeclarePassive(name, false, false, false, false, nil)
+	var shown Queue
+	err := t.Do(ctx, func(channel *Channel) (err error) {
+		shown, err = channel.Inspect(name)
 		return err
 	})
-	return Queue(shown), err
+	return shown, err
 }
 
 // InspectAll gives the zero Queue for each that does not exist.
 func (t *Topology) InspectAll(ctx context.Context, names []string) ([]Queue, error) {
 	queues := make([]Queue, len(names))
-	err := t.Each(ctx, len(names), func(channel *amqp.Channel, i int) error {
-		shown, err := channel.QueueDeclarePassive(names[i], false, false, false, false, nil)
-		queues[i] = Queue(shown)
+	err := t.Each(ctx, len(names), func(channel *Channel, i int) (err error) {
+		queues[i], err = channel.Inspect(names[i])
 		return err
 	})
 	return queues, err
@@ -55,8 +52,8 @@ func (t *Topology) Count(ctx context.Context, names ...string) (Queue, error) {
 // ProveEmpty asks the queues for a message, since a quorum queue that has no leader counts as empty.
 func (t *Topology) ProveEmpty(ctx context.Context, names []string) (bool, error) {
 	var found atomic.Bool
-	err := t.Each(ctx, len(names), func(channel *amqp.Channel, i int) error {
-		_, got, err := channel.Get(names[i], false)
+	err := t.Each(ctx, len(names), func(channel *Channel, i int) error {
+		_, got, err := channel.raw.Get(names[i], false)
 		found.CompareAndSwap(false, got)
 		return err
 	})
@@ -65,8 +62,8 @@ func (t *Topology) ProveEmpty(ctx context.Context, names []string) (bool, error)
 
 // Purge removes the ready messages of the queues that exist.
 func (t *Topology) Purge(ctx context.Context, names []string) error {
-	return t.Each(ctx, len(names), func(channel *amqp.Channel, i int) error {
-		_, err := channel.QueuePurge(names[i], false)
+	return t.Each(ctx, len(names), func(channel *Channel, i int) error {
+		_, err := channel.raw.QueuePurge(names[i], false)
 		return err
 	})
 }
@@ -77,8 +74,8 @@ func (t *Topology) DeclareMissing(ctx context.Context, name string, durable bool
 		if _, err := t.Inspect(ctx, name); !errors.Is(err, ErrNoQueue) {
 			return err
 		}
-		return t.Do(ctx, func(channel *amqp.Channel) error {
-			_, err := channel.QueueDeclare(name, durable, false, false, false, arguments.Decoded())
+		return t.Do(ctx, func(channel *Channel) error {
+			_, err := channel.DeclareQueue(name, durable, arguments)
 			return err
 		})
 	})
@@ -93,22 +90,12 @@ type Binding struct {
 
 // Bind makes a binding.
 func (t *Topology) Bind(ctx context.Context, b Binding) error {
-	return t.Do(ctx, func(channel *amqp.Channel) error {
-		if b.ToExchange {
-			return channel.ExchangeBind(b.To, b.Key, b.Exchange, false, b.Arguments.Decoded())
-		}
-		return channel.QueueBind(b.To, b.Key, b.Exchange, false, b.Arguments.Decoded())
-	})
+	return t.Do(ctx, func(channel *Channel) error { return channel.Bind(b) })
 }
 
 // Unbind removes a binding, if it exists.
 func (t *Topology) Unbind(ctx context.Context, b Binding) error {
-	return t.Do(ctx, func(channel *amqp.Channel) error {
-		if b.ToExchange {
-			return channel.ExchangeUnbind(b.To, b.Key, b.Exchange, false, b.Arguments.Decoded())
-		}
-		return channel.QueueUnbind(b.To, b.Key, b.Exchange, b.Arguments.Decoded())
-	})
+	return t.Do(ctx, func(channel *Channel) error { return channel.Unbind(b) })
 }
 
 // Fanout is a durable fanout exchange of ours that leads to one queue. It lets a
@@ -124,36 +111,17 @@ type Fanout struct {
 
 // DeclareFanout makes the exchange and binds its queue.
 func (t *Topology) DeclareFanout(ctx context.Context, f Fanout) error {
-	return t.Do(ctx, f.Declare)
-}
-
-// Declare is DeclareFanout on a channel that the caller has.
-func (f Fanout) Declare(channel *amqp.Channel) error {
-	var arguments amqp.Table
-	if f.Alternate != "" {
-		arguments = amqp.Table{"alternate-exchange": f.Alternate}
-	}
-	if err := channel.ExchangeDeclare(f.Name, wire.Fanout, true, !f.Internal, f.Internal, false, arguments); err != nil {
-		return err
-	}
-	return channel.QueueBind(f.Queue, "", f.Name, false, nil)
+	return t.Do(ctx, func(channel *Channel) error { return channel.DeclareFanout(f) })
 }
 
 // CheckExchange fails with ErrNoExchange for one that does not exist.
 func (t *Topology) CheckExchange(ctx context.Context, name string) error {
-	return t.Do(ctx, func(channel *amqp.Channel) error {
-		return channel.ExchangeDeclarePassive(name, wire.Fanout, false, false, false, false, nil)
+	return t.Do(ctx, func(channel *Channel) error {
+		return channel.raw.ExchangeDeclarePassive(name, wire.Fanout, false, false, false, false, nil)
 	})
 }
 
 // DeleteExchanges removes those that exist.
 func (t *Topology) DeleteExchanges(ctx context.Context, names ...string) error {
-	return t.Each(ctx, len(names), func(channel *amqp.Channel, i int) error { return channel.ExchangeDelete(names[i], false, false) })
-}
-
-// DeclareExclusive makes a classic queue that goes with the channel's connection.
-func DeclareExclusive(channel *amqp.Channel, name string) error {
-	const exclusive = true
-	_, err := channel.QueueDeclare(name, false, false, exclusive, false, amqp.Table{"x-queue-type": "classic"})
-	return err
+	return t.Each(ctx, len(names), func(channel *Channel, i int) error { return channel.raw.ExchangeDelete(names[i], false, false) })
 }

@@ -23,7 +23,7 @@ import (
 func probeName() string { return routing.Prefix + "probe." + rand.Text() }
 
 // alone runs work on a connection of its own, for a refusal that closes the connection.
-func (t *Topology) alone(ctx context.Context, work func(*amqp.Channel) error) error {
+func (t *Topology) alone(ctx context.Context, work func(*Channel) error) error {
 	probe := NewTopology(t.dialer, t.vhost)
 	defer probe.Close()
 	return probe.Do(ctx, work)
@@ -32,11 +32,11 @@ func (t *Topology) alone(ctx context.Context, work func(*amqp.Channel) error) er
 // HasExchangeType reports whether the broker knows a type of exchange.
 func (t *Topology) HasExchangeType(ctx context.Context, kind string) (bool, error) {
 	name := probeName()
-	err := t.alone(ctx, func(channel *amqp.Channel) error {
-		if err := channel.ExchangeDeclare(name, kind, false, true, false, false, nil); err != nil {
+	err := t.alone(ctx, func(channel *Channel) error {
+		if err := channel.raw.ExchangeDeclare(name, kind, false, true, false, false, nil); err != nil {
 			return err
 		}
-		return channel.ExchangeDelete(name, false, false)
+		return channel.raw.ExchangeDelete(name, false, false)
 	})
 	if errors.Is(err, errNoExchangeType) {
 		return false, nil
@@ -48,8 +48,8 @@ var currentType = regexp.MustCompile(`inequivalent arg 'type' .* but current is 
 
 // ExchangeType reads an exchange's type from the refusal of a declare that can create nothing.
 func (t *Topology) ExchangeType(ctx context.Context, name string) (string, error) {
-	err := t.Do(ctx, func(channel *amqp.Channel) error {
-		return channel.ExchangeDeclare(name, wire.Fanout, true, false, false, false, amqp.Table{"alternate-exchange": int64(0)})
+	err := t.Do(ctx, func(channel *Channel) error {
+		return channel.raw.ExchangeDeclare(name, wire.Fanout, true, false, false, false, amqp.Table{"alternate-exchange": int64(0)})
 	})
 	reply, refused := errors.AsType[*wire.Error](err)
 	if !refused || reply.Code != wire.PreconditionFailed {
@@ -76,11 +76,11 @@ func (t *Topology) CheckMayBind(ctx context.Context, queue string) error {
 // MayClaim reports whether the account may publish with this user_id: its own, or any
 // if it has the impersonator tag. It needs an exchange that the account may write to.
 func (t *Topology) MayClaim(ctx context.Context, user, exchange string) bool {
-	err := t.Do(ctx, func(channel *amqp.Channel) error {
-		if err := channel.Tx(); err != nil {
+	err := t.Do(ctx, func(channel *Channel) error {
+		if err := channel.raw.Tx(); err != nil {
 			return err
 		}
-		return cmp.Or(channel.PublishWithContext(ctx, exchange, "", false, false, amqp.Publishing{UserId: user}), channel.TxRollback())
+		return cmp.Or(channel.raw.PublishWithContext(ctx, exchange, "", false, false, amqp.Publishing{UserId: user}), channel.raw.TxRollback())
 	})
 	return err == nil
 }
@@ -89,12 +89,12 @@ func (t *Topology) MayClaim(ctx context.Context, user, exchange string) bool {
 // denies it, as RabbitMQ 4.3 does, takes it for each consumer's own. It needs a stream
 // that the account may read, since a stream refuses a consumer under a shared prefetch.
 func (t *Topology) PermitsGlobalQos(ctx context.Context, stream string) (bool, error) {
-	err := t.alone(ctx, func(channel *amqp.Channel) error {
+	err := t.alone(ctx, func(channel *Channel) error {
 		const global = true
-		if err := cmp.Or(channel.Qos(1, 0, false), channel.Qos(1, 0, global)); err != nil {
+		if err := cmp.Or(channel.raw.Qos(1, 0, false), channel.raw.Qos(1, 0, global)); err != nil {
 			return err
 		}
-		_, err := channel.Consume(stream, "shardproxy checks for global qos", false, false, false, false, nil)
+		_, err := channel.raw.Consume(stream, "shardproxy checks for global qos", false, false, false, false, nil)
 		return err
 	})
 	if wire.HasCode(err, wire.NotImplemented) {
@@ -118,20 +118,16 @@ func (t *Topology) ConsumerTimeout(ctx context.Context, stream string) (time.Dur
 	if err != nil {
 		return 0, err
 	}
-	closes := channel.NotifyClose(make(chan *amqp.Error, 1))
-	if err := channel.Qos(1, 0, false); err != nil {
-		return 0, err
-	}
 	const tag = "shardproxy overstays on purpose, to learn the consumer timeout"
-	deliveries, err := channel.Consume(stream, tag, false, false, false, false, amqp.Table{"x-stream-offset": "last"})
+	deliveries, err := channel.ConsumeStream(stream, tag, "last", 1)
 	if err != nil {
 		return 0, err
 	}
 	for range deliveries {
 	}
 	// The deliveries also end when the stream is deleted, and the channel then stays open.
-	_ = channel.Close()
-	if reason := <-closes; reason != nil {
+	channel.Close()
+	if reason := <-channel.closes; reason != nil {
 		if used := timeoutUsed.FindStringSubmatch(reason.Reason); used != nil {
 			return time.ParseDuration(used[1] + "ms")
 		}
@@ -148,7 +144,7 @@ func (t *Topology) CheckRoom(ctx context.Context, channels, queues int) error {
 	}
 	defer connection.Shutdown()
 	defer context.AfterFunc(ctx, connection.Abort)()
-	var channel *amqp.Channel
+	var channel *Channel
 	for opened := 0; opened < max(1, channels-1) && err == nil; opened++ {
 		channel, err = connection.Channel()
 	}
@@ -156,11 +152,11 @@ func (t *Topology) CheckRoom(ctx context.Context, channels, queues int) error {
 	var declared []string
 	for len(declared) < queues && err == nil {
 		declared = append(declared, prefix+strconv.Itoa(len(declared)))
-		err = DeclareExclusive(channel, declared[len(declared)-1])
+		err = channel.DeclareExclusive(declared[len(declared)-1])
 	}
 	for i := 0; i < len(declared) && err == nil; i++ {
 		// They would go with the connection, but not at once.
-		_, err = channel.QueueDelete(declared[i], false, false, false)
+		err = channel.DeleteQueue(declared[i])
 	}
 	if err == nil && channels > 1 {
 		// The broker counts channels in the background, so the last one comes after the slower work.
@@ -171,4 +167,38 @@ func (t *Topology) CheckRoom(ctx context.Context, channels, queues int) error {
 		return nil
 	}
 	return Typed(err)
+}
+
+// Permission is one of the three rights that an account can have on a name.
+type Permission string
+
+// The permissions.
+const (
+	Configure Permission = "configure"
+	Write     Permission = "write"
+	Read      Permission = "read"
+)
+
+// Allows reports whether the account has a right. The broker refuses each of these requests in
+// any case, but only after it has checked the right. That works with every kind of authentication.
+func (c *Connection) Allows(permission Permission, name string) (bool, error) {
+	const invalid, absent = "shardproxy doctor checks a right", routing.Prefix + "doctor.absent"
+	channel, err := c.Channel()
+	if err != nil {
+		return false, err
+	}
+	defer channel.Close()
+	switch permission {
+	case Configure:
+		_, err = channel.DeclareQueue(name, true, wire.Table{}.Append("x-expires", wire.String(invalid)))
+	case Write:
+		err = channel.Bind(Binding{Exchange: absent, To: name})
+	case Read:
+		_, err = channel.raw.Consume(name, "", false, false, false, false, amqp.Table{"x-priority": invalid})
+	}
+	reply, refused := errors.AsType[*wire.Error](Typed(err))
+	if !refused {
+		return true, err
+	}
+	return reply.Code != wire.AccessRefused || strings.Contains(reply.Text, absent), nil
 }

@@ -11,22 +11,22 @@ import (
 )
 
 const (
-	maxTries = 6
-	// repeatDelay doubles after each try.
-	repeatDelay = 100 * time.Millisecond
+	maxTries   = 6
+	firstPause = 100 * time.Millisecond
 )
 
 func repeat(ctx context.Context, call func() (again bool, err error)) error {
+	pauses := wait.Backoff{First: firstPause, Most: firstPause << maxTries}
 	for try := 1; ; try++ {
 		again, err := call()
-		if err == nil || !again || try == maxTries || !wait.Sleep(ctx, repeatDelay<<(try-1)) {
+		if err == nil || !again || try == maxTries || !pauses.Sleep(ctx) {
 			return err
 		}
 	}
 }
 
-// BesideRivals makes queues that other members may be making too. Until a
-// quorum queue has started, the broker tells them that its node is down.
+// BesideRivals repeats a declare of a queue that other members may be declaring too. Until
+// a quorum queue has started, the broker tells all but the first that its node is down.
 func BesideRivals(ctx context.Context, declare func() error) error {
 	return repeat(ctx, func() (bool, error) {
 		err := declare()

@@ -10,8 +10,6 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
@@ -35,7 +33,7 @@ type Topology struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 
-	// narrow is set once the account has run out of channels. Calls then take turns at one.
+	// narrow is set once the account has run out of channels. From then on, one call runs at a time.
 	narrow     atomic.Bool
 	oneChannel *semaphore.Weighted
 
@@ -68,7 +66,7 @@ func (t *Topology) Close() {
 // Do runs work on a channel of its own, and again if the connection ends
 // meanwhile, so work must be safe to repeat. An internal error in the broker
 // ends it for every call that shares it.
-func (t *Topology) Do(ctx context.Context, work func(*amqp.Channel) error) error {
+func (t *Topology) Do(ctx context.Context, work func(*Channel) error) error {
 	if err := t.calls.Acquire(ctx, 1); err != nil {
 		return err
 	}
@@ -105,13 +103,12 @@ func (t *Topology) connect(ctx context.Context) (*Connection, error) {
 			return nil, errors.Join(err, context.Cause(ctx))
 		}
 		t.connection = connection
-		text, _ := connection.Properties["version"].(string)
-		t.version.Store(new(ParseVersion(text)))
+		t.version.Store(new(ParseVersion(connection.Property("version"))))
 	}
 	return t.connection, nil
 }
 
-func onChannel(ctx context.Context, connection *Connection, work func(*amqp.Channel) error) error {
+func onChannel(ctx context.Context, connection *Connection, work func(*Channel) error) error {
 	finished := make(chan struct{})
 	defer close(finished)
 	defer context.AfterFunc(ctx, func() {
@@ -121,11 +118,7 @@ func onChannel(ctx context.Context, connection *Connection, work func(*amqp.Chan
 			connection.Abort()
 		}
 	})()
-	channel, err := connection.Channel()
-	if err == nil {
-		err = work(channel)
-		_ = channel.Close()
-	}
+	err := connection.Do(work)
 	if err != nil && ctx.Err() != nil {
 		return ctx.Err()
 	}
@@ -134,7 +127,7 @@ func onChannel(ctx context.Context, connection *Connection, work func(*amqp.Chan
 
 // Each runs step for 0 to n-1 on a few channels. It passes over a queue that does
 // not exist, and stops at any other error.
-func (t *Topology) Each(ctx context.Context, n int, step func(channel *amqp.Channel, i int) error) error {
+func (t *Topology) Each(ctx context.Context, n int, step func(channel *Channel, i int) error) error {
 	var next atomic.Int64
 	var failed atomic.Bool
 	// A failure must not cancel the others, since that drops the connection that all calls share.
@@ -143,7 +136,7 @@ func (t *Topology) Each(ctx context.Context, n int, step func(channel *amqp.Chan
 	for range min(n, ParallelChannels) {
 		// When work is repeated, it goes on with the step that failed.
 		i := take()
-		work := func(channel *amqp.Channel) error {
+		work := func(channel *Channel) error {
 			for ; i < n && !failed.Load(); i = take() {
 				if err := cmp.Or(step(channel, i), ctx.Err()); err != nil {
 					return err

@@ -5,8 +5,6 @@ import (
 	"sync"
 	"testing"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
@@ -35,11 +33,11 @@ func TestStepsGoOnAfterALostConnection(t *testing.T) {
 	topology, relay := relayedTopology(t)
 	done := make([]bool, 3*rabbit.ParallelChannels)
 	cut := sync.OnceFunc(relay.Cut)
-	rig.Check(t, "take the steps", topology.Each(t.Context(), len(done), func(channel *amqp.Channel, i int) error {
+	rig.Check(t, "take the steps", topology.Each(t.Context(), len(done), func(channel *rabbit.Channel, i int) error {
 		if i == len(done)/2 {
 			cut()
 		}
-		err := channel.Qos(1, 0, false)
+		err := channel.SetPrefetch(1)
 		done[i] = err == nil
 		return err
 	}))

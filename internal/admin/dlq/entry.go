@@ -5,8 +5,6 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/deadletter"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/parking"
@@ -52,10 +50,10 @@ func newEntry(number int, id parking.ID, m wire.Message) *Entry {
 	return e
 }
 
-func latestDeath(headers wire.Table) amqp.Table {
+func latestDeath(headers wire.Table) map[string]any {
 	deaths, _ := headers.Get("x-death")
 	for death := range deaths.Elements() {
-		latest, _ := death.Decoded().(amqp.Table)
+		latest, _ := death.Decoded().(map[string]any)
 		return latest
 	}
 	return nil

@@ -9,6 +9,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/parking"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
@@ -64,12 +65,15 @@ func (l Lot) emptyQuorumQueue(ctx context.Context, store parking.Lot) error {
 
 // count waits for the queue to have no other reader.
 func (l Lot) count(ctx context.Context, name string) (int, error) {
-	for deadline := time.Now().Add(rivalPatience); time.Now().Before(deadline); wait.Sleep(ctx, rivalPoll) {
-		if shown, err := l.VHost.Topology.Count(ctx, name); err != nil || shown.Consumers == 0 {
-			return shown.Messages, err
+	var shown rabbit.Queue
+	err := wait.Retry(ctx, wait.Backoff{First: rivalPoll}, rivalPatience, func() (again bool, err error) {
+		shown, err = l.VHost.Topology.Count(ctx, name)
+		if err == nil && shown.Consumers > 0 {
+			return true, fmt.Errorf("something else is reading %q; try again when it has ended", name)
 		}
-	}
-	return 0, fmt.Errorf("something else is reading %q; try again when it has ended", name)
+		return false, err
+	})
+	return shown.Messages, err
 }
 
 func (m *mover) move(ctx context.Context, waiting int) error {

@@ -7,8 +7,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/publish"
-
-	amqp "github.com/rabbitmq/amqp091-go"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 
@@ -65,7 +64,8 @@ func (l Lot) throughBroker(ctx context.Context, publisher *queuebackend.Publishe
 		if err := l.bind(ctx, private); err != nil {
 			return err
 		}
-		defer l.unbind(ctx, private)
+		// The delete may fail: the exchange is harmless, and goes with the queue.
+		defer func() { _ = l.VHost.Topology.DeleteExchanges(ctx, private) }()
 	}
 	for _, e := range batch {
 		m, properties := l.Restore(e)
@@ -89,22 +89,12 @@ func (l Lot) throughBroker(ctx context.Context, publisher *queuebackend.Publishe
 }
 
 func (l Lot) bind(ctx context.Context, exchange string) error {
-	err := l.VHost.Topology.Do(ctx, func(channel *amqp.Channel) error {
-		if _, err := channel.QueueDeclarePassive(l.Queue, false, false, false, false, nil); err != nil {
-			return err
-		}
-		if err := channel.ExchangeDeclare(exchange, amqp.ExchangeFanout, true, true, false, false, nil); err != nil {
-			return err
-		}
-		return channel.QueueBind(l.Queue, "", exchange, false, nil)
-	})
+	_, err := l.VHost.Topology.Inspect(ctx, l.Queue)
+	if err == nil {
+		err = l.VHost.Topology.DeclareFanout(ctx, rabbit.Fanout{Name: exchange, Queue: l.Queue})
+	}
 	if wire.HasCode(err, wire.NotFound) {
 		return fmt.Errorf("the queue %q does not exist; have an app declare it first", l.Queue)
 	}
 	return err
-}
-
-// unbind may fail: the exchange is harmless, and goes with the queue.
-func (l Lot) unbind(ctx context.Context, exchange string) {
-	_ = l.VHost.Topology.Do(ctx, func(channel *amqp.Channel) error { return channel.ExchangeDelete(exchange, false, false) })
 }

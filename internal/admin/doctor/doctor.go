@@ -9,8 +9,6 @@ import (
 	"slices"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -75,7 +73,7 @@ func (v *visit) run(ctx context.Context) bool {
 	}
 	defer v.connection.Shutdown()
 	defer context.AfterFunc(ctx, v.connection.Abort)()
-	v.checkRelease(v.connection.Properties)
+	v.checkRelease(v.connection.Property("product"), v.connection.Property("version"))
 	v.readLog(ctx)
 	v.readDefinitions(ctx)
 	for _, check := range []func(context.Context) error{
@@ -106,12 +104,11 @@ func (v *visit) connect(ctx context.Context) {
 		}
 	}
 	for _, err := range failures {
-		refusal, _ := errors.AsType[*amqp.Error](err)
 		switch {
-		case errors.Is(err, amqp.ErrVhost), refusal != nil && refusal.Code == amqp.NotAllowed:
+		case errors.Is(err, rabbit.ErrNotAllowed):
 			v.find(Fault, "vhost-refused", "", err.Error(), "check that the vhost exists (in a URL, its leading slash is written %2F), then run: "+
 				v.setPermissions(v.leastGrant(v.cfg.Brokers[0].User)))
-		case refusal != nil && refusal.Code == amqp.AccessRefused:
+		case errors.Is(err, rabbit.ErrAccessRefused):
 			v.find(Fault, "login-refused", "", err.Error(), "correct the account in `broker`, or make it with rabbitmqctl add_user; guest works only on the broker's own host")
 		case v.connection != nil:
 			v.find(Warning, "broker-unreachable", "", err.Error(), "start that node, or remove it from `broker`")

@@ -258,7 +258,7 @@ func TestTheForecastOfARefusalComesTrue(t *testing.T) {
 
 			set(ownPattern, 599_999)
 			expect(t, p.examine(), "fault harmful-policy: "+key+" to 599999 on each shard")
-			set(sparing(ownPattern, absent), 599_999)
+			set(excludingOurs(ownPattern, routing.DeadQueue), 599_999)
 			expect(t, p.examine())
 		})
 	}
@@ -282,7 +282,7 @@ func TestPoliciesThatDeserveAWarning(t *testing.T) {
 			rig.DeclareQueue(t, p.Dial(t), "orders", amqp.Table{"x-dead-letter-exchange": "dead"})
 			p.setPolicy("harm", c.pattern, "all", c.definition)
 			expect(t, p.examine(), c.want...)
-			p.setPolicy("harm", sparing(c.pattern, absent), "all", c.definition)
+			p.setPolicy("harm", excludingOurs(c.pattern, routing.DeadQueue), "all", c.definition)
 			expect(t, p.examine())
 		})
 	}
@@ -342,7 +342,7 @@ func TestABrokerWithoutStreams(t *testing.T) {
 		{"Other", "9.0", []string{"warning no-streams: cannot tell"}},
 	} {
 		v := &visit{report: &Report{}}
-		v.checkRelease(amqp.Table{"product": c.product, "version": c.version})
+		v.checkRelease(c.product, c.version)
 		expect(t, v.report, c.want...)
 	}
 

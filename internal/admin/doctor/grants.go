@@ -3,31 +3,18 @@ package doctor
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/parking"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/management"
 	"github.com/shardproxy/shardproxy/internal/support/display"
 	"github.com/shardproxy/shardproxy/routing"
 )
-
-type permission string
-
-const (
-	configure permission = "configure"
-	write     permission = "write"
-	read      permission = "read"
-)
-
-// absent is a name that nothing has.
-const absent = routing.Prefix + "doctor.absent"
 
 var ownPattern = "^" + regexp.QuoteMeta(routing.Prefix)
 
@@ -35,13 +22,13 @@ func exactly(name string) string { return "^" + regexp.QuoteMeta(name) + "$" }
 
 // need is a right that the sidecar's account must have, and a pattern that gives it.
 type need struct {
-	permission    permission
+	permission    rabbit.Permission
 	name, pattern string
 }
 
 func allRights(pattern string, names ...string) (needs []need) {
 	for _, name := range names {
-		needs = append(needs, need{configure, name, pattern}, need{write, name, pattern}, need{read, name, pattern})
+		needs = append(needs, need{rabbit.Configure, name, pattern}, need{rabbit.Write, name, pattern}, need{rabbit.Read, name, pattern})
 	}
 	return needs
 }
@@ -49,7 +36,7 @@ func allRights(pattern string, names ...string) (needs []need) {
 func (v *visit) needs() []need {
 	needs := allRights(ownPattern, controllog.Name, controllog.BackupName, routing.DeadQueue, controllog.LifeQueue(forecastID), routing.Prefix+"fence."+forecastID)
 	// A reader finds a queue's end by sending itself a mark. This also covers a dead-letter exchange of "".
-	needs = append(needs, need{write, management.DefaultExchange, exactly(management.DefaultExchange)})
+	needs = append(needs, need{rabbit.Write, management.DefaultExchange, exactly(management.DefaultExchange)})
 	for _, s := range v.subjects {
 		// It inspects and reads the real queue, and binds exchanges of its own to it for rejects and for unshard.
 		needs = append(needs, allRights(exactly(s.name), s.name)...)
@@ -58,48 +45,23 @@ func (v *visit) needs() []need {
 			needs = append(needs, allRights("^"+regexp.QuoteMeta(g.Base)+"(-|$)", g.Base, g.ShardName(0))...)
 		}
 		if shards := v.pluginShards(s.name); len(shards) > 0 {
-			needs = append(needs, need{read, shards[0], "^" + routing.PluginPrefix})
+			needs = append(needs, need{rabbit.Read, shards[0], "^" + routing.PluginPrefix})
 		}
 		if exchange := s.arguments.Text("x-dead-letter-exchange"); exchange != "" {
-			needs = append(needs, need{write, exchange, exactly(exchange)})
+			needs = append(needs, need{rabbit.Write, exchange, exactly(exchange)})
 		}
 	}
 	return needs
 }
 
-// allowed asks with a request that the broker refuses in any case, but at a
-// later step than its check of the right. That works with every kind of
-// authentication, and touches nothing.
-func (v *visit) allowed(n need) (bool, error) {
-	channel, err := v.connection.Channel()
-	if err != nil {
-		return false, err
-	}
-	defer func() { _ = channel.Close() }()
-	const invalid = "shardproxy doctor checks a right"
-	switch n.permission {
-	case configure:
-		_, err = channel.QueueDeclare(n.name, true, false, false, false, amqp.Table{"x-expires": invalid})
-	case write:
-		err = channel.QueueBind(n.name, "", absent, false, nil)
-	case read:
-		_, err = channel.Consume(n.name, "", false, false, false, false, amqp.Table{"x-priority": invalid})
-	}
-	refusal, _ := errors.AsType[*amqp.Error](err)
-	if refusal == nil || !refusal.Server {
-		return true, err
-	}
-	return refusal.Code != amqp.AccessRefused || strings.Contains(refusal.Reason, absent), nil
-}
-
 func (v *visit) checkOwnGrants(ctx context.Context) error {
 	var lacking []string
-	added := map[permission][]string{}
+	added := map[rabbit.Permission][]string{}
 	for _, n := range v.needs() {
 		if slices.Contains(added[n.permission], n.pattern) {
 			continue
 		}
-		if allowed, err := v.allowed(n); err != nil {
+		if allowed, err := v.connection.Allows(n.permission, n.name); err != nil {
 			return err
 		} else if !allowed {
 			lacking = append(lacking, fmt.Sprintf("%s %q", n.permission, strings.TrimSuffix(n.name, forecastID)))
@@ -121,7 +83,7 @@ func (v *visit) checkOwnGrants(ctx context.Context) error {
 
 // leastGrant covers all needs, for when the present grant cannot be seen.
 func (v *visit) leastGrant(user string) management.Grant {
-	patterns := map[permission][]string{}
+	patterns := map[rabbit.Permission][]string{}
 	for _, n := range v.needs() {
 		if !slices.Contains(patterns[n.permission], n.pattern) {
 			patterns[n.permission] = append(patterns[n.permission], n.pattern)
@@ -130,8 +92,8 @@ func (v *visit) leastGrant(user string) management.Grant {
 	return widen(management.Grant{User: user}, patterns)
 }
 
-func widen(grant management.Grant, added map[permission][]string) management.Grant {
-	for permission, pattern := range map[permission]*string{configure: &grant.Configure, write: &grant.Write, read: &grant.Read} {
+func widen(grant management.Grant, added map[rabbit.Permission][]string) management.Grant {
+	for permission, pattern := range map[rabbit.Permission]*string{rabbit.Configure: &grant.Configure, rabbit.Write: &grant.Write, rabbit.Read: &grant.Read} {
 		// An empty pattern allows nothing, but an empty alternative everything.
 		*pattern = strings.Join(slices.DeleteFunc(append([]string{*pattern}, added[permission]...), func(p string) bool { return p == "" }), "|")
 	}
@@ -168,7 +130,7 @@ func (v *visit) checkAppGrants(ctx context.Context) error {
 		}
 		if len(names) > 0 {
 			v.find(Warning, "app-grant", "", fmt.Sprintf("user %q may publish to %q but not to the shards, so its messages take the slower way through the inlet", grant.User, names),
-				v.setPermissions(widen(grant, map[permission][]string{write: patterns})))
+				v.setPermissions(widen(grant, map[rabbit.Permission][]string{rabbit.Write: patterns})))
 		}
 	}
 	return err

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"regexp"
@@ -9,7 +10,7 @@ import (
 	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/controllog"
-	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -34,17 +35,17 @@ func (v *visit) checkOrphans(ctx context.Context) error {
 	for _, queue := range unknown {
 		parts := shardName.FindStringSubmatch(queue)
 		owner, generation := parts[1], parts[2]
-		messages, err := v.countMessages(queue)
-		if err != nil {
+		shown, err := v.connection.Inspect(queue)
+		if err != nil && !errors.Is(err, rabbit.ErrNoQueue) {
 			return err
 		}
-		if messages == 0 || state.Knows(generation) {
+		if shown.Messages == 0 || state.Knows(generation) {
 			continue
 		}
 		if byOwner[owner] == nil {
 			byOwner[owner] = map[string]int{}
 		}
-		byOwner[owner][generation] += messages
+		byOwner[owner][generation] += shown.Messages
 	}
 	for _, owner := range slices.Sorted(maps.Keys(byOwner)) {
 		v.reportOrphans(owner, byOwner[owner], state.Layouts[owner] != nil)
@@ -64,17 +65,4 @@ func (v *visit) reportOrphans(owner string, messages map[string]int, hasLayout b
 		return
 	}
 	v.find(Fault, "orphan-shards", owner, problem, "move the messages to the queue, with a shovel for example, and delete those shards; streams also count what has been read")
-}
-
-func (v *visit) countMessages(queue string) (int, error) {
-	channel, err := v.connection.Channel()
-	if err != nil {
-		return 0, err
-	}
-	defer func() { _ = channel.Close() }()
-	shown, err := channel.QueueDeclarePassive(queue, false, false, false, false, nil)
-	if amqpstream.IsMissing(err) {
-		return 0, nil
-	}
-	return shown.Messages, err
 }

@@ -32,7 +32,7 @@ func isStricter(key string, policy, queue wire.Table) bool {
 
 func differs(key string, policy, queue wire.Table) bool { return show(policy, key) != show(queue, key) }
 
-// shrinksSegments matters because retention spares the segment that is being written, and ours are large.
+// shrinksSegments matters because retention never removes the segment that is being written, and ours are large.
 func shrinksSegments(_ string, policy, _ wire.Table) bool {
 	_, set := policy.Get("x-stream-max-segment-size-bytes")
 	return set
@@ -152,7 +152,7 @@ func (v *visit) checkPart(p part, policy management.Policy) {
 	if policy.Operator {
 		title = fmt.Sprintf("operator policy %q", policy.Name)
 	}
-	fix := fmt.Sprintf("change the pattern of %s to %s", title, display.ShellWord(sparing(policy.Pattern, p.name)))
+	fix := fmt.Sprintf("change the pattern of %s to %s", title, display.ShellWord(excludingOurs(policy.Pattern, p.name)))
 	if p.kind == exchangeKind && policy.ShardsPerNode() > 0 {
 		v.find(Fault, "plugin-matches-ours", p.owner, fmt.Sprintf("%s makes the sharding plugin shard %s, which copies the traffic to queues that nobody reads", title, p.what), fix)
 	}
@@ -168,8 +168,8 @@ func (v *visit) checkPart(p part, policy management.Policy) {
 	}
 }
 
-// sparing returns a pattern that matches the same, but for our names.
-func sparing(pattern, name string) string {
+// excludingOurs returns a pattern that matches the same, but for our names.
+func excludingOurs(pattern, name string) string {
 	ours := strings.TrimPrefix(ownPattern, "^")
 	if !routing.IsReserved(name) {
 		// A named super stream, or one of its partitions.

@@ -8,8 +8,6 @@ import (
 	"slices"
 	"strconv"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/routing"
@@ -21,9 +19,7 @@ const balancerDials = 12
 const noStreams = "so no queue can be sharded on any backend: the control log is a stream"
 
 // checkRelease goes by what the broker says of itself, since declaring a stream would change it.
-func (v *visit) checkRelease(server amqp.Table) {
-	product, _ := server["product"].(string)
-	version, _ := server["version"].(string)
+func (v *visit) checkRelease(product, version string) {
 	switch release := rabbit.ParseVersion(version); {
 	case product != "RabbitMQ" || release == rabbit.Version{}:
 		v.find(Warning, "no-streams", "", fmt.Sprintf("cannot tell whether the broker (%q, version %q) has RabbitMQ's streams, and the control log is one", product, version),

@@ -11,10 +11,9 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/declare"
 	"github.com/shardproxy/shardproxy/internal/inlet"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
-
-	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit/management"
@@ -150,7 +149,7 @@ func (m *Migrator) makeFanout(ctx context.Context, x pluginExchange, inlet strin
 		if err := m.replaceExchange(ctx, x, inlet); err != nil {
 			return err
 		}
-		x.Type = amqp.ExchangeFanout
+		x.Type = wire.Fanout
 	}
 	return within(ctx, stepTimeout, func(ctx context.Context) error { return declare.Exchange(ctx, m.Queue, x.Type, true) })
 }
@@ -164,24 +163,25 @@ func (m *Migrator) replaceExchange(ctx context.Context, x pluginExchange, inlet 
 			return err
 		}
 	}
+	leading := func(b management.Inbound, to string) rabbit.Binding {
+		return rabbit.Binding{Exchange: b.Source, To: to, Key: b.RoutingKey, Arguments: b.Arguments, ToExchange: to == name}
+	}
 	// An interrupt must not leave the apps without their exchange.
-	return m.onChannel(context.WithoutCancel(ctx), func(channel *amqp.Channel) error {
-		// Other exchanges feed the inlet meanwhile. A queue that is reached in two ways gets one copy.
+	return m.onChannel(context.WithoutCancel(ctx), func(channel *rabbit.Channel) error {
+		// Other exchanges are bound straight to the inlet meanwhile. A queue that is reached in two ways gets one copy.
 		for _, b := range sources {
-			if err := channel.QueueBind(inlet, b.RoutingKey, b.Source, false, b.Arguments.Decoded()); err != nil {
+			if err := channel.Bind(leading(b, inlet)); err != nil {
 				return err
 			}
 		}
-		const noWait = true
-		err := errors.Join(channel.ExchangeDelete(name, false, noWait),
-			channel.ExchangeDeclare(name, amqp.ExchangeFanout, x.Durable, x.AutoDelete, x.Internal, noWait, x.Arguments.Decoded()),
-			channel.QueueBind(inlet, "#", name, false, nil))
+		fanout := rabbit.Exchange{Name: name, Type: wire.Fanout, Durable: x.Durable, AutoDelete: x.AutoDelete, Internal: x.Internal, Arguments: x.Arguments}
+		err := channel.ReplaceExchange(fanout, inlet, "#")
 		for _, b := range sources {
 			if err == nil {
-				err = channel.ExchangeBind(name, b.RoutingKey, b.Source, false, b.Arguments.Decoded())
+				err = channel.Bind(leading(b, name))
 			}
 			if err == nil {
-				err = channel.QueueUnbind(inlet, b.RoutingKey, b.Source, b.Arguments.Decoded())
+				err = channel.Unbind(leading(b, inlet))
 			}
 		}
 		return err

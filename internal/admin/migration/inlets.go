@@ -7,14 +7,13 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/inlet"
-
-	amqp "github.com/rabbitmq/amqp091-go"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
-func (m *Migrator) onChannel(ctx context.Context, work func(*amqp.Channel) error) error {
+func (m *Migrator) onChannel(ctx context.Context, work func(*rabbit.Channel) error) error {
 	return within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.Topology.Do(ctx, work) })
 }
 
@@ -26,8 +25,8 @@ func (m *Migrator) restoreQueue(ctx context.Context, screen *screen) error {
 		declared = &layout.Declaration{Durable: true, Arguments: l.Arguments}
 	}
 	declare := func(durable bool) error {
-		return m.onChannel(ctx, func(channel *amqp.Channel) error {
-			queue, err := channel.QueueDeclare(l.Name, durable, false, false, false, declared.Arguments.Decoded())
+		return m.onChannel(ctx, func(channel *rabbit.Channel) error {
+			queue, err := channel.DeclareQueue(l.Name, durable, declared.Arguments)
 			if err == nil && queue.Name != l.Name {
 				return errors.New("a policy of the sharding plugin has taken the name; clear it")
 			}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"sync/atomic"
 
-	amqp "github.com/rabbitmq/amqp091-go"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -64,19 +63,19 @@ func (b *Backend) DeclareDeadQueue(ctx context.Context) error {
 
 // declareFed makes a queue, and a fanout exchange of the same name in front of it.
 func (b *Backend) declareFed(ctx context.Context, name string, arguments wire.Table, inUse bool) error {
-	bind := func(channel *amqp.Channel) error {
+	bind := func(channel *rabbit.Channel) error {
 		alternate := name + ".alt"
 		if inUse {
-			if err := (rabbit.Fanout{Name: alternate, Queue: name}).Declare(channel); err != nil {
+			if err := channel.DeclareFanout(rabbit.Fanout{Name: alternate, Queue: name}); err != nil {
 				return err
 			}
 		}
-		return rabbit.Fanout{Name: name, Queue: name, Alternate: alternate}.Declare(channel)
+		return channel.DeclareFanout(rabbit.Fanout{Name: name, Queue: name, Alternate: alternate})
 	}
 	declare := func(arguments wire.Table) error {
 		return rabbit.BesideRivals(ctx, func() error {
-			return b.Topology.Do(ctx, func(channel *amqp.Channel) error {
-				if _, err := channel.QueueDeclare(name, true, false, false, false, arguments.Decoded()); err != nil {
+			return b.Topology.Do(ctx, func(channel *rabbit.Channel) error {
+				if _, err := channel.DeclareQueue(name, true, arguments); err != nil {
 					return err
 				}
 				return bind(channel)

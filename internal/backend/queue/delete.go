@@ -7,8 +7,6 @@ import (
 	"slices"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
@@ -38,17 +36,14 @@ func (b *Backend) Delete(ctx context.Context, g *routing.Generation) error {
 	if err := awaitTurn(ctx, holder, deleteFenceName(names[0]), patience); err != nil {
 		return err
 	}
-	return b.Topology.Each(ctx, len(names), func(channel *amqp.Channel, i int) error {
-		_, err := channel.QueueDelete(names[i], false, false, false)
-		return err
-	})
+	return b.Topology.Each(ctx, len(names), func(channel *rabbit.Channel, i int) error { return channel.DeleteQueue(names[i]) })
 }
 
 func deleteFenceName(queue string) string { return fenceName(queue, 0) + ".delete" }
 
 func awaitTurn(ctx context.Context, holder *rabbit.Topology, fence string, patience time.Duration) error {
 	for giveUpAt := time.Now().Add(patience); time.Now().Before(giveUpAt); {
-		err := holder.Do(ctx, func(channel *amqp.Channel) error { return rabbit.DeclareExclusive(channel, fence) })
+		err := holder.Do(ctx, func(channel *rabbit.Channel) error { return channel.DeclareExclusive(fence) })
 		if errors.Is(err, rabbit.ErrQueueLimit) {
 			// A full vhost has no room for the fence, and only deleting makes any.
 			return nil

@@ -11,12 +11,14 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streammsg"
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (
-	// courierLinger is how long a partition keeps an unused courier.
-	courierLinger = time.Second
+	// uploaderLinger is how long a partition keeps an unused uploader.
+	uploaderLinger = time.Second
 	// commitGrace is the time that the broker gets to finish a commit whose
 	// answer was lost, before the partition is searched for the record.
 	commitGrace = time.Second
@@ -36,11 +38,11 @@ type detour struct {
 
 // detours sends one partition's oversized records, while its other batches wait.
 type detours struct {
-	writer  *writer
-	outbox  *outbox
-	link    *link
-	courier *courier
-	alarmed atomic.Bool
+	writer   *writer
+	outbox   *outbox
+	link     *link
+	uploader *rabbit.Uploader
+	alarmed  atomic.Bool
 }
 
 // serve returns when the link ends.
@@ -48,8 +50,8 @@ func (d *detours) serve() {
 	defer d.hangUp()
 	for delay := minRedial; ; {
 		var idle <-chan time.Time
-		if d.courier != nil {
-			idle = time.After(courierLinger)
+		if d.uploader != nil {
+			idle = time.After(uploaderLinger)
 		}
 		select {
 		case <-d.link.Done():
@@ -69,9 +71,9 @@ func (d *detours) serve() {
 }
 
 func (d *detours) hangUp() {
-	if d.courier != nil {
-		d.courier.close()
-		d.courier = nil
+	if d.uploader != nil {
+		d.uploader.Close()
+		d.uploader = nil
 	}
 }
 
@@ -132,22 +134,28 @@ func (d *detours) store(ctx context.Context, b *batch) error {
 		return err
 	}
 	progress.inDoubt = true
-	return d.courier.commit(ctx)
+	err = d.uploader.Commit(ctx)
+	if errors.Is(err, rabbit.ErrNoQueue) {
+		return streamwire.NoSuchStream
+	}
+	return err
 }
 
 func (d *detours) upload(ctx context.Context, envelope streammsg.Envelope) (err error) {
-	// An alarm that came while the courier was idle is told only to a new one.
+	// An alarm that came while the uploader was idle is told only to a new one.
 	if d.alarmed.Load() {
 		d.hangUp()
 	}
-	if d.courier == nil {
+	if d.uploader == nil {
 		d.alarmed.Store(false)
-		d.courier, err = d.writer.client.dialCourier(ctx, d.blocked)
+		options := &d.writer.client.options
+		d.uploader, err = rabbit.NewUploader(ctx, options.Dialer, options.VHost, "large stream messages", d.blocked)
 		if err != nil {
 			return err
 		}
 	}
-	return d.courier.upload(ctx, d.outbox.stream, envelope)
+	properties, body := envelope.Content(d.uploader.FrameMax())
+	return d.uploader.Upload(ctx, d.outbox.stream, &properties, body)
 }
 
 // blocked passes on an alarm that holds up a record. Unlike the stream protocol,
@@ -220,4 +228,10 @@ func (f *markFinder) Receive(chunk streamwire.Chunk) {
 	if bytes.Contains(chunk.Unread(), f.mark) {
 		f.found.Store(true)
 	}
+}
+
+// isRefusal reports whether the broker will refuse the record again.
+func isRefusal(err error) bool {
+	err = rabbit.Typed(err)
+	return wire.HasCode(err, wire.PreconditionFailed) || wire.HasCode(err, wire.AccessRefused)
 }

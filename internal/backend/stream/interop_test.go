@@ -260,7 +260,11 @@ func TestLibraryReadsDeadLettersEmptyAndWeDoNot(t *testing.T) {
 	if strings.HasPrefix(f.vhost.Broker.Version(), "3.") {
 		return // It stores no record of the deaths.
 	}
-	if got, want := properties.Headers().Decoded()["x-death"], f.plainRead(1)[0].Headers["x-death"]; !reflect.DeepEqual(got, want) {
+	got, want := properties.Headers().Decoded()["x-death"], f.plainRead(1)[0].Headers["x-death"].([]any)
+	for i, death := range want {
+		want[i] = map[string]any(death.(amqp091.Table))
+	}
+	if !reflect.DeepEqual(got, want) {
 		t.Fatalf("x-death is %v, and through the broker %v", got, want)
 	}
 	if body := f.officialRead(f.official(), 0, 1)[0].GetData(); len(body) > 0 {

@@ -10,11 +10,11 @@ import (
 	"strings"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/rabbitmq/rabbitmq-stream-go-client/pkg/stream"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -64,11 +64,7 @@ func (c *Backend) Make(ctx context.Context, g *routing.Generation, _ wire.Table)
 	}
 	defer connection.Shutdown()
 	defer context.AfterFunc(ctx, connection.Abort)()
-	channel, err := connection.Channel()
-	if err == nil {
-		err = declare(channel, *g)
-	}
-	if err != nil {
+	if err := connection.Do(func(channel *rabbit.Channel) error { return declare(channel, g) }); err != nil {
 		return streamError(g.Base, cmp.Or(ctx.Err(), err))
 	}
 	return nil
@@ -76,14 +72,15 @@ func (c *Backend) Make(ctx context.Context, g *routing.Generation, _ wire.Table)
 
 // declare leaves the exchange until the slow part is done, so that others
 // hardly ever see a super stream with partitions missing.
-func declare(channel *amqp.Channel, g routing.Generation) error {
-	arguments := streamArguments(&g)
+func declare(channel *rabbit.Channel, g *routing.Generation) error {
+	arguments := streamArguments(g)
 	for _, name := range g.ShardNames() {
-		if _, err := channel.QueueDeclare(name, true, false, false, false, arguments); err != nil {
+		if _, err := channel.DeclareQueue(name, true, arguments); err != nil {
 			return err
 		}
 	}
-	if err := channel.ExchangeDeclare(g.Base, amqp.ExchangeDirect, true, false, false, false, amqp.Table{"x-super-stream": true}); err != nil {
+	exchange := rabbit.Exchange{Name: g.Base, Type: "direct", Durable: true, Arguments: wire.Table{}.Append("x-super-stream", wire.Bool(true))}
+	if err := channel.DeclareExchange(exchange); err != nil {
 		return err
 	}
 	for shard, name := range g.ShardNames() {
@@ -91,25 +88,27 @@ func declare(channel *amqp.Channel, g routing.Generation) error {
 		if len(g.BindingKeys) > 0 {
 			key = g.BindingKeys[shard]
 		}
-		if err := channel.QueueBind(name, key, g.Base, false, amqp.Table{"x-stream-partition-order": int64(shard)}); err != nil {
+		order := wire.Table{}.Append("x-stream-partition-order", wire.Long(int64(shard)))
+		if err := channel.Bind(rabbit.Binding{Exchange: g.Base, To: name, Key: key, Arguments: order}); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func streamArguments(g *routing.Generation) amqp.Table {
+func streamArguments(g *routing.Generation) wire.Table {
 	s := g.Stream
-	arguments := amqp.Table{"x-queue-type": "stream", "x-queue-leader-locator": cmp.Or(s.LeaderLocator, "balanced")}
+	arguments := wire.Table{}.Append("x-queue-type", wire.String("stream")).Append("x-queue-leader-locator", wire.String(cmp.Or(s.LeaderLocator, "balanced")))
 	if s.MaxAge > 0 || s.MaxBytes == 0 && !g.Bare() {
-		arguments["x-max-age"] = fmt.Sprintf("%ds", int64((cmp.Or(s.MaxAge, routing.UnmarkedMaxAge)+time.Second-1)/time.Second))
+		seconds := int64((cmp.Or(s.MaxAge, routing.UnmarkedMaxAge) + time.Second - 1) / time.Second)
+		arguments = arguments.Append("x-max-age", wire.String(fmt.Sprintf("%ds", seconds)))
 	}
 	for name, value := range map[string]int64{
 		"x-max-length-bytes": s.MaxBytes, "x-stream-max-segment-size-bytes": s.SegmentBytes,
 		"x-stream-filter-size-bytes": int64(s.FilterBytes), "x-initial-cluster-size": int64(s.Replicas),
 	} {
 		if value > 0 {
-			arguments[name] = value
+			arguments = arguments.Append(name, wire.Long(value))
 		}
 	}
 	return arguments

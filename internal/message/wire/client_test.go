@@ -142,7 +142,7 @@ func TestAClientsMessageComesBackWhole(t *testing.T) {
 	must(t, err)
 	var properties Properties
 	must(t, ParseProperties(encoded, &properties))
-	if headers := properties.Headers().Decoded(); !reflect.DeepEqual(headers, sent.Headers) || string(properties[UserID]) != "ui" {
+	if headers := properties.Headers().Decoded(); !reflect.DeepEqual(forLibrary(headers), sent.Headers) || string(properties[UserID]) != "ui" {
 		t.Errorf("headers %v, properties %q", headers, properties)
 	}
 	for left := int(size); left > 0; left -= peerFrameMax - FrameOverhead {
@@ -156,4 +156,22 @@ func TestAClientsMessageComesBackWhole(t *testing.T) {
 	if got := <-received; got.DeliveryTag != 1<<40 || !got.Redelivered || got.Exchange != "x" || got.RoutingKey != "k" || !bytes.Equal(got.Body, sent.Body) {
 		t.Errorf("%+v", got)
 	}
+}
+
+// forLibrary gives a decoded value the library's names for its types.
+func forLibrary(decoded any) any {
+	switch value := decoded.(type) {
+	case Decimal:
+		return amqp.Decimal(value)
+	case []any:
+		for i, element := range value {
+			value[i] = forLibrary(element)
+		}
+	case map[string]any:
+		for name, field := range value {
+			value[name] = forLibrary(field)
+		}
+		return amqp.Table(value)
+	}
+	return decoded
 }

@@ -4,13 +4,17 @@ import (
 	"encoding/binary"
 	"math"
 	"time"
-
-	amqp "github.com/rabbitmq/amqp091-go"
 )
 
-// Decoded converts a validated table to the form that amqp091-go takes.
-func (t Table) Decoded() amqp.Table {
-	table := amqp.Table{}
+// Decimal is Value divided by ten to the power of Scale.
+type Decimal struct {
+	Scale uint8
+	Value int32
+}
+
+// Decoded converts a validated table to Go's own types.
+func (t Table) Decoded() map[string]any {
+	table := map[string]any{}
 	for name, value := range t.All() {
 		table[string(name)] = value.Decoded()
 	}
@@ -30,7 +34,7 @@ func (v Value) Decoded() any {
 	case 'd':
 		return math.Float64frombits(binary.BigEndian.Uint64(v.Data))
 	case 'D':
-		return amqp.Decimal{Scale: v.Data[0], Value: int32(binary.BigEndian.Uint32(v.Data[1:]))}
+		return Decimal{Scale: v.Data[0], Value: int32(binary.BigEndian.Uint32(v.Data[1:]))}
 	case 'T':
 		return time.Unix(int64(binary.BigEndian.Uint64(v.Data)), 0)
 	case 'S':

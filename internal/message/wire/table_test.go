@@ -11,7 +11,7 @@ import (
 func TestEditsLeaveTheOriginalAlone(t *testing.T) {
 	table := Table{}.Append("a", String("one")).Append("x-b", Bool(true)).Append("a", Long(2))
 	original := bytes.Clone(table)
-	if got := table.With("a", Long(3)).Decoded(); !reflect.DeepEqual(got, amqp.Table{"a": int64(3), "x-b": true}) {
+	if got := table.With("a", Long(3)).Decoded(); !reflect.DeepEqual(got, map[string]any{"a": int64(3), "x-b": true}) {
 		t.Error(got)
 	}
 	if table.Without("x-b").HasPrefixed("x-") || !table.HasPrefixed("x-") {
@@ -63,7 +63,7 @@ func FuzzTables(f *testing.F) {
 		if !bytes.HasPrefix(table, copied) {
 			t.Fatalf("copied as %q", copied)
 		}
-		if table.Validate() == nil && (len(copied) != len(table) || table.Decoded().Validate() != nil) {
+		if table.Validate() == nil && (len(copied) != len(table) || forLibrary(table.Decoded()).(amqp.Table).Validate() != nil) {
 			t.Fatal("a valid table cannot be copied or converted")
 		}
 	})

@@ -18,13 +18,13 @@ var ErrEnded = errors.New("the connection to the broker was lost, or the stream 
 // the stream's exchange has no headers and no body.
 type Message struct {
 	Offset  int64
-	Headers amqp.Table
+	Headers map[string]any
 	Body    []byte
 }
 
 // Cursor reads a stream from some place on.
 type Cursor struct {
-	Channel    *amqp.Channel
+	Channel    *rabbit.Channel
 	stream     string
 	deliveries <-chan amqp.Delivery
 }
@@ -40,9 +40,7 @@ func open(connection *rabbit.Connection, stream string, from any, prefetch int) 
 		return nil, err
 	}
 	c := &Cursor{Channel: channel, stream: stream}
-	if err = channel.Qos(prefetch, 0, false); err == nil {
-		c.deliveries, err = channel.Consume(stream, consumerTag, false, false, false, false, amqp.Table{"x-stream-offset": from})
-	}
+	c.deliveries, err = channel.ConsumeStream(stream, consumerTag, from, prefetch)
 	if err != nil {
 		c.Close()
 		return nil, err
@@ -51,7 +49,7 @@ func open(connection *rabbit.Connection, stream string, from any, prefetch int) 
 }
 
 // Close closes the cursor's channel.
-func (c *Cursor) Close() { _ = c.Channel.Close() }
+func (c *Cursor) Close() { c.Channel.Close() }
 
 // Next waits for a message. It acks at once, or the broker's consumer timeout
 // would close the channel of a quiet stream.

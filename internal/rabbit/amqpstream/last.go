@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (
@@ -27,8 +28,9 @@ var errSilent = errors.New("the stream is silent")
 // there is none.
 func Last(ctx context.Context, connection *rabbit.Connection, stream string) (Message, error) {
 	// A consumer that starts just as a stream gets its first message can miss it.
-	for patience := firstPatience; ; patience = min(2*patience, maxPatience) {
-		attempt, cancel := context.WithTimeoutCause(ctx, patience, errSilent)
+	patience := wait.Backoff{First: firstPatience, Most: maxPatience}
+	for {
+		attempt, cancel := context.WithTimeoutCause(ctx, patience.Next(), errSilent)
 		last, err := readLast(attempt, connection, stream)
 		cancel()
 		if !errors.Is(err, errSilent) {
@@ -49,7 +51,7 @@ func readLast(ctx context.Context, connection *rabbit.Connection, stream string)
 	if err != nil {
 		return Message{}, err
 	}
-	if err := c.Channel.Cancel(consumerTag, false); err != nil {
+	if err := c.Channel.Cancel(consumerTag); err != nil {
 		return Message{}, err
 	}
 	for delivery := range c.deliveries {
@@ -68,27 +70,15 @@ func LastOrEmpty(ctx context.Context, connection *rabbit.Connection, stream stri
 func LastOrSilence(ctx context.Context, connection *rabbit.Connection, stream string, silence time.Duration, mayBeEmpty func() bool) (Message, error) {
 	search, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
-	go func() {
-		for tick := time.Tick(silence); ; {
-			select {
-			case <-search.Done():
-				return
-			case <-tick:
-			}
-			if mayBeEmpty() && countsNothing(connection, stream) {
-				giveUp(ErrEmpty)
-			}
+	go wait.Repeat(search, nil, silence, func() {
+		if mayBeEmpty() && countsNothing(connection, stream) {
+			giveUp(ErrEmpty)
 		}
-	}()
+	})
 	return Last(search, connection, stream)
 }
 
 func countsNothing(connection *rabbit.Connection, stream string) bool {
-	channel, err := connection.Channel()
-	if err != nil {
-		return false
-	}
-	defer func() { _ = channel.Close() }()
-	queue, err := channel.QueueDeclarePassive(stream, true, false, false, false, nil)
+	queue, err := connection.Inspect(stream)
 	return err == nil && queue.Messages == 0
 }

@@ -6,10 +6,8 @@
 package amqpstream
 
 import (
-	"errors"
-	"strings"
-
-	amqp "github.com/rabbitmq/amqp091-go"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
 // Stream describes a stream and its exchange.
@@ -23,23 +21,16 @@ type Stream struct {
 }
 
 // Declare makes whatever is missing of the stream, its exchange and the binding.
-func (s Stream) Declare(channel *amqp.Channel) error {
-	arguments := amqp.Table{"x-queue-type": "stream", "x-stream-max-segment-size-bytes": s.SegmentBytes}
+func (s Stream) Declare(channel *rabbit.Channel) error {
+	arguments := wire.Table{}.Append("x-queue-type", wire.String("stream")).Append("x-stream-max-segment-size-bytes", wire.Long(s.SegmentBytes))
 	if s.RetainedBytes > 0 {
-		arguments["x-max-length-bytes"] = s.RetainedBytes
+		arguments = arguments.Append("x-max-length-bytes", wire.Long(s.RetainedBytes))
 	}
-	if _, err := channel.QueueDeclare(s.Name, true, false, false, false, arguments); err != nil {
+	if _, err := channel.DeclareQueue(s.Name, true, arguments); err != nil {
 		return err
 	}
-	if err := channel.ExchangeDeclare(s.Name, amqp.ExchangeFanout, true, s.AutoDelete, false, false, nil); err != nil {
+	if err := channel.DeclareExchange(rabbit.Exchange{Name: s.Name, Type: wire.Fanout, Durable: true, AutoDelete: s.AutoDelete}); err != nil {
 		return err
 	}
-	return channel.QueueBind(s.Name, "", s.Name, false, nil)
-}
-
-// IsMissing reports whether the broker said that a stream does not exist. One
-// whose node is down gets a 404 too, but still has its messages.
-func IsMissing(err error) bool {
-	refusal, _ := errors.AsType[*amqp.Error](err)
-	return refusal != nil && refusal.Code == amqp.NotFound && strings.Contains(refusal.Reason, "NOT_FOUND - no queue ")
+	return channel.Bind(rabbit.Binding{Exchange: s.Name, To: s.Name})
 }

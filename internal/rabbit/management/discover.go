@@ -143,7 +143,7 @@ func (c *Client) checkCluster(ctx context.Context, api *rabbithole.Client, endpo
 		return fmt.Errorf("cannot tell whose API it is: %w", err)
 	}
 	defer connection.Shutdown()
-	own, _ := connection.Properties["cluster_name"].(string)
+	own := connection.Property("cluster_name")
 	if c.clusters.Store(endpoint.Address, own); own != cluster.Name {
 		return fmt.Errorf("it belongs to cluster %q, and the broker is in %q", cluster.Name, own)
 	}

@@ -9,6 +9,7 @@ import (
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
 // Inbound is a binding as seen from its destination.
@@ -63,12 +64,9 @@ func (c *Client) HasModulusHashBuiltIn(ctx context.Context) (bool, error) {
 	overview, err := get[struct {
 		Version string `json:"rabbitmq_version"`
 	}](ctx, c, "the broker's version", "overview?disable_stats=true")
-	if err != nil {
-		return false, err
+	version := rabbit.ParseVersion(overview.Version)
+	if err == nil && version == (rabbit.Version{}) {
+		err = fmt.Errorf("the broker's version %q cannot be read", overview.Version)
 	}
-	var major, minor int
-	if _, err := fmt.Sscanf(overview.Version, "%d.%d", &major, &minor); err != nil {
-		return false, fmt.Errorf("the broker's version %q: %w", overview.Version, err)
-	}
-	return major > 4 || major == 4 && minor >= 3, nil
+	return version.AtLeast(4, 3), err
 }

@@ -57,7 +57,7 @@ func TestNewQueueHasItsEffectiveSettingsAtOnce(t *testing.T) {
 		rig.Check(t, "declare", err)
 		queue, err := c.QueueSettings(t.Context(), vhost.Name, name)
 		rig.Check(t, "settings", err)
-		equal(t, name, queue.Arguments.Decoded(), amqp.Table{
+		equal(t, name, queue.Arguments.Decoded(), map[string]any{
 			"x-queue-type": queueType, "x-dead-letter-exchange": "own", "x-dead-letter-routing-key": "dead", "x-message-ttl": int64(1000),
 			"x-max-length": int64(20), "x-max-length-bytes": int64(9000), "x-overflow": overflow})
 		if length, _ := queue.Own.Integer("x-max-length"); length != 30 {
@@ -72,7 +72,7 @@ func TestNewQueueHasItsEffectiveSettingsAtOnce(t *testing.T) {
 	equal(t, "missing queue", missing, Queue{Arguments: wire.Table{}.Append("x-expires", wire.Long(600000))})
 	arguments, err := c.EffectiveArguments(t.Context(), vhost.Name, "other", stream, nil)
 	rig.Check(t, "missing stream", err)
-	equal(t, "missing stream", arguments.Decoded(), amqp.Table{"x-max-age": "1D"})
+	equal(t, "missing stream", arguments.Decoded(), map[string]any{"x-max-age": "1D"})
 
 	_, err = channel.QueueDeclare("private", false, true, true, false, nil)
 	rig.Check(t, "declare", err)

@@ -5,8 +5,6 @@ import (
 	"slices"
 	"strconv"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
@@ -34,10 +32,10 @@ type Envelope struct {
 	Mark string
 }
 
-// Publishing returns the message for a connection with that frame size; 0 is no limit.
-func (e Envelope) Publishing(frameMax int) amqp.Publishing {
+// Content returns the message for a connection with that frame size; 0 is no limit.
+func (e Envelope) Content(frameMax int) (p wire.Properties, body []byte) {
 	head, data, body := cutAtBody(e.Record)
-	p := amqp.Publishing{Headers: amqp.Table{}, Body: body}
+	var headers wire.Table
 	var sections []byte
 	for s := (scanner{data: withoutNulls(head)}); len(s.data) > 0; {
 		rest := s.data
@@ -50,19 +48,19 @@ func (e Envelope) Publishing(frameMax int) amqp.Publishing {
 		if section == sectionAnnotations {
 			encoded = e.annotations(content.items())
 		}
-		p.Headers[sectionHeaders[section]] = string(encoded)
+		headers = headers.Append(sectionHeaders[section], wire.String(string(encoded)))
 		sections = append(sections, encoded...)
 	}
 	// The broker's limit on a message counts the body, so sections go there only if they must.
 	if frameMax > 0 && len(sections)+len(e.Filter)+envelopeOverhead > frameMax {
-		p.Type, p.Body = encodedBodyType, slices.Concat(sections, data)
-		clear(p.Headers)
+		p[wire.Type], headers, body = []byte(encodedBodyType), nil, slices.Concat(sections, data)
 	}
 	if e.Filter != "" && !MayLoseFilter(e.Filter) {
 		// RabbitMQ 3.13 looks here, and later versions among the annotations.
-		p.Headers[FilterHeader] = e.Filter
+		headers = headers.Append(FilterHeader, wire.String(e.Filter))
 	}
-	return p
+	p.SetHeaders(headers)
+	return p, body
 }
 
 // MayLoseFilter reports whether an envelope with that filter value may be stored
@@ -93,14 +91,14 @@ func withoutNulls(head []byte) []byte {
 	return head
 }
 
-func setHeader(p *amqp.Publishing, items scanner) {
+func setHeader(p *wire.Properties, items scanner) {
 	if durable, _ := items.item().boolean(); durable {
-		p.DeliveryMode = amqp.Persistent
+		p[wire.DeliveryMode] = []byte{wire.Persistent}
 	}
 	priority, ttl := items.item(), items.item()
-	p.Priority = uint8(priority.unsigned())
+	p[wire.Priority] = []byte{uint8(priority.unsigned())}
 	if ttl.isUint() {
-		p.Expiration = strconv.FormatUint(ttl.unsigned(), 10)
+		p[wire.Expiration] = strconv.AppendUint(nil, ttl.unsigned(), 10)
 	}
 }
 
