@@ -284,3 +284,58 @@ func TestShardsAreFoundWhenTheControlLogAndItsBackupAreGone(t *testing.T) {
 		s.awaitSharded("orders")
 	})
 }
+
+func TestCrashesUseUpNoMoreThanOneDelivery(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "quorum")
+	s.setOperatorPolicy(".*", map[string]any{"delivery-limit": 2})
+	direct := s.direct()
+	direct.declare("orders", quorum)
+	direct.publishConfirmed(series("", "orders", 8, 0, 200)...)
+	seen := map[string]bool{}
+	for range 4 {
+		worker := s.app()
+		worker.must(&wire.BasicQos{PrefetchCount: 1})
+		worker.consume("orders")
+		for _, d := range worker.work(3) {
+			seen[string(d.Body)] = true
+		}
+		s.sidecar.Restart(s)
+	}
+	app := s.app()
+	app.consume("orders")
+	for len(seen) < 200 {
+		seen[string(app.work(1)[0].Body)] = true
+	}
+}
+
+func TestCatchAllDeadLetterKeyStaysOffTheQueuesDeadLetters(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "quorum")
+	s.setPolicy("all", ".*", 0, map[string]any{"dead-letter-exchange": "graveyard", "dead-letter-routing-key": "unknown"})
+	s.setPolicy("own", "^orders$", 1, map[string]any{"dead-letter-exchange": "amq.direct", "message-ttl": 300})
+	app, reader := s.app(), s.direct()
+	reader.declare("dead", nil)
+	reader.must(&wire.QueueBind{Queue: "dead", Exchange: "amq.direct", RoutingKey: "orders"})
+	s.declareSharded(app, "orders", quorum)
+	app.publishConfirmed(series("", "orders", 8, 0, 20)...)
+	reader.consume("dead")
+	reader.work(20)
+}
+
+func TestCatchAllLimitInBytesRemovesNothingUnreadFromAStream(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "stream", pipelined)
+	const limit = 4_000_000
+	s.setOperatorPolicy(".*", map[string]any{"max-length-bytes": limit})
+	s.declareSharded(s.app(), "orders", quorum)
+	partition, err := s.vhost.Management.GetQueue(s.vhost.Name, s.status("orders").Generations[0].Shards[0].Name)
+	rig.Check(t, "look at a partition", err)
+	// The broker removes whole segments, and one of the usual size would hold all that is unread.
+	if segment, _ := partition.Arguments["x-stream-max-segment-size-bytes"].(float64); segment == 0 || segment > limit/4 {
+		t.Errorf("the partition has the arguments %v", partition.Arguments)
+	}
+}

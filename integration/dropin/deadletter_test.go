@@ -191,3 +191,65 @@ func TestExpiredDeadLetterThatSomebodyMovesBackIsDelivered(t *testing.T) {
 		}
 	})
 }
+
+func TestAtLeastOnceKeepsWhatItsExchangeCannotRoute(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "quorum")
+	s.setPolicy("own", "^orders$", 0, map[string]any{"dead-letter-exchange": "amq.fanout", "dead-letter-strategy": "at-least-once", "overflow": "reject-publish"})
+	app := s.app()
+	s.declareSharded(app, "orders", quorum)
+	app.publishConfirmed(series("", "orders", 8, 0, 5)...)
+	app.consume("orders")
+	for range 5 {
+		app.reject(app.take(1)[0])
+	}
+	rig.Eventually(t, "the real queue keeps the dead letters", func() bool {
+		queue, _ := s.vhost.Management.GetQueue(s.vhost.Name, "orders")
+		return queue != nil && queue.Messages == 5 && queue.MessagesReady+queue.MessagesUnacknowledged == 0
+	})
+}
+
+func TestRejectsPushNothingOutOfAFullQueueWhileTheAPIIsDown(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "quorum")
+	s.setPolicy("own", "^orders$", 0, map[string]any{"dead-letter-exchange": "dlx", "max-length": 100})
+	reader := s.direct()
+	s.declareDeadLetters(reader)
+	s.declareSharded(s.app(), "orders", quorum)
+	s.restartWith("", map[string]any{"management": "http://" + rig.FreeAddress(t)})
+	app, publisher := s.app(), s.app()
+	publisher.publishConfirmed(series("", "orders", 1, 0, 100)...)
+	app.must(&wire.BasicQos{PrefetchCount: 1})
+	app.consume("orders")
+	for i := range 10 {
+		d := app.take(1)[0]
+		publisher.publishConfirmed(series("", "orders", 1, 100+i, 101+i)...)
+		app.reject(d)
+	}
+	checkOrder(t, app.work(100))
+	reader.consume("dead")
+	for _, d := range reader.work(10) {
+		if deaths(d) != "orders rejected 1 ;" {
+			t.Errorf("%s died as %s", d.Body, deaths(d))
+		}
+	}
+}
+
+func TestDeadLetterThatIsSentBackThroughARetryQueueIsDelivered(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "quorum")
+	app, tool := s.app(), s.app()
+	s.declareDeadLetters(tool)
+	s.declareSharded(app, "orders", append(table("x-dead-letter-exchange", "dlx"), quorum...))
+	tool.declare("wait", table("x-message-ttl", 100, "x-dead-letter-exchange", "", "x-dead-letter-routing-key", "orders"))
+	app.publishConfirmed(series("", "orders", 1, 0, 1, with(wire.Expiration, "10"))...)
+	tool.consume("dead")
+	m := tool.work(1)[0].Message
+	m.Exchange, m.RoutingKey = "", "wait"
+	tool.publishConfirmed(m)
+	app.consume("orders")
+	app.work(1)
+}

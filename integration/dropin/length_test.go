@@ -2,6 +2,7 @@ package dropin_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
@@ -59,5 +60,46 @@ func TestTotalStaysNearTheLimitBehindAStuckConsumer(t *testing.T) {
 				app.work(accepted)
 			})
 		})
+	}
+}
+
+func TestClockRunsFromThePublishUnderALengthLimit(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "quorum")
+	app := s.app()
+	s.declareSharded(app, "orders", append(table("x-message-ttl", 600_000, "x-max-length", 1000), quorum...))
+	// In the real queue a message has no stamp, and its clock would start again when it leaves.
+	rig.Eventually(t, "the forwarder reads with no consumer", func() bool { return s.direct().inspect("orders").Consumers == 1 })
+	app.publishConfirmed(series("", "orders", 8, 0, 40)...)
+	rig.Eventually(t, "they are in the shards", func() bool { return s.status("orders").InletForwarded == 40 })
+}
+
+func TestUnshardingIntoAFullQueueRepeatsNothing(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "classic")
+	app, direct := s.app(), s.direct()
+	s.declareSharded(app, "orders", table("x-max-length", 200, "x-overflow", "reject-publish"))
+	app.must(&wire.BasicQos{PrefetchCount: 1})
+	app.consume("orders")
+	publisher, accepted := s.app(), 0
+	rig.Eventually(t, "the shards hold some beside a full queue", func() bool {
+		accepted += 1 - publisher.publishConfirmed(series("", "orders", 8, accepted, accepted+1)...)
+		return accepted >= 208
+	})
+	app.hangUp()
+	publisher.hangUp()
+	s.sidecar.Stop(s)
+	command := rig.StartCommand(s, "unshard", "orders", "--config", s.sidecar.ConfigFile)
+	rig.Eventually(t, "the move is held up", func() bool { return strings.Contains(command.Log(), "cannot be moved") })
+	direct.consume("orders")
+	checkOrder(t, direct.work(accepted))
+	if code := command.Wait(t); code != 0 {
+		t.Errorf("the command ended with %d: %s", code, command.Log())
+	}
+	direct.awaitCounts("orders", 0, 1)
+	if len(direct.deliveries) > 0 {
+		t.Errorf("%d came again", len(direct.deliveries))
 	}
 }

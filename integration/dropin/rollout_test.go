@@ -4,7 +4,10 @@ import (
 	"bytes"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
+
+	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
@@ -145,4 +148,32 @@ func TestTakeOverLeavesNoMarkAndNoFlag(t *testing.T) {
 		checkOrder(s.T, done)
 		s.expectUnflagged(done)
 	})
+}
+
+func TestUnshardingDeadLettersWhatWasRejectedThroughTheRealQueue(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "quorum")
+	s.setPolicy("own", "^orders$", 0, map[string]any{"dead-letter-exchange": "dlx"})
+	direct := s.direct()
+	s.declareDeadLetters(direct)
+	s.blind()
+	app := s.app()
+	s.declareSharded(app, "orders", quorum)
+	app.publishConfirmed(series("", "orders", 8, 0, 20)...)
+	app.must(&wire.BasicQos{PrefetchCount: 1})
+	app.consume("orders")
+	app.reject(app.take(1)[0])
+	direct.awaitCounts("dead", 1, 0)
+	app.hangUp()
+	s.sidecar.Stop(s)
+
+	// A sidecar that stops just after a reject leaves such a message in the real queue.
+	bindings, err := s.vhost.Management.ListQueueBindings(s.vhost.Name, "orders")
+	rig.Check(t, "list the bindings", err)
+	at := slices.IndexFunc(bindings, func(b rabbithole.BindingInfo) bool { return strings.HasSuffix(b.Source, "-rejected") })
+	direct.publishConfirmed(keyed(bindings[at].Source, "orders", "rejected", 0))
+	s.command("unshard", "orders")
+	direct.awaitCounts("dead", 2, 0)
+	direct.awaitCounts("orders", 19, 0)
 }
