@@ -126,13 +126,14 @@ func (s KeySource) of(m *wire.Message, properties *wire.Properties) string {
 	case fromProperty:
 		return propertyText(s.property, properties[s.property])
 	case fromJSON:
-		return jsonText(gjson.Get(borrow(m.Body), s.name))
+		return jsonText(gjson.Get(asString(m.Body), s.name))
 	default:
 		return m.RoutingKey
 	}
 }
 
-func borrow(data []byte) string { return unsafe.String(unsafe.SliceData(data), len(data)) }
+// asString does not copy, so the result is good only while data is unchanged.
+func asString(data []byte) string { return unsafe.String(unsafe.SliceData(data), len(data)) }
 
 func headerText(value wire.Value) string {
 	if integer, ok := value.Integer(); ok {
@@ -140,7 +141,7 @@ func headerText(value wire.Value) string {
 	}
 	switch value.Type {
 	case 'S', 'x':
-		return borrow(value.Data)
+		return asString(value.Data)
 	case 'T':
 		return propertyText(wire.CreationTime, value.Data)
 	case 'D':
@@ -163,7 +164,7 @@ func propertyText(property wire.Property, value []byte) string {
 	case property == wire.CreationTime:
 		return strconv.FormatUint(binary.BigEndian.Uint64(value), 10)
 	}
-	return borrow(value)
+	return asString(value)
 }
 
 func jsonText(result gjson.Result) string {

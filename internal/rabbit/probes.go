@@ -73,9 +73,9 @@ func (t *Topology) CheckMayBind(ctx context.Context, queue string) error {
 	return err
 }
 
-// MayClaim reports whether the account may publish with this user_id: its own, or any
+// MayPublishAs reports whether the account may publish with this user_id: its own, or any
 // if it has the impersonator tag. It needs an exchange that the account may write to.
-func (t *Topology) MayClaim(ctx context.Context, user, exchange string) bool {
+func (t *Topology) MayPublishAs(ctx context.Context, user, exchange string) bool {
 	err := t.Do(ctx, func(channel *Channel) error {
 		if err := channel.raw.Tx(); err != nil {
 			return err

@@ -79,7 +79,7 @@ func (r *Reader) MayClaim(ctx context.Context, user []byte) bool {
 		return false
 	}
 	may, _ := r.claimable.get(string(user), Interval, func() (bool, error) {
-		return r.vhost.Topology.MayClaim(ctx, string(user), controllog.Name), nil
+		return r.vhost.Topology.MayPublishAs(ctx, string(user), controllog.Name), nil
 	})
 	return may
 }

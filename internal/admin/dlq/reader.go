@@ -147,7 +147,7 @@ func (r *reader) removeEach(ctx context.Context, decodableOnly bool, dispose dis
 		if err = editor.Remove(context.WithoutCancel(ctx), done); err == nil {
 			r.Done += len(done)
 		}
-		if err = cmp.Or(failure, err); err != nil {
+		if err := cmp.Or(failure, err); err != nil {
 			return err
 		}
 	}

@@ -44,8 +44,8 @@ func (v *visit) findSubjects(ctx context.Context) error {
 		s := &subject{name: name, layout: v.state.Layouts[name]}
 		if s.logged = s.layout != nil; s.logged {
 			s.policy = v.cfg.Policies.Match(v.vhost, s.layout.Kind, name)
-		} else if s.policy = v.policyFor(name); s.policy != nil {
-			s.layout = forecast(name, s.policy)
+		} else if policy := v.policyFor(name); policy != nil {
+			s.policy, s.layout = policy, forecast(name, policy)
 		}
 		if s.layout == nil || s.layout.Unsharded() {
 			continue

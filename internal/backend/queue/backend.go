@@ -73,7 +73,7 @@ func (b *Backend) Purge(ctx context.Context, s backend.Shards, _ []string) (back
 
 // NewWriter implements backend.Backend. All writers share the publisher's account.
 func (b *Backend) NewWriter(g *routing.Generation, _ *budget.Account) backend.Writer {
-	return &writer{lane: lane{publisher: b.Publisher}, exchanges: g.ShardNames()}
+	return &writer{sender: sender{publisher: b.Publisher}, exchanges: g.ShardNames()}
 }
 
 // Blocked implements backend.Backend.

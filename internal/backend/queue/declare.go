@@ -39,7 +39,7 @@ func (b *Backend) declareShards(ctx context.Context, g *routing.Generation, argu
 	declares.SetLimit(rabbit.ParallelChannels)
 	for shard := 0; shard < g.Shards && !failed.Load(); shard++ {
 		declares.Go(func() error {
-			err := b.declareFed(ctx, g.ShardName(shard), arguments, inUse)
+			err := b.declareWithExchange(ctx, g.ShardName(shard), arguments, inUse)
 			if err == nil && fronts != nil {
 				err = b.declareFront(ctx, fronts[shard])
 			}
@@ -53,16 +53,16 @@ func (b *Backend) declareShards(ctx context.Context, g *routing.Generation, argu
 }
 
 func (b *Backend) declareFront(ctx context.Context, name string) error {
-	return b.declareFed(ctx, name, storeArguments(routing.Quorum), false)
+	return b.declareWithExchange(ctx, name, storeArguments(routing.Quorum), false)
 }
 
 // DeclareDeadQueue makes the vhost's dead queue.
 func (b *Backend) DeclareDeadQueue(ctx context.Context) error {
-	return b.declareFed(ctx, routing.DeadQueue, holdingArguments(routing.Quorum).Append("x-single-active-consumer", wire.Bool(true)), false)
+	return b.declareWithExchange(ctx, routing.DeadQueue, holdingArguments(routing.Quorum).Append("x-single-active-consumer", wire.Bool(true)), false)
 }
 
-// declareFed makes a queue, and a fanout exchange of the same name in front of it.
-func (b *Backend) declareFed(ctx context.Context, name string, arguments wire.Table, inUse bool) error {
+// declareWithExchange makes a queue, and a fanout exchange of the same name in front of it.
+func (b *Backend) declareWithExchange(ctx context.Context, name string, arguments wire.Table, inUse bool) error {
 	bind := func(channel *rabbit.Channel) error {
 		alternate := name + ".alt"
 		if inUse {

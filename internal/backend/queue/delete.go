@@ -42,18 +42,15 @@ func (b *Backend) Delete(ctx context.Context, g *routing.Generation) error {
 func deleteFenceName(queue string) string { return fenceName(queue, 0) + ".delete" }
 
 func awaitTurn(ctx context.Context, holder *rabbit.Topology, fence string, patience time.Duration) error {
-	for giveUpAt := time.Now().Add(patience); time.Now().Before(giveUpAt); {
+	return wait.Retry(ctx, wait.Backoff{First: fencePoll}, patience, func() (bool, error) {
 		err := holder.Do(ctx, func(channel *rabbit.Channel) error { return channel.DeclareExclusive(fence) })
 		if errors.Is(err, rabbit.ErrQueueLimit) {
 			// A full vhost has no room for the fence, and only deleting makes any.
-			return nil
+			return false, nil
 		}
-		if !isTaken(err, fence) {
-			return err
+		if isTaken(err, fence) {
+			return true, nil
 		}
-		if !wait.Sleep(ctx, fencePoll) {
-			return ctx.Err()
-		}
-	}
-	return nil
+		return false, err
+	})
 }

@@ -111,7 +111,7 @@ func (r *reader) cancel() error {
 	}
 	r.mu.Lock()
 	r.withheld = []wire.Settle{}
-	windowFullAt := r.search.received + r.source.shards.Prefetch - r.window.unsettled
+	windowFullAt := r.search.received + r.source.shards.Prefetch - r.window.Len()
 	r.mu.Unlock()
 	r.awaitQuiet(cancelPatience, func(shown rabbit.Queue) bool { return shown.Messages == 0 || r.receivedSoFar() >= windowFullAt })
 	r.consuming = false

@@ -18,6 +18,9 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
+// A queue that has no single active consumer gets one reader at a time by means of a
+// fence: an exclusive queue that a reader must declare before it consumes.
+
 const (
 	// fencePoll is how often a standby counts the queue's consumers.
 	fencePoll = 200 * time.Millisecond
@@ -36,16 +39,7 @@ type turn struct {
 	released time.Time
 }
 
-// fencePace doubles a standby's pauses up to fencePoll.
-type fencePace struct{ pause time.Duration }
-
-func (p *fencePace) sleep(ctx context.Context) error {
-	p.pause = min(max(2*p.pause, firstFencePoll), fencePoll)
-	if !wait.Sleep(ctx, p.pause) {
-		return context.Cause(ctx)
-	}
-	return nil
-}
+func fencePauses() wait.Backoff { return wait.Backoff{First: firstFencePoll, Most: fencePoll} }
 
 // fenceName must be the same in every release.
 func fenceName(queue string, slot int) string {
@@ -89,17 +83,10 @@ func (r *reader) readFenced() error {
 // are back in the queue. Consumers that are still there after fencePoll are apps.
 func (r *reader) awaitLastHolder() error {
 	return r.onSideChannel(func(channel *amqpconn.Channel) error {
-		var pace fencePace
-		for deadline := time.Now().Add(fencePoll); time.Now().Before(deadline); {
+		return wait.Retry(r.ctx, fencePauses(), fencePoll, func() (bool, error) {
 			shown, err := r.countReaders(channel)
-			if err != nil || shown.Consumers == 0 {
-				return err
-			}
-			if err := pace.sleep(r.ctx); err != nil {
-				return err
-			}
-		}
-		return nil
+			return err == nil && shown.Consumers > 0, err
+		})
 	})
 }
 
@@ -116,13 +103,13 @@ func (r *reader) guardFence(fence string) (*amqpconn.Channel, error) {
 // takeFence waits for a fence, and says whether the queue had consumers then.
 func (r *reader) takeFence() (fence string, contested bool, err error) {
 	watch := fenceWatch{leakAfter: r.source.leakAfter}
-	var pace fencePace
+	pace := fencePauses()
 	for {
 		if contested, err = r.awaitChance(&watch, &pace); err != nil {
 			return "", false, err
 		}
 		for slot := 0; slot <= watch.leaked; slot++ {
-			taken, err := r.claim(slot, contested)
+			taken, err := r.tryFence(slot, contested)
 			if taken && slot > 0 {
 				r.source.logger().Warn("the broker kept an exclusive queue whose connection has gone, so another stands in for it",
 					"queue", r.queue, "leaked", fenceName(r.queue, slot-1), "remedy", "a restart of its node removes it")
@@ -131,15 +118,15 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 				return fenceName(r.queue, slot), contested, err
 			}
 		}
-		if err := pace.sleep(r.ctx); err != nil {
-			return "", false, err
+		if !pace.Sleep(r.ctx) {
+			return "", false, context.Cause(r.ctx)
 		}
 	}
 }
 
-// claim takes one fence. A consumer of the queue may hold a later one, in place
-// of this one that had leaked and has been removed since.
-func (r *reader) claim(slot int, contested bool) (taken bool, err error) {
+// tryFence takes the fence of one slot, unless a later slot's exists. Another reader may
+// have taken that one while this slot's fence was leaked, and would still be reading.
+func (r *reader) tryFence(slot int, contested bool) (taken bool, err error) {
 	fence := fenceName(r.queue, slot)
 	err = r.declareFence(&wire.QueueDeclare{Queue: fence, Exclusive: true, Arguments: classicQueue()})
 	if isTaken(err, fence) {
@@ -163,15 +150,15 @@ func (r *reader) declareFence(declare *wire.QueueDeclare) error {
 	return r.onSideChannel(func(channel *amqpconn.Channel) error { return channel.Call(declare, wire.QueueDeclareOKID) })
 }
 
-func (r *reader) awaitChance(watch *fenceWatch, pace *fencePace) (contested bool, err error) {
+func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested bool, err error) {
 	err = r.onSideChannel(func(channel *amqpconn.Channel) error {
 		for {
 			shown, err := r.countReaders(channel)
 			if contested = shown.Consumers > 0; err != nil || watch.worthTrying(shown, time.Now()) {
 				return err
 			}
-			if err := pace.sleep(r.ctx); err != nil {
-				return err
+			if !pace.Sleep(r.ctx) {
+				return context.Cause(r.ctx)
 			}
 		}
 	})

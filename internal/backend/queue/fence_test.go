@@ -74,7 +74,7 @@ func TestALeakedFenceStrandsNothingAndAdmitsOneReader(t *testing.T) {
 	waiting := standby.Reader.(*reader)
 	<-waiting.link.ready
 	rival := newReader(waiting.source, waiting.link, 0, &turn{}, nil)
-	if taken, err := rival.claim(0, true); taken || err != nil || standby.now().active {
+	if taken, err := rival.tryFence(0, true); taken || err != nil || standby.now().active {
 		t.Fatalf("a second reader got a fence: %v", err)
 	}
 	holder.release()

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"math"
-	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -26,12 +25,20 @@ const (
 	frontQuiet = time.Second
 )
 
-type frontState struct {
-	consuming bool
-	// whole says that the reader has had all that the front queue held. Only then
-	// can copies go to its tail without overtaking anything.
-	whole bool
-}
+// frontState is how much a reader has had of its front queue.
+type frontState uint8
+
+const (
+	frontUnread frontState = iota
+	// frontAbsent is for a front queue that did not exist when the reader started.
+	frontAbsent
+	// frontPartial is for one that has the reader as a consumer, and may hold more messages.
+	frontPartial
+	frontReceived
+)
+
+// drained reports whether copies can go to the front queue's tail without overtaking anything.
+func (s frontState) drained() bool { return s == frontAbsent || s == frontReceived }
 
 func (r *reader) countFront() (shown rabbit.Queue, err error) {
 	err = r.onSideChannel(func(channel *amqpconn.Channel) (err error) {
@@ -45,7 +52,7 @@ func (r *reader) countFront() (shown rabbit.Queue, err error) {
 // than a window of them is unsettled. That keeps the front queue within two windows.
 func (r *reader) readFront() error {
 	if _, err := r.countFront(); errors.Is(err, backend.ErrGone) {
-		r.front.whole = true
+		r.front = frontAbsent
 		return nil
 	} else if err != nil {
 		return err
@@ -53,7 +60,7 @@ func (r *reader) readFront() error {
 	if err := r.takeFront(); err != nil {
 		return err
 	}
-	for r.unsettled() > r.source.shards.Prefetch || !r.front.whole {
+	for r.unsettled() > r.source.shards.Prefetch || !r.front.drained() {
 		if !wait.Sleep(r.ctx, fencePoll) {
 			break
 		}
@@ -71,7 +78,7 @@ func (r *reader) takeFront() error {
 	if err := r.channel.Call(consume, wire.BasicConsumeOKID); err != nil {
 		return err
 	}
-	r.front.consuming = true
+	r.front = frontPartial
 	for received, movedAt := 0, time.Now(); ; {
 		// With no leader, the first count may have shown too few.
 		left, err := count(r.channel, r.frontName)
@@ -91,13 +98,15 @@ func (r *reader) takeFront() error {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.front.whole = r.shed == 0
+	if r.shed == 0 {
+		r.front = frontReceived
+	}
 	return nil
 }
 
 // copyToFront may fail: the broker then takes the messages back, in order.
 func (r *reader) copyToFront() {
-	if r.frontName == "" || !r.front.whole || r.channel.Err() != nil || !r.source.WantsFront() || r.source.Publisher.Blocked() {
+	if r.frontName == "" || !r.front.drained() || r.channel.Err() != nil || !r.source.WantsFront() || r.source.Publisher.Blocked() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(r.link.ctx, backend.StopTime)
@@ -111,26 +120,30 @@ func (r *reader) copyUnsettled(ctx context.Context) error {
 	if err := r.cancel(); err != nil {
 		return err
 	}
-	if r.front.consuming {
+	if r.front == frontReceived {
 		if err := r.channel.Call(&wire.BasicCancel{Tag: frontTag}, wire.BasicCancelOKID); err != nil {
 			return err
 		}
 	}
+	var copies []wire.Message
+	var tags []uint64
 	r.mu.Lock()
-	slots := slices.DeleteFunc(slices.Clone(r.window.slots), func(s slot) bool { return s.message == nil })
+	for tag, m := range r.window.All() {
+		if m != nil {
+			copies, tags = append(copies, *m), append(tags, tag)
+		}
+	}
 	r.mu.Unlock()
-	if len(slots) == 0 {
+	if len(copies) == 0 {
 		return nil
 	}
-	if !r.front.consuming {
+	if r.front == frontAbsent {
 		if err := r.source.declareFront(ctx, r.frontName); err != nil {
 			return err
 		}
 	}
-	copies, tags := make([]wire.Message, len(slots)), make([]uint64, len(slots))
-	for i, s := range slots {
-		original := backend.Delivery{Message: *s.message, Copied: s.message.Exchange == r.frontName}
-		copies[i], tags[i] = r.source.Repack(r.shard, original), s.tag
+	for i, m := range copies {
+		copies[i] = r.source.Repack(r.shard, backend.Delivery{Message: m, Copied: m.Exchange == r.frontName})
 	}
 	if err := errors.Join(r.source.Publisher.PublishAll(ctx, r.frontName, copies)...); err != nil {
 		return err

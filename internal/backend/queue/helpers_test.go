@@ -74,7 +74,7 @@ func newBed(t *testing.T, g routing.Generation, arguments wire.Table) *bed {
 func limitedBed(t *testing.T, kind routing.Backend, limits wire.Table) *bed {
 	b := emptyBed(t, rig.Shared(t), generation(kind, 1, 1))
 	arguments := slices.Clone(limits).Append("x-queue-type", wire.String(string(kind))).Append("x-single-active-consumer", wire.Bool(true))
-	rig.Check(t, "declare", b.backend.declareFed(t.Context(), b.g.ShardName(0), arguments, false))
+	rig.Check(t, "declare", b.backend.declareWithExchange(t.Context(), b.g.ShardName(0), arguments, false))
 	return b
 }
 
@@ -82,7 +82,7 @@ func limitedBed(t *testing.T, kind routing.Backend, limits wire.Table) *bed {
 func plainBed(t *testing.T, queueType routing.Backend, prefetch int) *bed {
 	b := emptyBed(t, rig.Shared(t), routing.Generation{Backend: routing.Plain, Shards: 1, Prefetch: prefetch, Queues: []string{"orders"}})
 	arguments := wire.Table{}.Append("x-queue-type", wire.String(string(queueType)))
-	rig.Check(t, "declare", b.backend.declareFed(t.Context(), "orders", arguments, false))
+	rig.Check(t, "declare", b.backend.declareWithExchange(t.Context(), "orders", arguments, false))
 	return b
 }
 

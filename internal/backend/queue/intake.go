@@ -70,7 +70,7 @@ func (r *reader) keeps(size int) bool {
 
 // noteSettled is called under the reader's lock.
 func (r *reader) noteSettled() {
-	if r.shed > 0 && r.window.unsettled == r.shed {
+	if r.shed > 0 && r.window.Len() == r.shed {
 		wait.Wake(r.spent)
 	}
 }

@@ -58,7 +58,8 @@ func (l *link) serve(options *source) {
 	conn.Close()
 }
 
-// hurry counts those that need the broker's replies whatever the budget says.
+// hurry counts the readers that are closing. They need the broker's replies,
+// so the link does not pause for the memory budget while there are any.
 func (l *link) hurry(change int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

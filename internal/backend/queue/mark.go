@@ -36,13 +36,16 @@ func markNonce(m *wire.Message) (nonce string, isMark bool) {
 	return nonce, nonce != ""
 }
 
+// A reader finds the end of a shard by publishing a mark to it, an empty message with
+// a nonce. When the mark is delivered, so was everything that the shard held before.
+
 // search is what a reader's two goroutines share about FindEnd.
 type search struct {
 	// nonce is in the marks of the latest FindEnd, and empty once one arrived.
 	nonce string
 	// sealed says that what still arrives is not passed on.
 	sealed bool
-	// stop says that the end is wherever the reader has got to.
+	// stop says that the reader is to cancel its consumer, and report that point as the end.
 	stop     bool
 	received int
 }

@@ -31,8 +31,9 @@ type Publisher struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 
-	shared, marks *lane
-	spare         chan *lane
+	shared, marks *sender
+	// idle holds the senders that no call of PublishAll is using.
+	idle chan *sender
 
 	connecting *semaphore.Weighted
 	conn       atomic.Pointer[amqpconn.Conn]
@@ -48,12 +49,12 @@ type Publisher struct {
 func NewPublisher(dialer *rabbit.Dialer, vhost string, account *budget.Account) *Publisher {
 	p := &Publisher{
 		dialer: dialer, vhost: vhost, account: account,
-		spare: make(chan *lane, maxWaitingCalls), connecting: semaphore.NewWeighted(1),
+		idle: make(chan *sender, maxWaitingCalls), connecting: semaphore.NewWeighted(1),
 	}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
-	p.shared, p.marks = &lane{publisher: p}, &lane{publisher: p}
+	p.shared, p.marks = &sender{publisher: p}, &sender{publisher: p}
 	for range maxWaitingCalls {
-		p.spare <- &lane{publisher: p}
+		p.idle <- &sender{publisher: p}
 	}
 	return p
 }
@@ -73,13 +74,13 @@ func (p *Publisher) PublishAndWait(ctx context.Context, exchange string, m *wire
 
 // PublishAll sends messages in order, and returns the outcome of each.
 func (p *Publisher) PublishAll(ctx context.Context, exchange string, messages []wire.Message) []error {
-	var own *lane
+	var own *sender
 	select {
-	case own = <-p.spare:
+	case own = <-p.idle:
 	case <-ctx.Done():
 		return slices.Repeat([]error{ctx.Err()}, len(messages))
 	}
-	defer func() { p.spare <- own }()
+	defer func() { p.idle <- own }()
 	results := make([]outcome, len(messages))
 	var failure error
 	for i := range messages {
@@ -193,7 +194,7 @@ func (p *Publisher) whenDrained() context.Context {
 
 // writer publishes to the exchanges of a generation's shards.
 type writer struct {
-	lane
+	sender
 	exchanges []string
 }
 
@@ -205,7 +206,7 @@ func (w *writer) Flush() { w.publisher.Flush() }
 
 func (w *writer) Close() {
 	w.closed.Store(true)
-	if flight := w.detach(); flight != nil {
-		flight.fail(ErrClosed)
+	if channel := w.detach(); channel != nil {
+		channel.fail(ErrClosed)
 	}
 }

@@ -143,7 +143,7 @@ func TestUnconfirmedMessagesHoldTheBudgetAndFailWithTheLink(t *testing.T) {
 }
 
 func TestReturnFailsEveryLookalikeInFlight(t *testing.T) {
-	var l ledger
+	var l confirmTracker
 	add := func(token uint64, body string) {
 		l.add(newUnconfirmed("x", &wire.Message{Body: []byte(body)}, &confirms{}, token))
 	}

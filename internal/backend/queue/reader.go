@@ -38,7 +38,7 @@ type reader struct {
 	link   *link
 	shard  int
 	queue  string
-	// frontName is "" unless the source has a Front.
+	// frontName is "" unless the shards have front queues.
 	frontName string
 	turn      *turn
 	// ctx ends when the reader should; its cause says why.
@@ -123,7 +123,7 @@ func (r *reader) Fresh() bool {
 	}
 }
 
-// Close has no use for the position: the broker flags all that it takes back.
+// Close ignores which deliveries apps have seen, since the broker flags all that it takes back as redelivered.
 func (r *reader) Close(uint64) { r.stop(errReleased) }
 
 func (r *reader) run() {
@@ -155,7 +155,7 @@ func (r *reader) limitClosing(finished <-chan struct{}) {
 	}
 }
 
-// hold is the reader's whole life. It returns errReleased after a clean end.
+// hold subscribes, and returns when the reader has ended. It returns errReleased after a clean end.
 func (r *reader) hold() error {
 	select {
 	case <-r.link.ready:
@@ -256,8 +256,8 @@ func (r *reader) flushAcks() {
 	switch {
 	case settledAt.IsZero():
 	case r.source.shards.Fenced, r.source.shards.External:
-		// A spare consumer would get messages here, and return them out of order.
-		// A window that is full again proves the acks; else only time is left.
+		// The second consumer of FlushAcks would get messages here, and return them out of order.
+		// A window that has filled again proves that the acks arrived. Without that, we can only wait.
 		for !r.windowIsFull() && time.Since(settledAt) < ackGrace {
 			if !wait.Sleep(r.link.ctx, ackPoll) {
 				return
@@ -294,7 +294,7 @@ func (r *reader) foundNoFlags() bool {
 func (r *reader) unsettled() int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.window.unsettled
+	return r.window.Len()
 }
 
 func (r *reader) windowIsFull() bool { return r.unsettled() >= r.source.shards.Prefetch }
@@ -317,7 +317,7 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	nonce, isMark := markNonce(&m)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.window.add(tag)
+	kept := r.window.Add(tag)
 	r.search.received++
 	r.flagged = r.flagged || redelivered || r.frontName != "" && m.Exchange == r.frontName
 	if isMark {
@@ -331,7 +331,7 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	}
 	copied := mayCopy && m.Exchange == r.frontName
 	if mayCopy {
-		r.window.keep(m)
+		*kept = new(m)
 	}
 	if passesOn {
 		// The broker flags all that it takes back from a reader, and so do we.

@@ -20,7 +20,7 @@ type source struct {
 	running    sync.WaitGroup
 	stallLimit time.Duration
 	leakAfter  time.Duration
-	// notQuorum is set when a external queue has refused the arguments for one.
+	// notQuorum is set when an external queue has refused the consumer arguments for a quorum queue.
 	notQuorum atomic.Bool
 
 	mu    sync.Mutex

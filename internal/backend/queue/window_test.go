@@ -17,7 +17,7 @@ func TestWindowSettlesExactlyWhatWasAsked(t *testing.T) {
 		for last := uint64(0); last < 300; {
 			for range 1 + random.IntN(4) {
 				last++
-				w.add(last)
+				w.Add(last)
 				atBroker[last], wanted[last] = true, true
 			}
 			tags := make([]uint64, 1+random.IntN(12))
@@ -31,8 +31,8 @@ func TestWindowSettlesExactlyWhatWasAsked(t *testing.T) {
 				}
 				maps.DeleteFunc(atBroker, func(tag uint64, _ bool) bool { return tag == settle.Tag || settle.Multiple && tag < settle.Tag })
 			}
-			if !maps.Equal(atBroker, wanted) || len(w.slots) > 2*len(wanted) {
-				t.Fatalf("seed %d: the broker holds %v, not %v, in %d slots", seed, atBroker, wanted, len(w.slots))
+			if !maps.Equal(atBroker, wanted) || w.Len() != len(wanted) {
+				t.Fatalf("seed %d: the broker holds %v, not %v, and the window %d", seed, atBroker, wanted, w.Len())
 			}
 		}
 	}
@@ -41,7 +41,7 @@ func TestWindowSettlesExactlyWhatWasAsked(t *testing.T) {
 func TestSettledPrefixTakesOneFrame(t *testing.T) {
 	var w window
 	for tag := range uint64(5) {
-		w.add(tag + 1)
+		w.Add(tag + 1)
 	}
 	want := []wire.Settle{{Method: wire.BasicAckID, Tag: 3, Multiple: true}}
 	if got := w.ack(nil, []uint64{2, 3, 1}); !slices.Equal(got, want) {

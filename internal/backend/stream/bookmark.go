@@ -49,7 +49,7 @@ type bookmark struct {
 
 	// next is the first offset that is not acked.
 	next uint64
-	// seen is an offset from which no app has seen anything.
+	// seen is the seen mark: no app has been given a message at or after this offset.
 	seen uint64
 	// saved is false for a new group.
 	saved bool
@@ -79,8 +79,8 @@ func (b *bookmark) load(ctx context.Context) error {
 	return err
 }
 
-// storeNext saves the last acked offset, as native clients do. Before the
-// first message that is -1 to them.
+// storeNext saves the last acked offset, as native clients do. For a group
+// that has acked nothing it wraps around, and they read it as -1.
 func (b *bookmark) storeNext(next uint64) {
 	b.next = next
 	b.link.StoreOffset(b.name, b.stream, next-1)
@@ -101,7 +101,7 @@ func (b *bookmark) verify(ctx context.Context, name string, want uint64) error {
 	if !found || got != want {
 		return errNotStored
 	}
-	_, err = b.committed(ctx)
+	_, err = b.link.committed(ctx, b.stream)
 	return err
 }
 
@@ -122,15 +122,16 @@ func (b *bookmark) saveSeen(ctx context.Context, seen uint64) error {
 	return b.verify(ctx, b.name+seenSuffix, b.bias+seen)
 }
 
-// committed waits until what the stream holds now can be read.
-func (b *bookmark) committed(ctx context.Context) (streamwire.Stats, error) {
-	stats, err := b.link.Stats(ctx, b.stream)
+// committed waits until what the stream holds now can be read. A chunk that
+// the leader has written may still wait for its replicas.
+func (l *link) committed(ctx context.Context, stream string) (streamwire.Stats, error) {
+	stats, err := l.Stats(ctx, stream)
 	deadline := time.Now().Add(commitTimeout)
 	for now, pause := stats, commitPoll; err == nil && now.Committed < stats.Last; pause += pause / 2 {
 		if time.Now().After(deadline) || !wait.Sleep(ctx, pause) {
 			return stats, cmp.Or(ctx.Err(), errors.New("too few of the stream's replicas answer"))
 		}
-		now, err = b.link.Stats(ctx, b.stream)
+		now, err = l.Stats(ctx, stream)
 	}
 	return stats, err
 }
@@ -149,7 +150,7 @@ func (b *bookmark) bounds(ctx context.Context) (first, end uint64, err error) {
 
 // roughBounds writes nothing, so its end may lie before the last chunk's messages.
 func (b *bookmark) roughBounds(ctx context.Context) (first, end uint64, err error) {
-	stats, err := b.committed(ctx)
+	stats, err := b.link.committed(ctx, b.stream)
 	return uint64(max(0, stats.First)), uint64(max(0, stats.Last)), err
 }
 

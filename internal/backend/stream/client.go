@@ -16,6 +16,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
@@ -47,9 +49,9 @@ type Options struct {
 // Backend serves super streams. It is safe for concurrent use. Close its writers and sources first.
 type Backend struct {
 	options Options
-	queries *pool
+	queries *linkSet
 	// library admits one call of the stream library at a time.
-	library chan struct{}
+	library *semaphore.Weighted
 	// publishingID grows across writers, so that one can take over another's name.
 	publishingID atomic.Uint64
 	// blockedWriters counts the writers that an alarm holds back.
@@ -57,8 +59,8 @@ type Backend struct {
 
 	mu        sync.Mutex
 	freeNames []string
-	// reached remembers the way that last led to each node.
-	reached map[string]route
+	// reached remembers the address that last led to each node.
+	reached map[string]nodeAddress
 	// lost says since when such a node has been out of reach.
 	lost map[string]time.Time
 }
@@ -66,53 +68,53 @@ type Backend struct {
 // New returns a client that connects when it has to.
 func New(options Options) *Backend {
 	options.Logger = cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
-	c := &Backend{options: options, library: make(chan struct{}, 1), reached: map[string]route{}, lost: map[string]time.Time{}}
-	c.queries = c.newPool("stream queries", readersPerLink)
+	c := &Backend{options: options, library: semaphore.NewWeighted(1), reached: map[string]nodeAddress{}, lost: map[string]time.Time{}}
+	c.queries = c.newLinkSet("stream queries", readersPerLink)
 	return c
 }
 
 // Close drops the client's own connections.
 func (c *Backend) Close() { c.queries.close() }
 
-// route is a stream address and the account to use there.
-type route struct {
+// nodeAddress is a stream address and the account to use there.
+type nodeAddress struct {
 	address  string
 	endpoint *rabbit.Endpoint
 }
 
-// seeds lists the configured ways into the cluster, after one that worked.
-func (c *Backend) seeds(node string) []route {
-	var routes []route
+// seeds lists the addresses that may lead to a node, from the one that last did.
+func (c *Backend) seeds(node string) []nodeAddress {
+	var addresses []nodeAddress
 	endpoints := c.options.Dialer.Endpoints
 	for i, address := range c.options.Addresses {
-		routes = append(routes, route{address, &endpoints[i%len(endpoints)]})
+		addresses = append(addresses, nodeAddress{address, &endpoints[i%len(endpoints)]})
 	}
-	if len(routes) == 0 {
+	if len(addresses) == 0 {
 		for i, endpoint := range endpoints {
 			host, _, _ := net.SplitHostPort(endpoint.Address)
-			routes = append(routes, route{net.JoinHostPort(host, strconv.Itoa(c.options.Port)), &endpoints[i]})
+			addresses = append(addresses, nodeAddress{net.JoinHostPort(host, strconv.Itoa(c.options.Port)), &endpoints[i]})
 		}
 		if node != anyNode {
-			routes = append(routes, route{node, &endpoints[0]})
+			addresses = append(addresses, nodeAddress{node, &endpoints[0]})
 		}
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	first := max(0, slices.Index(routes, c.reached[node]))
-	return slices.Concat(routes[first:], routes[:first])
+	first := max(0, slices.Index(addresses, c.reached[node]))
+	return slices.Concat(addresses[first:], addresses[:first])
 }
 
-// dial connects to the node, or to another when no way leads there.
+// dial connects to the node, or to another when no address leads there.
 func (c *Backend) dial(ctx context.Context, node, role string) (*streamwire.Conn, error) {
 	var other *streamwire.Conn
 	var failures []error
-	routes := c.seeds(node)
-	for tries := len(routes) + maxBalancerDials; tries > 0 && len(routes) > 0 && ctx.Err() == nil; tries-- {
-		way := routes[0]
-		routes = routes[1:]
-		conn, err := c.open(ctx, way, role)
+	addresses := c.seeds(node)
+	for tries := len(addresses) + maxBalancerDials; tries > 0 && len(addresses) > 0 && ctx.Err() == nil; tries-- {
+		target := addresses[0]
+		addresses = addresses[1:]
+		conn, err := c.open(ctx, target, role)
 		if err != nil {
-			failures = append(failures, fmt.Errorf("stream port %s: %w", way.address, err))
+			failures = append(failures, fmt.Errorf("stream port %s: %w", target.address, err))
 			continue
 		}
 		if other != nil {
@@ -120,12 +122,12 @@ func (c *Backend) dial(ctx context.Context, node, role string) (*streamwire.Conn
 		}
 		if node == anyNode || conn.Node == node {
 			c.mu.Lock()
-			c.reached[node], c.reached[conn.Node] = way, way
+			c.reached[node], c.reached[conn.Node] = target, target
 			delete(c.lost, conn.Node)
 			c.mu.Unlock()
 			return conn, nil
 		}
-		other, routes = conn, append(routes, way)
+		other, addresses = conn, append(addresses, target)
 	}
 	if other == nil {
 		return nil, cmp.Or(errors.Join(failures...), ctx.Err())
@@ -147,16 +149,16 @@ func (c *Backend) justLost(node string) bool {
 	return time.Since(c.lost[node]) < leaderPatience
 }
 
-func (c *Backend) open(ctx context.Context, way route, role string) (*streamwire.Conn, error) {
+func (c *Backend) open(ctx context.Context, target nodeAddress, role string) (*streamwire.Conn, error) {
 	dialer := c.options.Dialer
-	socket, err := dialer.Socket(ctx, way.address, way.endpoint.TLS)
+	socket, err := dialer.Socket(ctx, target.address, target.endpoint.TLS)
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, rabbit.DialTimeout)
 	defer cancel()
 	return streamwire.Open(ctx, socket, streamwire.Login{
-		User: way.endpoint.User, Password: way.endpoint.Password(), VHost: c.options.VHost,
+		User: target.endpoint.User, Password: target.endpoint.Password(), VHost: c.options.VHost,
 		Name: dialer.Name + " " + role, Heartbeat: cmp.Or(dialer.Heartbeat, defaultHeartbeat),
 	})
 }

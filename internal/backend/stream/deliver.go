@@ -33,7 +33,7 @@ func (s *stride) next(tick, prefetch int) uint64 {
 	return s.length
 }
 
-func (r *reader) windowFull() bool { return r.ledger.unsettled >= r.source.shards.Prefetch }
+func (r *reader) windowFull() bool { return r.tracker.unsettled.Len() >= r.source.shards.Prefetch }
 
 func (r *reader) inChunk() bool { return r.chunk.Offset < r.chunk.End() }
 
@@ -42,7 +42,7 @@ func (r *reader) deliver(ctx context.Context) error {
 	r.batch = r.batch[:0]
 	for size := 0; r.nextChunk(); {
 		// Compressed records can hold far more than their chunk was charged.
-		if r.windowFull() || r.chunk.WillInflate() && r.ledger.unsettled > 0 && !r.source.Account.HasRoom() {
+		if r.windowFull() || r.chunk.WillInflate() && r.tracker.unsettled.Len() > 0 && !r.source.Account.HasRoom() {
 			r.wakeOnAck()
 			break
 		}
@@ -71,11 +71,11 @@ func (r *reader) nextChunk() bool {
 	for !r.inChunk() {
 		r.dropChunk()
 		var ok bool
-		if r.chunk, ok = r.feed.take(); !ok {
+		if r.chunk, ok = r.ahead.take(); !ok {
 			return false
 		}
-		r.ledger.enterChunk(r.chunk.Written.UnixMilli())
-		if gap := (span{r.ledger.next, r.chunk.First}); gap.to > gap.from && gap.to-gap.from >= r.gap.to-r.gap.from {
+		r.tracker.enterChunk(r.chunk.Written.UnixMilli())
+		if gap := (span{r.tracker.next, r.chunk.First}); gap.to > gap.from && gap.to-gap.from >= r.gap.to-r.gap.from {
 			r.gap = gap
 		}
 	}
@@ -96,8 +96,8 @@ func (r *reader) nextRecord() int {
 	if grown := r.chunk.Held() - held; grown != 0 {
 		r.source.Account.Add(grown)
 	}
-	if offset < r.ledger.next || r.ledger.ackedBefore(offset) {
-		r.ledger.pass(offset + 1)
+	if offset < r.tracker.next || r.tracker.ackedBefore(offset) {
+		r.tracker.pass(offset + 1)
 		return len(record)
 	}
 	d := backend.Delivery{ID: offset, Written: r.chunk.Written.UnixMilli(), Redelivered: offset < r.inherited}
@@ -108,10 +108,10 @@ func (r *reader) nextRecord() int {
 		d.Undecodable = err
 		d.Message = wire.Message{RoutingKey: r.bookmark.stream, Properties: bytes.Clone(wire.NoProperties), Body: bytes.Clone(record)}
 	} else if !r.source.wants(&d.Message) {
-		r.ledger.pass(offset + 1)
+		r.tracker.pass(offset + 1)
 		return len(record)
 	}
-	r.ledger.deliver(offset)
+	r.tracker.deliver(offset)
 	r.batch = append(r.batch, d)
 	return len(record)
 }

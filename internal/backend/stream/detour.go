@@ -26,8 +26,8 @@ const (
 
 var errRefused = errors.New("the broker refused a message that is too large for a stream frame")
 
-// detour is the progress of a record that no stream frame can hold. The broker
-// cannot drop a repeat of it, as it has no publishing id there.
+// detour is the progress of a record that is too large for a stream frame, and so goes over
+// AMQP 0-9-1. It has no publishing id there, so the broker would not drop a repeat of it.
 type detour struct {
 	mark string
 	// inDoubt says that a commit went unanswered. If it took effect, the record
@@ -48,7 +48,8 @@ type detours struct {
 // serve returns when the link ends.
 func (d *detours) serve() {
 	defer d.hangUp()
-	for delay := minRedial; ; {
+	pauses := wait.Backoff{First: minRedial, Most: maxRedial}
+	for {
 		var idle <-chan time.Time
 		if d.uploader != nil {
 			idle = time.After(uploaderLinger)
@@ -60,11 +61,10 @@ func (d *detours) serve() {
 			d.hangUp()
 		case <-d.outbox.detourDue:
 			if d.attempt() {
-				delay = minRedial
+				pauses.Reset()
 				continue
 			}
-			wait.Sleep(d.writer.pool.ctx, delay)
-			delay = min(2*delay, maxRedial)
+			pauses.Sleep(d.writer.links.ctx)
 			wait.Wake(d.outbox.detourDue)
 		}
 	}
@@ -77,10 +77,10 @@ func (d *detours) hangUp() {
 	}
 }
 
-// attempt reports whether the oldest batch needs no further one.
+// attempt tries to store the oldest batch, and reports whether it needs no further attempt.
 func (d *detours) attempt() (done bool) {
 	w, o := d.writer, d.outbox
-	ctx, abandon := context.WithCancelCause(w.pool.ctx)
+	ctx, abandon := context.WithCancelCause(w.links.ctx)
 	defer abandon(nil)
 	w.mu.Lock()
 	if len(o.batches) == 0 || o.batches[0].detour == nil {
@@ -179,13 +179,13 @@ func (d *detours) search(ctx context.Context, progress *detour, size int) (bool,
 		return false, context.Cause(ctx)
 	}
 	stream := d.outbox.stream
-	end, err := d.awaitCommitted(ctx)
+	stats, err := d.link.committed(ctx, stream)
 	if err != nil {
 		return false, err
 	}
 	finder := &markFinder{mark: []byte(progress.mark), smallest: size / 2}
 	err = d.link.scanWith(ctx, stream, streamwire.FromOffset(progress.from), finder, func(headers []streamwire.ChunkHeader) int {
-		if finder.found.Load() || int64(headers[len(headers)-1].First) >= end {
+		if finder.found.Load() || int64(headers[len(headers)-1].First) >= stats.Last {
 			return 0
 		}
 		return 2 * min(len(headers), maxCountedChunks)
@@ -194,20 +194,6 @@ func (d *detours) search(ctx context.Context, progress *detour, size int) (bool,
 		return true, nil
 	}
 	return false, err
-}
-
-// awaitCommitted returns the newest chunk once readers can see it. A chunk that
-// the leader has written may still wait for its replicas.
-func (d *detours) awaitCommitted(ctx context.Context) (int64, error) {
-	stats, err := d.link.Stats(ctx, d.outbox.stream)
-	last := stats.Last
-	for err == nil && stats.Committed < last {
-		if !wait.Sleep(ctx, minRedial) {
-			return 0, context.Cause(ctx)
-		}
-		stats, err = d.link.Stats(ctx, d.outbox.stream)
-	}
-	return last, err
 }
 
 // markFinder looks into the chunks that are large enough to hold a record.

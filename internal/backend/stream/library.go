@@ -38,14 +38,12 @@ func (c *Backend) withLibrary(ctx context.Context, use func(*stream.Environment)
 	if err != nil {
 		return err
 	}
-	select {
-	case c.library <- struct{}{}:
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := c.library.Acquire(ctx, 1); err != nil {
+		return err
 	}
 	result := make(chan error, 1)
 	go func() {
-		defer func() { <-c.library }()
+		defer c.library.Release(1)
 		env, err := stream.NewEnvironment(options)
 		if err == nil {
 			err = use(env)
@@ -61,8 +59,8 @@ func (c *Backend) withLibrary(ctx context.Context, use func(*stream.Environment)
 	}
 }
 
-func (c *Backend) libraryOptions(way route) (*stream.EnvironmentOptions, error) {
-	host, portText, err := net.SplitHostPort(way.address)
+func (c *Backend) libraryOptions(target nodeAddress) (*stream.EnvironmentOptions, error) {
+	host, portText, err := net.SplitHostPort(target.address)
 	if err != nil {
 		return nil, err
 	}
@@ -71,11 +69,11 @@ func (c *Backend) libraryOptions(way route) (*stream.EnvironmentOptions, error) 
 		return nil, err
 	}
 	// The library pastes these into a URL as they are, and unescapes the vhost twice.
-	options := stream.NewEnvironmentOptions().SetHost(strings.TrimSuffix(way.address, ":"+portText)).SetPort(port).
-		SetUser(url.User(way.endpoint.User).String()).SetPassword(url.User(way.endpoint.Password()).String()).
+	options := stream.NewEnvironmentOptions().SetHost(strings.TrimSuffix(target.address, ":"+portText)).SetPort(port).
+		SetUser(url.User(target.endpoint.User).String()).SetPassword(url.User(target.endpoint.Password()).String()).
 		SetVHost(url.PathEscape(url.QueryEscape(c.options.VHost))).
 		SetRPCTimeout(libraryTimeout).SetReadBuffer(0).SetWriteBuffer(0)
-	if !way.endpoint.TLS {
+	if !target.endpoint.TLS {
 		return options, nil
 	}
 	config, err := c.options.Dialer.TLSConfig(host)

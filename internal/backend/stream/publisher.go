@@ -42,15 +42,17 @@ func (p patience) given(fault error) time.Duration {
 
 // tend keeps a publisher for the partition, until it fails with nothing to send.
 func (w *writer) tend(o *outbox) {
-	for delay := minRedial; ; delay = min(2*delay, maxRedial) {
+	pauses := wait.Backoff{First: minRedial, Most: maxRedial}
+	for {
 		began := time.Now()
-		if err := w.publish(o); !w.detach(o, err) {
+		needed := w.detach(o, w.publish(o))
+		if !needed {
 			return
 		}
 		if time.Since(began) > maxRedial {
-			delay = minRedial
+			pauses.Reset()
 		}
-		if !wait.Sleep(w.pool.ctx, delay) {
+		if !pauses.Sleep(w.links.ctx) {
 			return
 		}
 	}
@@ -58,8 +60,8 @@ func (w *writer) tend(o *outbox) {
 
 // publish sends all that is unconfirmed, and returns when the connection ends.
 func (w *writer) publish(o *outbox) error {
-	ctx := w.pool.ctx
-	l, err := w.pool.forStream(ctx, o.stream)
+	ctx := w.links.ctx
+	l, err := w.links.forStream(ctx, o.stream)
 	if err != nil {
 		return err
 	}
@@ -91,7 +93,7 @@ func (w *writer) detach(o *outbox, fault error) (needed bool) {
 		w.client.options.Logger.Debug("resending to a stream", "stream", o.stream, "reason", fault)
 	}
 	o.publisher, o.sent, o.inFlight = nil, 0, 0
-	// Blocked publishers send nothing, so only asking tells when an alarm ends.
+	// The broker does not announce the end of an alarm, so the publisher is declared until that works.
 	o.tended = !w.closed && (len(o.batches) > 0 || errors.Is(fault, errAlarm))
 	if !o.tended {
 		fault = nil
@@ -122,7 +124,7 @@ func (w *writer) confirm(o *outbox, upTo uint64) {
 func (w *writer) supervise() {
 	blocked := false
 	for running := true; running; {
-		running = wait.Sleep(w.pool.ctx, superviseEvery)
+		running = wait.Sleep(w.links.ctx, superviseEvery)
 		overdue, alarmed := w.survey()
 		for _, o := range overdue {
 			w.settle(o, func() (int, error) { return w.giveUp(o) })

@@ -31,22 +31,22 @@ type reader struct {
 	source *source
 	shard  int
 	sink   backend.Sink
-	// untilClose ends early, with Close. Saving uses the pool's context.
+	// untilClose ends early, with Close. Saving uses the link set's context.
 	untilClose context.Context
 
 	link     *link
 	bookmark bookmark
-	// place is the single active consumer. It also serves the first feed.
+	// place is the single active consumer. It also fills the first read-ahead.
 	place        *streamwire.Subscription
-	feed         *feed
+	ahead        *readAhead
 	overdrawn    bool
 	awaitingRoom atomic.Bool
 
-	ledger  ledger
+	tracker ackTracker
 	chunk   streamwire.Chunk
 	decoder streammsg.Decoder
 	batch   []backend.Delivery
-	// inherited is the seen mark that earlier readers left.
+	// inherited is the seen mark that earlier readers left. Messages below it count as redelivered.
 	inherited uint64
 	stride    stride
 	// noteEnd is the position from which the loaded note says nothing, or 0.
@@ -63,7 +63,7 @@ func (r *reader) run() (err error) {
 		}
 	}()
 	r.bookmark = newBookmark(&r.source.shards, r.shard, r.source.Position)
-	if r.link, err = r.source.pool.forStream(r.untilClose, r.bookmark.stream); err != nil {
+	if r.link, err = r.source.links.forStream(r.untilClose, r.bookmark.stream); err != nil {
 		return err
 	}
 	defer r.link.release()
@@ -76,11 +76,11 @@ func (r *reader) run() (err error) {
 		return err
 	}
 	defer r.stale.Store(true)
-	ctx := r.source.pool.ctx
+	ctx := r.source.links.ctx
 	if err := r.activate(ctx); err != nil {
 		return err
 	}
-	r.place.Begin(streamwire.FromOffset(r.ledger.next))
+	r.place.Begin(streamwire.FromOffset(r.tracker.next))
 	r.sink.Deliver(nil)
 	return r.read(ctx)
 }
@@ -90,7 +90,7 @@ func (r *reader) leave() error {
 	if r.place == nil {
 		return nil
 	}
-	err := cmp.Or(r.endFeed(), r.link.cancel(r.place))
+	err := cmp.Or(r.endReadAhead(), r.link.cancel(r.place))
 	r.place = nil
 	return err
 }
@@ -117,7 +117,7 @@ func (r *reader) activate(ctx context.Context) error {
 	if (b.saved || r.source.FromStart) && b.next < first {
 		r.overtaken()
 	}
-	r.ledger.next, r.inherited = start, min(b.seen, end)
+	r.tracker.next, r.inherited = start, min(b.seen, end)
 	if r.inherited > start {
 		r.loadNote(ctx)
 	}
@@ -145,8 +145,8 @@ func (r *reader) loadNote(ctx context.Context) {
 		var acked ackedNote
 		acked, err = decodeAcked(note)
 		r.noteEnd = 1
-		if spans := acked.spans; acked.appliesTo(r.ledger.next, r.inherited) {
-			r.ledger.ahead, r.ledger.newest, r.noteEnd = spans, acked.newest, spans[len(spans)-1].to
+		if spans := acked.spans; acked.appliesTo(r.tracker.next, r.inherited) {
+			r.tracker.ahead, r.tracker.newest, r.noteEnd = spans, acked.newest, spans[len(spans)-1].to
 		}
 	}
 	if err != nil {
@@ -166,7 +166,7 @@ func (r *reader) read(ctx context.Context) error {
 	var asked asks
 	for ticked := false; ; {
 		asked = r.collect(asked.acks)
-		r.ledger.ack(asked.acks)
+		r.tracker.ack(asked.acks)
 		switch {
 		case r.stale.Load():
 			return errDemoted
@@ -210,8 +210,8 @@ func (r *reader) step(ctx context.Context, findEnd, ticked bool) error {
 
 // handOver saves all that the next reader needs, while this one still holds the partition.
 func (r *reader) handOver(ctx context.Context, firstUnseen uint64) error {
-	b, position, spans := &r.bookmark, r.ledger.position(), r.ledger.beyondGap()
-	seen := max(r.inherited, min(firstUnseen, r.ledger.next), r.ledger.ackedEnd)
+	b, position, spans := &r.bookmark, r.tracker.position(), r.tracker.beyondGap()
+	seen := max(r.inherited, min(firstUnseen, r.tracker.next), r.tracker.ackedEnd)
 	// Above the seen mark there is only what the filter passed over.
 	for len(spans) > 0 && spans[len(spans)-1].from >= seen {
 		spans = spans[:len(spans)-1]
@@ -220,11 +220,11 @@ func (r *reader) handOver(ctx context.Context, firstUnseen uint64) error {
 	if len(spans) > 0 {
 		last := &spans[len(spans)-1]
 		last.to = min(last.to, seen)
-		if err := r.saveNote(ctx, ackedNote{r.ledger.newest, position, spans}.encode()); err != nil {
+		if err := r.saveNote(ctx, ackedNote{r.tracker.newest, position, spans}.encode()); err != nil {
 			noteErr = fmt.Errorf("acks beyond a gap were not saved, so those messages will come again: %w", err)
 		}
 	} else if r.noteEnd > 0 {
-		// One that stays says nothing above the position.
+		// A failure does no harm, since the note lists nothing above the position.
 		_ = r.saveNote(ctx, nil)
 	}
 	if seen != b.seen {

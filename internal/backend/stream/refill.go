@@ -11,25 +11,25 @@ import (
 // spend it all and stop the rest.
 const maxOverdrafts = 4
 
-// refill asks for more chunks, from a new feed if the last one broke.
+// refill asks for more chunks, from a new subscription if a chunk was skipped.
 func (r *reader) refill(ctx context.Context) error {
-	state, hasRoom := r.feed.state(), r.source.Account.HasRoom()
+	state, hasRoom := r.ahead.state(), r.source.Account.HasRoom()
 	holding := r.inChunk() || state.chunks > 0
-	empty := !holding && r.ledger.unsettled == 0
+	empty := !holding && r.tracker.unsettled.Len() == 0
 	if hasRoom || empty && (state.broken || state.credits == 0) {
 		r.repay()
 	}
 	switch {
 	case !state.broken:
 		ahead := uint64(r.source.shards.Prefetch)
-		if left := r.chunk.End() - r.chunk.Offset; left < ahead && !r.feed.askAhead(ahead-left, empty) {
+		if left := r.chunk.End() - r.chunk.Offset; left < ahead && !r.ahead.askAhead(ahead-left, empty) {
 			r.wakeOnRoom()
 		}
 	case holding:
 	case r.windowFull():
 		r.wakeOnAck()
 	case hasRoom || empty && r.overdraw():
-		return r.replaceFeed(ctx, max(1, state.last.Size))
+		return r.resubscribe(ctx, max(1, state.last.Size))
 	default:
 		r.wakeOnRoom()
 	}
@@ -37,41 +37,37 @@ func (r *reader) refill(ctx context.Context) error {
 }
 
 func (r *reader) overdraw() bool {
-	select {
-	case r.source.overdrafts <- struct{}{}:
-		r.overdrawn = true
-	default:
-	}
+	r.overdrawn = r.overdrawn || r.source.overdrafts.TryAcquire(1)
 	return r.overdrawn
 }
 
 func (r *reader) repay() {
 	if r.overdrawn {
 		r.overdrawn = false
-		<-r.source.overdrafts
+		r.source.overdrafts.Release(1)
 	}
 }
 
-// replaceFeed subscribes at the reader's place, with room for the first chunk.
-func (r *reader) replaceFeed(ctx context.Context, reserved int) error {
-	old := r.feed
-	r.feed = newFeed(r.source.Account, r.wake, reserved)
-	err := r.cancelFeed(old)
+// resubscribe subscribes at the reader's place, with room for the first chunk.
+func (r *reader) resubscribe(ctx context.Context, reserved int) error {
+	old := r.ahead
+	r.ahead = newReadAhead(r.source.Account, r.wake, reserved)
+	err := r.cancelReadAhead(old)
 	if err == nil {
-		r.feed.subscription, err = r.link.subscribe(ctx, streamwire.Request{
-			Stream: r.bookmark.stream, From: streamwire.FromOffset(r.ledger.next), Properties: r.source.properties(), Subscriber: r.feed,
+		r.ahead.subscription, err = r.link.subscribe(ctx, streamwire.Request{
+			Stream: r.bookmark.stream, From: streamwire.FromOffset(r.tracker.next), Properties: r.source.properties(), Subscriber: r.ahead,
 		})
 	}
 	return err
 }
 
-func (r *reader) endFeed() error {
+func (r *reader) endReadAhead() error {
 	r.dropChunk()
 	r.repay()
-	return r.cancelFeed(r.feed)
+	return r.cancelReadAhead(r.ahead)
 }
 
-func (r *reader) cancelFeed(f *feed) error {
+func (r *reader) cancelReadAhead(f *readAhead) error {
 	f.drop()
 	if f.subscription == nil || f.subscription == r.place {
 		return nil
@@ -83,7 +79,7 @@ func (r *reader) cancelFeed(f *feed) error {
 func (r *reader) wakeOnRoom() {
 	r.wakeOnAck()
 	if r.awaitingRoom.CompareAndSwap(false, true) {
-		r.source.pool.spawn(func() {
+		r.source.links.spawn(func() {
 			if r.source.Account.Wait(r.untilClose.Done()) {
 				r.awaitingRoom.Store(false)
 				r.wake()

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streammsg"
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
@@ -18,15 +20,15 @@ type source struct {
 	backend.SourceOptions
 	client     *Backend
 	shards     backend.Shards
-	pool       *pool
+	links      *linkSet
 	wanted     map[string]bool
-	overdrafts chan struct{}
+	overdrafts *semaphore.Weighted
 }
 
 // NewSource implements backend.Backend.
 func (c *Backend) NewSource(shards backend.Shards, options backend.SourceOptions) backend.Source {
-	s := &source{SourceOptions: options, client: c, shards: shards, pool: c.newPool("stream reader", readersPerLink)}
-	s.overdrafts = make(chan struct{}, maxOverdrafts)
+	s := &source{SourceOptions: options, client: c, shards: shards, links: c.newLinkSet("stream reader", readersPerLink)}
+	s.overdrafts = semaphore.NewWeighted(maxOverdrafts)
 	if len(options.Filter) > 0 {
 		s.wanted = map[string]bool{"": options.MatchUnfiltered}
 		for _, value := range options.Filter {
@@ -39,9 +41,9 @@ func (c *Backend) NewSource(shards backend.Shards, options backend.SourceOptions
 func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
 	h := &handle{wakeup: make(chan struct{}, 1)}
 	var ctx context.Context
-	ctx, h.interrupt = context.WithCancelCause(s.pool.ctx)
+	ctx, h.interrupt = context.WithCancelCause(s.links.ctx)
 	r := &reader{source: s, handle: h, shard: shard, sink: sink, untilClose: ctx}
-	s.pool.spawn(func() {
+	s.links.spawn(func() {
 		err := r.run()
 		h.end()
 		sink.Closed(streamError(s.shards.Names[shard], err))
@@ -49,7 +51,7 @@ func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
 	return h
 }
 
-func (s *source) Close() { s.pool.close() }
+func (s *source) Close() { s.links.close() }
 
 // properties are those of a subscription that delivers.
 func (s *source) properties() map[string]string {
@@ -84,7 +86,6 @@ type handle struct {
 	asks asks
 	// eager says that the reader waits for acks.
 	eager bool
-	ended bool
 }
 
 // asks is what a reader has yet to act on.
@@ -100,7 +101,7 @@ func (h *handle) wake() { wait.Wake(h.wakeup) }
 func (h *handle) Ack(ids []uint64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.ended || h.asks.close {
+	if h.asks.close {
 		return
 	}
 	h.asks.acks = append(h.asks.acks, ids...)
@@ -133,12 +134,12 @@ func (h *handle) ask(change func(*asks)) {
 	h.wake()
 }
 
-// collect takes the asks, and leaves spare as the buffer for the next acks.
-func (h *handle) collect(spare []uint64) asks {
+// collect takes the asks, and leaves a buffer for the next acks.
+func (h *handle) collect(buffer []uint64) asks {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	taken := h.asks
-	h.asks = asks{acks: spare[:0], close: taken.close, firstUnseen: taken.firstUnseen}
+	h.asks = asks{acks: buffer[:0], close: taken.close, firstUnseen: taken.firstUnseen}
 	return taken
 }
 
@@ -156,5 +157,5 @@ func (h *handle) end() {
 	h.interrupt(errClosed)
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.ended = true
+	h.asks.close = true
 }

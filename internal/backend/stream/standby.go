@@ -20,10 +20,10 @@ func (r *reader) join(ctx context.Context) (<-chan struct{}, error) {
 	properties := r.source.properties()
 	properties["single-active-consumer"], properties["name"] = "true", r.bookmark.name
 	turns, promoted := make(chan struct{}, 1), false
-	r.feed = newFeed(r.source.Account, r.wake, 0)
+	r.ahead = newReadAhead(r.source.Account, r.wake, 0)
 	var err error
 	r.place, err = r.link.subscribe(ctx, streamwire.Request{
-		Stream: r.bookmark.stream, From: streamwire.Next, Properties: properties, Subscriber: r.feed,
+		Stream: r.bookmark.stream, From: streamwire.Next, Properties: properties, Subscriber: r.ahead,
 		Turn: func(active bool) {
 			switch {
 			case promoted:
@@ -39,13 +39,13 @@ func (r *reader) join(ctx context.Context) (<-chan struct{}, error) {
 	if errors.Is(err, streamwire.PreconditionFailed) {
 		err = errors.New("the broker refused to add to the group; do super stream consumers use the same name?")
 	}
-	r.feed.subscription = r.place
+	r.ahead.subscription = r.place
 	return turns, err
 }
 
 // awaitTurn waits in line. The broker can take a consumer for active without
-// telling it, and then nobody reads. Such a consumer cannot know, so every
-// standby leaves and returns when a backlog stands still. That makes the broker
+// telling it, and then nobody reads. That consumer looks like any other standby,
+// so every standby subscribes again when a backlog stands still. That makes the broker
 // choose again if it was at fault, and never touches a reader that is active.
 func (r *reader) awaitTurn(ctx context.Context) error {
 	turns, err := r.join(ctx)

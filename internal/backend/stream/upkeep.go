@@ -9,7 +9,7 @@ const (
 	quietTicks = 4
 	// A filtered reader looks every skipTicks for chunks that the broker skipped.
 	skipTicks = 20
-	// minSkip keeps its own saves, which take offsets, from moving it for ever.
+	// A saved position takes an offset too. Without minSkip, each save would give cause for another.
 	minSkip = 16
 )
 
@@ -23,8 +23,8 @@ type upkeep struct {
 func (r *reader) keepUp(ctx context.Context) error {
 	r.ticks++
 	r.idleTicks++
-	b, position := &r.bookmark, r.ledger.position()
-	if seen := max(r.inherited, r.ledger.next); r.idleTicks == quietTicks && seen < b.seen {
+	b, position := &r.bookmark, r.tracker.position()
+	if seen := max(r.inherited, r.tracker.next); r.idleTicks == quietTicks && seen < b.seen {
 		b.storeSeen(seen)
 	}
 	if position != b.next {
@@ -41,9 +41,9 @@ func (r *reader) keepUp(ctx context.Context) error {
 	// A stuck partition gives its read-ahead to the others.
 	if r.idleTicks > 1 && r.windowFull() && r.inChunk() && !r.source.Account.HasRoom() {
 		r.dropChunk()
-		r.feed.drop()
+		r.ahead.drop()
 	}
-	if r.source.wanted != nil && r.ticks%skipTicks == 0 && !r.end.active {
+	if r.source.wanted != nil && r.ticks%skipTicks == 0 && r.end.state == endNotSought {
 		if err := r.seekEnd(ctx, false); err != nil {
 			return err
 		}
@@ -69,38 +69,43 @@ func (r *reader) checkGap(ctx context.Context) error {
 
 // endSearch looks for the place where the stream ended at some moment.
 type endSearch struct {
-	active bool
+	state endState
 	// report says that the sink asked.
 	report bool
 	// chunk is the first offset of the last chunk then, or -1.
 	chunk int64
-	// offset is, once known, where delivery must get to.
+	// offset is where delivery must get to, once the end is located.
 	offset uint64
-	known  bool
 }
 
+type endState uint8
+
+const (
+	endNotSought endState = iota
+	endSought
+	endLocated
+)
+
 func (r *reader) seekEnd(ctx context.Context, report bool) error {
-	stats, err := r.bookmark.committed(ctx)
-	r.end = endSearch{active: true, report: report, chunk: stats.Last}
+	stats, err := r.link.committed(ctx, r.bookmark.stream)
+	r.end = endSearch{state: endSought, report: report, chunk: stats.Last}
 	return err
 }
 
 func (r *reader) checkEnd(ctx context.Context) error {
-	if !r.end.active {
-		return nil
-	}
-	if !r.end.known {
+	if r.end.state == endSought {
 		if err := r.locateEnd(ctx); err != nil {
 			return err
 		}
 	}
-	if !r.end.known || r.ledger.next < r.end.offset {
+	if r.end.state != endLocated || r.tracker.next < r.end.offset {
 		return nil
 	}
-	if r.end.chunk > int64(r.ledger.next+minSkip) && r.source.wanted != nil {
-		r.ledger.pass(uint64(r.end.chunk))
+	if r.end.chunk > int64(r.tracker.next+minSkip) && r.source.wanted != nil {
+		r.tracker.pass(uint64(r.end.chunk))
 	}
-	if r.end.active = false; r.end.report {
+	r.end.state = endNotSought
+	if r.end.report {
 		r.sink.ReachedEnd()
 	}
 	return nil
@@ -110,20 +115,20 @@ func (r *reader) checkEnd(ctx context.Context) error {
 // filtered out. But the broker spends credit at once, so some that is left
 // after a round trip shows that it had nothing more to send.
 func (r *reader) locateEnd(ctx context.Context) error {
-	reached := func(s feedState) bool { return s.last.Records > 0 && int64(s.last.First) >= r.end.chunk }
-	state := r.feed.state()
+	reached := func(s readAheadState) bool { return s.last.Records > 0 && int64(s.last.First) >= r.end.chunk }
+	state := r.ahead.state()
 	if !reached(state) {
 		if state.broken || state.credits == 0 || state.chunks > 0 || r.inChunk() {
 			return nil
 		}
-		r.feed.subscription.Credit(0)
+		r.ahead.subscription.Credit(0)
 		if err := r.link.Sync(ctx); err != nil {
 			return err
 		}
-		if state = r.feed.state(); state.broken || state.credits == 0 {
+		if state = r.ahead.state(); state.broken || state.credits == 0 {
 			return nil
 		}
 	}
-	r.end.known, r.end.offset = true, state.last.End()
+	r.end.state, r.end.offset = endLocated, state.last.End()
 	return nil
 }

@@ -30,8 +30,8 @@ const (
 	maxInFlight = 1 << 20
 	// receiptSize is the memory that a message takes beside its record.
 	receiptSize = 32
-	// maxPooledBatch keeps the memory of a huge message from being held on to.
-	maxPooledBatch = 128 << 10
+	// maxReusedBatch keeps the memory of a huge message from being held on to.
+	maxReusedBatch = 128 << 10
 )
 
 // batch is records with those who wait for their confirms.
@@ -62,14 +62,14 @@ type outbox struct {
 	waiting time.Time
 	fault   error
 	// detourDue signals that the oldest batch needs a detour. While one is under
-	// way, only its goroutine settles batches, and abandon makes it give up.
+	// target, only its goroutine settles batches, and abandon makes it give up.
 	detourDue chan struct{}
 	abandon   context.CancelCauseFunc
 }
 
 type writer struct {
 	client    *Backend
-	pool      *pool
+	links     *linkSet
 	name      string
 	filter    routing.Key
 	account   *budget.Account
@@ -112,7 +112,7 @@ func (c *Backend) Blocked() bool { return c.blockedWriters.Load() > 0 }
 // newWriter calls onBlocked, which must not block, when an alarm starts or stops holding the writer up.
 func (c *Backend) newWriter(g routing.Generation, account *budget.Account, onBlocked func(bool), patience patience) *writer {
 	w := &writer{
-		client: c, pool: c.newPool("stream writer", publishersPerLink), name: c.takeName(), filter: g.Stream.Filter,
+		client: c, links: c.newLinkSet("stream writer", publishersPerLink), name: c.takeName(), filter: g.Stream.Filter,
 		account: account, onBlocked: onBlocked, patience: patience, outboxes: make([]outbox, g.Shards),
 	}
 	for shard := range w.outboxes {
@@ -179,7 +179,7 @@ func (w *writer) awaitRoom(ctx context.Context) error {
 	w.mu.Unlock()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(w.pool.ctx, func() { cancel(errClosed) })()
+	defer context.AfterFunc(w.links.ctx, func() { cancel(errClosed) })()
 	if !w.account.Wait(ctx.Done()) {
 		return context.Cause(ctx)
 	}
@@ -252,7 +252,7 @@ func (w *writer) send(o *outbox) {
 			if b.detour == nil {
 				b.detour = new(detour)
 			}
-			// It must not overtake what the stream connection has under way.
+			// It must not overtake what the stream connection has under target.
 			if o.sent == 0 {
 				wait.Wake(o.detourDue)
 			}
@@ -310,7 +310,7 @@ func (b *batch) report(outcome error) {
 		to.Confirmed(b.tokens[start:end], outcome)
 		start = end
 	}
-	if b.Size() <= maxPooledBatch {
+	if b.Size() <= maxReusedBatch {
 		b.Reset()
 		clear(b.confirmers)
 		b.confirmers, b.tokens, b.charged, b.detour = b.confirmers[:0], b.tokens[:0], 0, nil
@@ -327,7 +327,7 @@ func (w *writer) Close() {
 	if closed {
 		return
 	}
-	w.pool.close()
+	w.links.close()
 	w.running.Wait()
 	for shard := range w.outboxes {
 		o := &w.outboxes[shard]

@@ -86,7 +86,7 @@ func TestPartitionsShareConnections(t *testing.T) {
 	const shards = 12
 	f := newFixture(t, shards)
 	p, s := f.publisher(), f.source(SourceOptions{})
-	s.(*source).pool.capacity = 5
+	s.(*source).links.capacity = 5
 	for shard := range shards {
 		p.numbered(shard, 2, 1)
 	}
@@ -94,12 +94,12 @@ func TestPartitionsShareConnections(t *testing.T) {
 	for shard := range shards {
 		expect(t, "partition", f.open(s, shard, true).toEnd(), run(2*shard, 2*shard+2))
 	}
-	for pool, want := range map[*pool]int{p.Writer.(*writer).pool: 1, s.(*source).pool: 3} {
-		pool.mu.Lock()
-		if len(pool.links) != want {
-			t.Errorf("%s: %d connections, want %d", pool.role, len(pool.links), want)
+	for set, want := range map[*linkSet]int{p.Writer.(*writer).links: 1, s.(*source).links: 3} {
+		set.mu.Lock()
+		if len(set.open) != want {
+			t.Errorf("%s: %d connections, want %d", set.role, len(set.open), want)
 		}
-		pool.mu.Unlock()
+		set.mu.Unlock()
 	}
 }
 

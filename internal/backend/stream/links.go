@@ -6,6 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
 )
 
@@ -16,15 +18,15 @@ const (
 	publishersPerLink = 250
 	// linkLinger is how long an unused connection stays open.
 	linkLinger = 5 * time.Second
-	// slowRequests is how many costly requests one connection has under way. The
+	// slowRequests is how many costly requests one connection has under target. The
 	// broker works through them in turn, and heartbeats wait behind them.
 	slowRequests = 4
 )
 
 var errClosed = errors.New("the stream client was closed")
 
-// pool shares connections among partitions that have the same leader.
-type pool struct {
+// linkSet shares connections among partitions that have the same leader.
+type linkSet struct {
 	client   *Backend
 	role     string
 	capacity int
@@ -33,7 +35,7 @@ type pool struct {
 	running  sync.WaitGroup
 
 	mu      sync.Mutex
-	links   map[*link]struct{}
+	open    map[*link]struct{}
 	dialing map[string]*dialAttempt
 }
 
@@ -44,42 +46,42 @@ type dialAttempt struct {
 
 type link struct {
 	*streamwire.Conn
-	pool *pool
+	set *linkSet
 	// serves is the node whose streams go here. It is Conn.Node where possible.
 	serves string
-	slow   chan struct{}
-	// The pool's lock guards these.
+	slow   *semaphore.Weighted
+	// The link set's lock guards these.
 	users    int
 	lastUsed time.Time
 }
 
-func (c *Backend) newPool(role string, capacity int) *pool {
-	p := &pool{client: c, role: role, capacity: capacity, links: map[*link]struct{}{}, dialing: map[string]*dialAttempt{}}
-	p.ctx, p.cancel = context.WithCancelCause(context.Background())
-	return p
+func (c *Backend) newLinkSet(role string, capacity int) *linkSet {
+	set := &linkSet{client: c, role: role, capacity: capacity, open: map[*link]struct{}{}, dialing: map[string]*dialAttempt{}}
+	set.ctx, set.cancel = context.WithCancelCause(context.Background())
+	return set
 }
 
-func (p *pool) close() {
-	p.mu.Lock()
-	p.cancel(errClosed)
-	p.mu.Unlock()
-	p.running.Wait()
+func (set *linkSet) close() {
+	set.mu.Lock()
+	set.cancel(errClosed)
+	set.mu.Unlock()
+	set.running.Wait()
 }
 
 // spawn runs work in a goroutine that close waits for, unless it came first.
-func (p *pool) spawn(work func()) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.ctx.Err() != nil {
+func (set *linkSet) spawn(work func()) {
+	set.mu.Lock()
+	defer set.mu.Unlock()
+	if set.ctx.Err() != nil {
 		go work()
 		return
 	}
-	p.running.Go(work)
+	set.running.Go(work)
 }
 
 // forStream returns a connection to the stream's leader, to be released.
-func (p *pool) forStream(ctx context.Context, stream string) (*link, error) {
-	asked, err := p.acquire(ctx, anyNode)
+func (set *linkSet) forStream(ctx context.Context, stream string) (*link, error) {
+	asked, err := set.acquire(ctx, anyNode)
 	if err != nil {
 		return nil, err
 	}
@@ -92,12 +94,12 @@ func (p *pool) forStream(ctx context.Context, stream string) (*link, error) {
 	if err != nil {
 		return nil, err
 	}
-	return p.acquire(ctx, leader)
+	return set.acquire(ctx, leader)
 }
 
-func (p *pool) acquire(ctx context.Context, node string) (*link, error) {
+func (set *linkSet) acquire(ctx context.Context, node string) (*link, error) {
 	for {
-		l, attempt := p.findOrDial(node)
+		l, attempt := set.findOrDial(node)
 		if l != nil {
 			return l, nil
 		}
@@ -115,39 +117,39 @@ func (p *pool) acquire(ctx context.Context, node string) (*link, error) {
 	}
 }
 
-func (p *pool) findOrDial(node string) (*link, *dialAttempt) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.ctx.Err() != nil {
+func (set *linkSet) findOrDial(node string) (*link, *dialAttempt) {
+	set.mu.Lock()
+	defer set.mu.Unlock()
+	if set.ctx.Err() != nil {
 		return nil, nil
 	}
-	for l := range p.links {
-		if l.Fresh() && (node == anyNode || l.serves == node && l.users < p.capacity) {
+	for l := range set.open {
+		if l.Fresh() && (node == anyNode || l.serves == node && l.users < set.capacity) {
 			l.users++
 			return l, nil
 		}
 	}
-	if p.dialing[node] == nil {
+	if set.dialing[node] == nil {
 		attempt := &dialAttempt{done: make(chan struct{})}
-		p.dialing[node] = attempt
-		p.running.Go(func() { p.connect(node, attempt) })
+		set.dialing[node] = attempt
+		set.running.Go(func() { set.connect(node, attempt) })
 	}
-	return nil, p.dialing[node]
+	return nil, set.dialing[node]
 }
 
 // connect dials, and keeps the connection until it fails or falls idle.
-func (p *pool) connect(node string, attempt *dialAttempt) {
-	conn, err := p.client.dial(p.ctx, node, p.role)
-	l := &link{Conn: conn, pool: p, serves: node, slow: make(chan struct{}, slowRequests), lastUsed: time.Now()}
-	p.mu.Lock()
-	delete(p.dialing, node)
+func (set *linkSet) connect(node string, attempt *dialAttempt) {
+	conn, err := set.client.dial(set.ctx, node, set.role)
+	l := &link{Conn: conn, set: set, serves: node, slow: semaphore.NewWeighted(slowRequests), lastUsed: time.Now()}
+	set.mu.Lock()
+	delete(set.dialing, node)
 	if attempt.err = err; err == nil {
 		if node == anyNode {
 			l.serves = conn.Node
 		}
-		p.links[l] = struct{}{}
+		set.open[l] = struct{}{}
 	}
-	p.mu.Unlock()
+	set.mu.Unlock()
 	close(attempt.done)
 	if err != nil {
 		return
@@ -158,64 +160,62 @@ func (p *pool) connect(node string, attempt *dialAttempt) {
 		case <-time.After(linkLinger):
 		case <-conn.Done():
 			ended = true
-		case <-p.ctx.Done():
+		case <-set.ctx.Done():
 			ended = true
 		}
 	}
 }
 
-// retire takes the link out of the pool if it has ended or is idle.
+// retire takes the link out of its set if it has ended or is idle.
 func (l *link) retire(ended bool) bool {
-	l.pool.mu.Lock()
-	defer l.pool.mu.Unlock()
+	l.set.mu.Lock()
+	defer l.set.mu.Unlock()
 	if !ended && (l.users > 0 || time.Since(l.lastUsed) < linkLinger) {
 		return false
 	}
-	delete(l.pool.links, l)
+	delete(l.set.open, l)
 	return true
 }
 
 // standsIn reports whether the link leads to another node than the leader.
 func (l *link) standsIn() bool {
-	l.pool.mu.Lock()
-	defer l.pool.mu.Unlock()
+	l.set.mu.Lock()
+	defer l.set.mu.Unlock()
 	return l.serves != l.Node
 }
 
 func (l *link) release() {
-	l.pool.mu.Lock()
-	defer l.pool.mu.Unlock()
+	l.set.mu.Lock()
+	defer l.set.mu.Unlock()
 	l.users--
 	l.lastUsed = time.Now()
 }
 
-// inTurn makes a costly request.
+// inTurn makes a costly request, once fewer than slowRequests are under way.
 func (l *link) inTurn(ctx context.Context, request func() error) error {
-	select {
-	case l.slow <- struct{}{}:
-		defer func() { <-l.slow }()
-		return request()
-	case <-ctx.Done():
+	if err := l.slow.Acquire(ctx, 1); err != nil {
 		return context.Cause(ctx)
 	}
+	defer l.slow.Release(1)
+	return request()
 }
 
-// subscribe and cancel outlive ctx, since giving up on either would cost the
-// neighbours their connection. Its heartbeat bounds them.
+// subscribe and cancel do not end with ctx, since giving up on either aborts the
+// connection, which other partitions share. Its heartbeat bounds the wait.
 func (l *link) subscribe(ctx context.Context, request streamwire.Request) (s *streamwire.Subscription, err error) {
 	err = l.inTurn(ctx, func() error {
-		s, err = l.Subscribe(l.pool.ctx, request)
+		s, err = l.Subscribe(l.set.ctx, request)
 		return err
 	})
 	if errors.Is(err, streamwire.StreamUnavailable) {
 		// If this is a stand-in with no replica, the next dial may fare better.
-		l.pool.mu.Lock()
+		l.set.mu.Lock()
 		l.serves = l.Node
-		l.pool.mu.Unlock()
+		l.set.mu.Unlock()
 	}
 	return s, err
 }
 
 func (l *link) cancel(s *streamwire.Subscription) error {
-	return l.inTurn(l.pool.ctx, func() error { return s.Cancel(l.pool.ctx) })
+	return l.inTurn(l.set.ctx, func() error { return s.Cancel(l.set.ctx) })
 }

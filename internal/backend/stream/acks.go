@@ -4,7 +4,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"slices"
-	"sort"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
 )
 
 const ackedNoteVersion = 1
@@ -12,14 +13,12 @@ const ackedNoteVersion = 1
 // span is the offsets from from up to, but not including, to.
 type span struct{ from, to uint64 }
 
-// ledger knows which offsets of a partition are settled. It holds only the
+// ackTracker knows which offsets of a partition are settled. It holds only the
 // unsettled ones, so a message that is never acked costs nothing more.
-type ledger struct {
+type ackTracker struct {
 	// next is the first offset that was neither delivered nor passed over.
-	next uint64
-	// delivered is in order. Settled entries go when they are half of it.
-	delivered []entry
-	unsettled int
+	next      uint64
+	unsettled backend.Unsettled[struct{}]
 	// ackedEnd is the offset after the highest that was acked.
 	ackedEnd uint64
 	// ahead is what earlier readers acked beyond next, in order.
@@ -28,88 +27,66 @@ type ledger struct {
 	newest int64
 }
 
-type entry struct {
-	offset  uint64
-	settled bool
-}
-
-// enterChunk forgets the earlier readers' acks at a chunk that they cannot have
-// met. Any that are left then belong to a partition that was deleted.
-func (l *ledger) enterChunk(written int64) {
-	if written > l.newest {
-		l.newest, l.ahead = written, nil
+// enterChunk forgets the earlier readers' acks at a chunk that is newer than any that they
+// read. Acks that lie further on must be for a partition that was deleted and made again.
+func (t *ackTracker) enterChunk(written int64) {
+	if written > t.newest {
+		t.newest, t.ahead = written, nil
 	}
 }
 
 // ackedBefore reports whether an earlier reader acked the offset, which is not
 // below one that was asked about before.
-func (l *ledger) ackedBefore(offset uint64) bool {
-	for len(l.ahead) > 0 && l.ahead[0].to <= offset {
-		l.ahead = l.ahead[1:]
+func (t *ackTracker) ackedBefore(offset uint64) bool {
+	for len(t.ahead) > 0 && t.ahead[0].to <= offset {
+		t.ahead = t.ahead[1:]
 	}
-	return len(l.ahead) > 0 && l.ahead[0].from <= offset
+	return len(t.ahead) > 0 && t.ahead[0].from <= offset
 }
 
-func (l *ledger) deliver(offset uint64) {
-	l.delivered = append(l.delivered, entry{offset: offset})
-	l.unsettled++
-	l.next = offset + 1
+func (t *ackTracker) deliver(offset uint64) {
+	t.unsettled.Add(offset)
+	t.next = offset + 1
 }
 
 // pass settles all that was not delivered below the offset.
-func (l *ledger) pass(offset uint64) { l.next = max(l.next, offset) }
+func (t *ackTracker) pass(offset uint64) { t.next = max(t.next, offset) }
 
-func (l *ledger) ack(offsets []uint64) {
-	at := 0
-	for _, offset := range offsets {
-		if at >= len(l.delivered) || l.delivered[at].offset != offset {
-			at = sort.Search(len(l.delivered), func(i int) bool { return l.delivered[i].offset >= offset })
-		}
-		if at < len(l.delivered) && l.delivered[at] == (entry{offset: offset}) {
-			l.delivered[at].settled = true
-			l.unsettled--
-			l.ackedEnd = max(l.ackedEnd, offset+1)
-			at++
-		}
-	}
-	if l.unsettled <= len(l.delivered)/2 {
-		l.delivered = slices.DeleteFunc(l.delivered, func(e entry) bool { return e.settled })
+func (t *ackTracker) ack(offsets []uint64) {
+	if acked := t.unsettled.Settle(offsets); len(acked) > 0 {
+		t.ackedEnd = max(t.ackedEnd, slices.Max(acked)+1)
 	}
 }
 
 // position is the first offset that is not settled.
-func (l *ledger) position() uint64 {
-	for _, e := range l.delivered {
-		if !e.settled {
-			return e.offset
-		}
+func (t *ackTracker) position() uint64 {
+	if oldest, found := t.unsettled.Oldest(); found {
+		return oldest
 	}
-	return l.next
+	return t.next
 }
 
 // beyondGap lists what is settled above the position.
-func (l *ledger) beyondGap() []span {
+func (t *ackTracker) beyondGap() []span {
 	var spans []span
-	from := l.position()
+	from := t.position()
 	add := func(s span) {
 		if s.from < s.to {
 			spans = append(spans, s)
 		}
 	}
-	for _, e := range l.delivered {
-		if !e.settled {
-			add(span{from, e.offset})
-			from = e.offset + 1
-		}
+	for offset := range t.unsettled.All() {
+		add(span{from, offset})
+		from = offset + 1
 	}
-	add(span{from, l.next})
-	for _, s := range l.ahead {
-		add(span{max(s.from, l.next), s.to})
+	add(span{from, t.next})
+	for _, s := range t.ahead {
+		add(span{max(s.from, t.next), s.to})
 	}
 	return spans
 }
 
-// ackedNote is what a reader leaves of its ledger to the next.
+// ackedNote is what a reader leaves of its acks to the next.
 type ackedNote struct {
 	newest   int64
 	position uint64

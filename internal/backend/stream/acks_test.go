@@ -36,14 +36,14 @@ func FuzzAckedNote(f *testing.F) {
 	})
 }
 
-func TestOneUnackedMessageKeepsTheLedgerSmall(t *testing.T) {
-	var l ledger
+func TestAcksBeyondOneUnackedMessageMakeOneSpan(t *testing.T) {
+	var l ackTracker
 	l.deliver(7)
 	for offset := uint64(8); offset < 10_000; offset++ {
 		l.deliver(offset)
 		l.ack([]uint64{offset, offset, offset + 5})
 	}
-	if len(l.delivered) > 3 || l.unsettled != 1 || l.position() != 7 || !slices.Equal(l.beyondGap(), []span{{8, 10_000}}) {
+	if l.unsettled.Len() != 1 || l.position() != 7 || !slices.Equal(l.beyondGap(), []span{{8, 10_000}}) {
 		t.Fatalf("%+v", l)
 	}
 }

@@ -41,93 +41,94 @@ type verdict struct {
 	err   error
 }
 
-// like is safe with a confirmer that is a function, which == would panic on.
+// like reports whether two verdicts can be told in one call. It checks that
+// the confirmer is comparable, since == panics on one that is a function.
 func (v verdict) like(other verdict) bool {
 	return reflect.TypeOf(v.to).Comparable() && v.to == other.to && errors.Is(v.err, other.err) && errors.Is(other.err, v.err)
 }
 
-// ledger matches a channel's confirms and returns to its publishes.
-type ledger struct {
+// confirmTracker matches a channel's confirms and returns to its publishes.
+type confirmTracker struct {
 	// entries[i] has the sequence number trimmed+i+1.
 	entries []unconfirmed
 	trimmed uint64
 	// returns holds, for each returned fingerprint, the last sequence number
-	// that it can stand for. A return has no number, so all lookalikes in
-	// flight fail: one wrong success would lose a message.
+	// that it can stand for. A basic.return has no number, so all identical messages
+	// that are unconfirmed fail with it. Taking one for a success could lose it.
 	returns  map[uint64]uint64
 	verdicts []verdict
 	freed    int
 }
 
 // add returns the bytes to charge.
-func (l *ledger) add(entry unconfirmed) int {
-	l.entries = append(l.entries, entry)
+func (t *confirmTracker) add(entry unconfirmed) int {
+	t.entries = append(t.entries, entry)
 	return entry.size + entryCost
 }
 
-func (l *ledger) last() uint64 { return l.trimmed + uint64(len(l.entries)) }
+func (t *confirmTracker) last() uint64 { return t.trimmed + uint64(len(t.entries)) }
 
-func (l *ledger) noteReturn(m *wire.Message) {
-	if l.returns == nil {
-		l.returns = map[uint64]uint64{}
+func (t *confirmTracker) noteReturn(m *wire.Message) {
+	if t.returns == nil {
+		t.returns = map[uint64]uint64{}
 	}
-	l.returns[fingerprint(m.Exchange, m)] = l.last()
+	t.returns[fingerprint(m.Exchange, m)] = t.last()
 }
 
-func (l *ledger) confirm(settle wire.Settle) {
-	first := max(settle.Tag, l.trimmed+1)
+func (t *confirmTracker) confirm(settle wire.Settle) {
+	first := max(settle.Tag, t.trimmed+1)
 	if settle.Multiple {
-		first = l.trimmed + 1
+		first = t.trimmed + 1
 	}
-	for number := first; number <= min(settle.Tag, l.last()); number++ {
-		switch entry := &l.entries[number-l.trimmed-1]; {
+	for number := first; number <= min(settle.Tag, t.last()); number++ {
+		switch entry := &t.entries[number-t.trimmed-1]; {
 		case settle.Method == wire.BasicNackID:
-			l.decide(entry, backend.ErrNacked)
-		case l.returns[entry.fingerprint] >= number:
-			l.decide(entry, backend.ErrUnroutable)
+			t.decide(entry, backend.ErrNacked)
+		case t.returns[entry.fingerprint] >= number:
+			t.decide(entry, backend.ErrUnroutable)
 		default:
-			l.decide(entry, nil)
+			t.decide(entry, nil)
 		}
 	}
-	l.trim()
+	t.trim()
 }
 
 // fail gives backend.ErrGone only to the messages whose own exchange is missing.
-func (l *ledger) fail(reason error) {
+func (t *confirmTracker) fail(reason error) {
 	missing := errors.Is(rabbit.Typed(reason), rabbit.ErrNoExchange)
 	gone := fmt.Errorf("%w: %w", backend.ErrGone, reason)
-	for i := range l.entries {
-		if entry := &l.entries[i]; missing && rabbit.IsAbout(reason, entry.exchange) {
-			l.decide(entry, gone)
+	for i := range t.entries {
+		if entry := &t.entries[i]; missing && rabbit.IsAbout(reason, entry.exchange) {
+			t.decide(entry, gone)
 		} else {
-			l.decide(entry, reason)
+			t.decide(entry, reason)
 		}
 	}
-	l.trim()
+	t.trim()
 }
 
-func (l *ledger) decide(entry *unconfirmed, err error) {
+func (t *confirmTracker) decide(entry *unconfirmed, err error) {
 	if entry.to != nil {
-		l.verdicts = append(l.verdicts, verdict{entry.to, entry.token, err})
-		l.freed += entry.size
+		t.verdicts = append(t.verdicts, verdict{entry.to, entry.token, err})
+		t.freed += entry.size
 		entry.to = nil
 	}
 }
 
-func (l *ledger) trim() {
-	for len(l.entries) > 0 && l.entries[0].to == nil {
-		l.entries = l.entries[1:]
-		l.trimmed++
-		l.freed += entryCost
+func (t *confirmTracker) trim() {
+	for len(t.entries) > 0 && t.entries[0].to == nil {
+		t.entries = t.entries[1:]
+		t.trimmed++
+		t.freed += entryCost
 	}
-	if len(l.returns) > 2*len(l.entries) {
-		maps.DeleteFunc(l.returns, func(_, last uint64) bool { return last <= l.trimmed })
+	if len(t.returns) > 2*len(t.entries) {
+		maps.DeleteFunc(t.returns, func(_, last uint64) bool { return last <= t.trimmed })
 	}
 }
 
 // collect trades an old buffer for the verdicts and freed bytes since the last call.
-func (l *ledger) collect(buffer []verdict) (verdicts []verdict, freed int) {
-	verdicts, freed = l.verdicts, l.freed
-	l.verdicts, l.freed = buffer[:0], 0
+func (t *confirmTracker) collect(buffer []verdict) (verdicts []verdict, freed int) {
+	verdicts, freed = t.verdicts, t.freed
+	t.verdicts, t.freed = buffer[:0], 0
 	return verdicts, freed
 }
