@@ -159,7 +159,8 @@ func explainRoute(policies routing.Policies, logged *layout.Layout, vhost string
 func (r *routeReport) place(source string, g *routing.Generation, order routing.Order, keys []string) {
 	r.Source, r.Layout, r.Keys = source, &routeLayout{g.Backend, g.Shards, g.Weights, g.Key, order}, nil
 	// The sharding plugin places keys by a hash of its own.
-	if r.Sharded = !g.Traits().RealQueue; g.Traits().External {
+	r.Sharded = !g.Traits().RealQueue
+	if g.Traits().External {
 		return
 	}
 	r.Keys = make([]routeKey, len(keys))

@@ -47,7 +47,8 @@ func separateURLs(text string) []string {
 }
 
 func (d *draft) setBrokers(v value) (err error) {
-	if d.Brokers, err = parseEach(v.items(separateURLs), d.endpoint); err != nil {
+	d.Brokers, err = parseEach(v.items(separateURLs), d.endpoint)
+	if err != nil {
 		return err
 	}
 	for _, endpoint := range d.Brokers {
@@ -74,7 +75,8 @@ func (d *draft) endpoint(v value) (rabbit.Endpoint, error) {
 	if endpoint.TLS {
 		port = amqpsPort
 	}
-	if endpoint.Address, err = remoteAddress(port)(v.at(scalar(parsed.Host))); err != nil {
+	endpoint.Address, err = remoteAddress(port)(v.at(scalar(parsed.Host)))
+	if err != nil {
 		return endpoint, errors.New("the URL's host or port is not valid; several brokers need a whole URL each")
 	}
 	// As in the clients, a later URL does not inherit an earlier one's account.
@@ -151,7 +153,8 @@ func (d *draft) account(key string, inURL *url.Userinfo, own account) (account, 
 	}
 	var err error
 	if user := d.given[key+"_user"]; user.given() && (inURL.Username() == "" || user.rank >= urlRank) {
-		if own.user, err = user.text(); err != nil {
+		own.user, err = user.text()
+		if err != nil {
 			return own, user.blame(err)
 		}
 	}

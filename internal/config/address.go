@@ -32,7 +32,8 @@ var hostName = regexp.MustCompile(`^([\w.-]*[A-Za-z][\w.-]*)?$`)
 
 // splitAddress reads HOST:PORT, where either part may be left out.
 func splitAddress(text, defaultPort string) (host, port string, err error) {
-	if host, port, err = net.SplitHostPort(text); err != nil {
+	host, port, err = net.SplitHostPort(text)
+	if err != nil {
 		host, port = strings.TrimSuffix(strings.TrimPrefix(text, "["), "]"), defaultPort
 	}
 	_, notIP := netip.ParseAddr(host)

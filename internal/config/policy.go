@@ -99,7 +99,8 @@ func pattern(kind routing.Kind) func(*policy, value) error {
 			text = "^" + regexp.QuoteMeta(text) + "$"
 		}
 		p.Kind = kind
-		if p.Pattern, err = regexp.Compile(text); err != nil {
+		p.Pattern, err = regexp.Compile(text)
+		if err != nil {
 			return fmt.Errorf("%w (patterns are RE2: .* matches anything, and there is no look-ahead)", err)
 		}
 		return nil
@@ -153,7 +154,8 @@ func (d *draft) addPolicy(whole value, given values) error {
 }
 
 func fillDefaults(p *policy) {
-	switch p.OrderGiven = p.Order != ""; {
+	p.OrderGiven = p.Order != ""
+	switch {
 	case p.OrderGiven:
 	case len(p.Key) > 0:
 		// People name a key to have it handled in order, which a thread pool or a requeue would break.

@@ -75,7 +75,8 @@ func (d *draft) setBrokerTLS() error {
 	}
 	var serverName string
 	if name := d.given["broker_tls_server_name"]; name.given() {
-		if serverName, err = name.text(); err != nil {
+		serverName, err = name.text()
+		if err != nil {
 			return name.blame(err)
 		}
 	}

@@ -65,7 +65,8 @@ func expand(v value, depth int, budget *int) (*yaml.Node, error) {
 	node.Content = slices.Clone(node.Content)
 	for i, child := range node.Content {
 		var err error
-		if node.Content[i], err = expand(v.at(child), depth-1, budget); err != nil {
+		node.Content[i], err = expand(v.at(child), depth-1, budget)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -97,7 +98,8 @@ func (v value) fields(canonical func(string) (string, error)) (values, error) {
 			continue
 		}
 		var err error
-		if field.key, err = canonical(name.node.Value); err != nil {
+		field.key, err = canonical(name.node.Value)
+		if err != nil {
 			return nil, name.blame(err)
 		}
 		if line, repeated := lines[field.key]; repeated {

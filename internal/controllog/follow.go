@@ -142,7 +142,8 @@ func (l *Log) catchUp(ctx context.Context, connection *rabbit.Connection, serve 
 			last, err = amqpstream.Last(search, connection, Name)
 		}
 	}
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, catchUpTimeout)

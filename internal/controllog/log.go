@@ -210,7 +210,8 @@ func (l *Log) syncOnce(ctx context.Context, asked time.Time) (synced bool, err e
 		if l.connection != connection {
 			return true
 		}
-		if synced = found && !l.standingIn && l.fold.Next > last.Offset; synced {
+		synced = found && !l.standingIn && l.fold.Next > last.Offset
+		if synced {
 			l.syncedFrom = started
 		}
 		return synced

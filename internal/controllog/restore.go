@@ -44,7 +44,8 @@ func (l *Log) putBack(ctx context.Context, connection *rabbit.Connection, t *tai
 	var copies []*layout.Fold
 	if !t.fold.State.Founded() {
 		var err error
-		if copies, err = l.copies(ctx, connection); err != nil {
+		copies, err = l.copies(ctx, connection)
+		if err != nil {
 			return err
 		}
 	} else if !known.Newer {

@@ -55,7 +55,8 @@ func (r *Reader) survey(ctx context.Context) error {
 	r.turn, r.index, r.exists = r.lot.turn(), index{}, map[int]bool{}
 	for _, turn := range []int{r.turn - 1, r.turn} {
 		err := r.scan(ctx, turn)
-		if r.exists[turn] = !errors.Is(err, rabbit.ErrNoQueue); err != nil && r.exists[turn] {
+		r.exists[turn] = !errors.Is(err, rabbit.ErrNoQueue)
+		if err != nil && r.exists[turn] {
 			return fmt.Errorf("reading %q: %w", StreamName(r.lot.Queue, turn), err)
 		}
 	}
@@ -86,7 +87,8 @@ func (r *Reader) scan(ctx context.Context, turn int) error {
 		if err != nil {
 			return err
 		}
-		if r.index.add(turn, r.last.offset, &found); isLast(&found) {
+		r.index.add(turn, r.last.offset, &found)
+		if isLast(&found) {
 			return nil
 		}
 	}

@@ -88,7 +88,8 @@ func (m *mover) move(ctx context.Context, waiting int) error {
 		case <-time.After(moveTimeout):
 			return fmt.Errorf("%d did not arrive; something else may be reading them", waiting)
 		}
-		if waiting -= len(batch); waiting <= 0 || ctx.Err() != nil {
+		waiting -= len(batch)
+		if waiting <= 0 || ctx.Err() != nil {
 			// Without a consumer, the last ack brings no more messages.
 			if err := m.channel.Call(&wire.BasicCancel{Tag: moveTag}, wire.BasicCancelOKID); err != nil {
 				return err

@@ -76,11 +76,13 @@ func (l Lot) read(ctx context.Context, pick Pick, work func(*reader) error) (Out
 	if err != nil {
 		return r.Outcome, err
 	}
-	if r.connection, err = l.Dialer.Connect(ctx, l.VHost.Name, "parked messages"); err != nil {
+	r.connection, err = l.Dialer.Connect(ctx, l.VHost.Name, "parked messages")
+	if err != nil {
 		return r.Outcome, err
 	}
 	defer r.connection.Shutdown()
-	if err = work(r); err == nil && r.Parked == 0 && l.VHost.Queue(l.Queue) == nil {
+	err = work(r)
+	if err == nil && r.Parked == 0 && l.VHost.Queue(l.Queue) == nil {
 		err = fmt.Errorf("%q in vhost %q: %w, and nothing is parked for it", l.Queue, l.VHost.Name, layout.ErrNoQueue)
 	}
 	return r.Outcome, err
@@ -144,7 +146,8 @@ func (r *reader) removeEach(ctx context.Context, decodableOnly bool, dispose dis
 		var done []parking.ID
 		failure := dispose(batch, func(e *Entry) { done = append(done, e.id) })
 		// An interrupt must not leave parked what has been sent.
-		if err = editor.Remove(context.WithoutCancel(ctx), done); err == nil {
+		err = editor.Remove(context.WithoutCancel(ctx), done)
+		if err == nil {
 			r.Done += len(done)
 		}
 		if err := cmp.Or(failure, err); err != nil {
@@ -160,7 +163,8 @@ func (r *reader) removeEach(ctx context.Context, decodableOnly bool, dispose dis
 // List shows visit the picked messages, oldest first, and leaves them as they are.
 func (l Lot) List(ctx context.Context, pick Pick, visit func(*Entry)) (Outcome, error) {
 	return l.read(ctx, pick, func(r *reader) (err error) {
-		if r.messages, err = r.store.Read(ctx, r.connection); err != nil {
+		r.messages, err = r.store.Read(ctx, r.connection)
+		if err != nil {
 			return err
 		}
 		r.Parked = r.messages.Len()

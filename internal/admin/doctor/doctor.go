@@ -68,7 +68,8 @@ func (v *visit) find(severity Severity, code, name, problem, fix string) {
 func (v *visit) run(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(ctx, vhostTimeout)
 	defer cancel()
-	if v.connect(ctx); v.connection == nil {
+	v.connect(ctx)
+	if v.connection == nil {
 		return false
 	}
 	defer v.connection.Shutdown()
@@ -139,7 +140,8 @@ func (v *visit) readDefinitions(ctx context.Context) {
 		return
 	}
 	var err error
-	if v.administrator, err = api.IsAdministrator(ctx); err == nil {
+	v.administrator, err = api.IsAdministrator(ctx)
+	if err == nil {
 		var failures [3]error
 		v.policies, failures[0] = api.Policies(ctx, v.vhost)
 		v.queues, failures[1] = api.QueueNames(ctx, v.vhost)
@@ -151,7 +153,8 @@ func (v *visit) readDefinitions(ctx context.Context) {
 			"check the URL, run rabbitmq-plugins enable rabbitmq_management, and give the account the tag management (rabbitmqctl set_user_tags)")
 		return
 	}
-	if v.api = api; !v.administrator {
+	v.api = api
+	if !v.administrator {
 		v.find(Note, "limited-view", "", "the grants and connections of other users were not checked",
 			"run doctor once with an administrator in --management-user and --management-password-file")
 	}

@@ -124,7 +124,8 @@ func (v *visit) checkAppGrants(ctx context.Context) error {
 			}
 			publishes, first := grant.MayWrite(s.layout.Exchange())
 			direct, second := grant.MayWrite(g.ShardName(0))
-			if err = cmp.Or(err, first, second); publishes && !direct {
+			err = cmp.Or(err, first, second)
+			if publishes && !direct {
 				names, patterns = append(names, s.name), append(patterns, routing.GrantPattern(s.name))
 			}
 		}

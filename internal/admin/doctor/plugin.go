@@ -80,7 +80,8 @@ func (v *visit) translate(policy management.Policy) []equivalent {
 	}
 	ours := equivalent{config.AsPattern(policy.Pattern), v.vhost, policy.Priority, min(routing.MaxShards, policy.ShardsPerNode()*v.pluginNodes())}
 	if !faithful {
-		if ours.Exchange = strings.Join(sharded, "|"); ours.Exchange == "" {
+		ours.Exchange = strings.Join(sharded, "|")
+		if ours.Exchange == "" {
 			return nil
 		}
 	}

@@ -87,7 +87,8 @@ func (v *visit) checkStreams(ctx context.Context) error {
 			failures[address] = err
 			continue
 		}
-		if reached = append(reached, conn.Node); first == nil {
+		reached = append(reached, conn.Node)
+		if first == nil {
 			first = conn
 		} else {
 			conn.Close()
@@ -142,7 +143,8 @@ func (v *visit) checkAdvertised(ctx context.Context, nodes, reached []string) {
 		err := errors.New("none of `stream_addresses` leads there")
 		if len(v.cfg.StreamAddresses) == 0 {
 			var conn *streamwire.Conn
-			if conn, err = v.openStream(ctx, node); err == nil {
+			conn, err = v.openStream(ctx, node)
+			if err == nil {
 				conn.Close()
 				continue
 			}

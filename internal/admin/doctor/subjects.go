@@ -42,7 +42,8 @@ func (v *visit) findSubjects(ctx context.Context) error {
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
 		s := &subject{name: name, layout: v.state.Layouts[name]}
-		if s.logged = s.layout != nil; s.logged {
+		s.logged = s.layout != nil
+		if s.logged {
 			s.policy = v.cfg.Policies.Match(v.vhost, s.layout.Kind, name)
 		} else if policy := v.policyFor(name); policy != nil {
 			s.policy, s.layout = policy, forecast(name, policy)

@@ -26,7 +26,8 @@ func (v *visit) checkBindings(ctx context.Context) error {
 		for _, binding := range bindings {
 			name, kind := binding.Destination, routing.KindExchange
 			if !binding.ToExchange {
-				if kind = routing.KindQueue; name == s.name || routing.IsPluginShard(name) || strings.HasPrefix(name, routing.Stem(s.name)) {
+				kind = routing.KindQueue
+				if name == s.name || routing.IsPluginShard(name) || strings.HasPrefix(name, routing.Stem(s.name)) {
 					continue
 				}
 			}

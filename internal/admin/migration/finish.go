@@ -95,12 +95,14 @@ func (x *pluginExchange) free(inlet string) bool {
 
 func (m *Migrator) readExchange(ctx context.Context) (x pluginExchange, err error) {
 	l := m.Queue.Layout()
-	if x.Exchange, err = m.Management.Exchange(ctx, m.VHost.Name, l.Name); err != nil || !x.Exists {
+	x.Exchange, err = m.Management.Exchange(ctx, m.VHost.Name, l.Name)
+	if err != nil || !x.Exists {
 		// An earlier run may have ended between the delete and the declare.
 		x.Durable, x.needsFanout = true, true
 		return x, err
 	}
-	if x.policy, err = m.Management.AppliedPolicy(ctx, m.VHost.Name, l.Name); err != nil || x.Type != routing.ModulusHash {
+	x.policy, err = m.Management.AppliedPolicy(ctx, m.VHost.Name, l.Name)
+	if err != nil || x.Type != routing.ModulusHash {
 		return x, err
 	}
 	builtIn, err := m.Management.HasModulusHashBuiltIn(ctx)
@@ -159,7 +161,8 @@ func (m *Migrator) replaceExchange(ctx context.Context, x pluginExchange, inlet 
 	var sources []management.Inbound
 	if x.Exists {
 		var err error
-		if sources, err = m.Management.BindingsToExchange(ctx, m.VHost.Name, name); err != nil {
+		sources, err = m.Management.BindingsToExchange(ctx, m.VHost.Name, name)
+		if err != nil {
 			return err
 		}
 	}

@@ -50,7 +50,8 @@ func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
 		return nil, err
 	}
 	f := facts{same: r.has(&l.Generation, &shape), hasManagement: m.Management != nil}
-	if f.spec, err = m.currentSettings(ctx, l, policy); err != nil {
+	f.spec, err = m.currentSettings(ctx, l, policy)
+	if err != nil {
 		return nil, err
 	}
 	r.Dispatch.applyTo(&f.spec)
@@ -58,14 +59,17 @@ func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
 	if shape.Traits().External {
 		mark = ""
 	}
-	if f.spec.Generation, err = m.VHost.NewGeneration(ctx, l.Name, reconcile.Shape{Generation: shape, StreamName: r.StreamName}, mark); err != nil {
+	f.spec.Generation, err = m.VHost.NewGeneration(ctx, l.Name, reconcile.Shape{Generation: shape, StreamName: r.StreamName}, mark)
+	if err != nil {
 		return nil, err
 	}
-	if f.capturedBy, err = m.capturedBy(ctx, &f.spec.Generation); err != nil {
+	f.capturedBy, err = m.capturedBy(ctx, &f.spec.Generation)
+	if err != nil {
 		return nil, err
 	}
 	if r.Finish {
-		if f.strangers, err = m.strangers(ctx, l); err != nil {
+		f.strangers, err = m.strangers(ctx, l)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -111,7 +111,8 @@ func decide(l *layout.Layout, r *Request, f *facts) (*Plan, error) {
 	default:
 		p.proposal.Spec.Generation = l.Generation
 		learned := l.Unknown != f.spec.Unknown || layout.Inequivalent(l.PolicyArguments, f.spec.PolicyArguments) != ""
-		if p.Meaning = append(p.Meaning, settingsChanges(&l.Spec, &f.spec)...); len(p.Meaning) > 0 || learned {
+		p.Meaning = append(p.Meaning, settingsChanges(&l.Spec, &f.spec)...)
+		if len(p.Meaning) > 0 || learned {
 			p.Action = ActionAmend
 		}
 	}
@@ -126,7 +127,8 @@ func (p *Plan) follow(l *layout.Layout, r *Request, f *facts) {
 	p.proposal.From, p.proposal.Spec = l.Old.Generation.ID, l.Spec
 	p.leave(&l.Old.Generation)
 	r.Dispatch.applyTo(&p.proposal.Spec)
-	if p.Meaning = append(p.Meaning, settingsChanges(&l.Spec, &p.proposal.Spec)...); len(p.Meaning) > 0 {
+	p.Meaning = append(p.Meaning, settingsChanges(&l.Spec, &p.proposal.Spec)...)
+	if len(p.Meaning) > 0 {
 		p.alsoSets = &r.Dispatch
 	}
 	if r.Force && !l.Old.Forced {
@@ -138,7 +140,8 @@ func (p *Plan) follow(l *layout.Layout, r *Request, f *facts) {
 // amendment in the meantime still makes it stale.
 func (p *Plan) swapped(l *layout.Layout) {
 	spec := &p.proposal.Spec
-	if spec.Revision++; !spec.Generation.Traits().External {
+	spec.Revision++
+	if !spec.Generation.Traits().External {
 		spec.Inlets = l.Inlets
 	}
 }
@@ -154,7 +157,8 @@ func (p *Plan) change(l *layout.Layout, r *Request, f *facts) error {
 	case to.Traits().Plugin:
 		spec.Inlets = nil
 	case to.Traits().RealQueue:
-		if spec.Inlets = to.Queues; !l.HasRealQueue() {
+		spec.Inlets = to.Queues
+		if !l.HasRealQueue() {
 			p.Made, p.Removed = append(p.Made, l.Name), append(p.Removed, l.Inlets...)
 		}
 	case from.Traits().External:

@@ -30,7 +30,8 @@ type sample struct {
 }
 
 func (s *sample) add(shard string, drained bool, messages int64) {
-	if s.shards++; !drained {
+	s.shards++
+	if !drained {
 		s.remaining, s.unfinished = s.remaining+max(0, messages), append(s.unfinished, shard)
 	}
 }
@@ -60,7 +61,8 @@ func (m *meter) observe(s sample, now time.Time) progress {
 	p := progress{sample: s, at: now, total: max(m.last.total, s.remaining)}
 	switch done := p.total - s.remaining; {
 	case now.Sub(m.changeAt) < stallTime:
-		if p.blockers = nil; done > 0 {
+		p.blockers = nil
+		if done > 0 {
 			p.estimate = time.Duration(float64(now.Sub(m.peakAt)) * float64(s.remaining) / float64(done))
 		}
 	case len(p.blockers) == 0 && len(s.unfinished) > 0:

@@ -72,7 +72,8 @@ func (r *Request) shape(l *layout.Layout, policy *routing.Policy) (routing.Gener
 		}
 		return g, g.Validate()
 	}
-	if g.Stream = current.Stream; !current.Traits().Positions && policy != nil {
+	g.Stream = current.Stream
+	if !current.Traits().Positions && policy != nil {
 		g.Stream = policy.Stream
 	}
 	g.Stream.MaxAge, g.Stream.MaxBytes = cmp.Or(r.MaxAge, g.Stream.MaxAge), cmp.Or(r.MaxBytes, g.Stream.MaxBytes)
@@ -82,10 +83,12 @@ func (r *Request) shape(l *layout.Layout, policy *routing.Policy) (routing.Gener
 func (r *Request) setsStream() bool { return r.StreamName != "" || r.MaxAge > 0 || r.MaxBytes > 0 }
 
 func (r *Request) spread(current *routing.Generation, to routing.Backend) (shards int, weights []int) {
-	if shards = cmp.Or(r.Shards, current.Shards); r.Shards == 0 && current.Traits().RealQueue {
+	shards = cmp.Or(r.Shards, current.Shards)
+	if r.Shards == 0 && current.Traits().RealQueue {
 		shards = routing.DefaultShards
 	}
-	if weights = r.Weights; weights == nil && shards == current.Shards && !to.Traits().Positions {
+	weights = r.Weights
+	if weights == nil && shards == current.Shards && !to.Traits().Positions {
 		weights = current.Weights
 	}
 	if len(weights) > 0 && slices.Max(weights) == 1 {

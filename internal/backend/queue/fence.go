@@ -105,7 +105,8 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 	watch := fenceWatch{leakAfter: r.source.leakAfter}
 	pace := fencePauses()
 	for {
-		if contested, err = r.awaitChance(&watch, &pace); err != nil {
+		contested, err = r.awaitChance(&watch, &pace)
+		if err != nil {
 			return "", false, err
 		}
 		for slot := 0; slot <= watch.leaked; slot++ {
@@ -154,7 +155,8 @@ func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested b
 	err = r.onSideChannel(func(channel *amqpconn.Channel) error {
 		for {
 			shown, err := r.countReaders(channel)
-			if contested = shown.Consumers > 0; err != nil || watch.worthTrying(shown, time.Now()) {
+			contested = shown.Consumers > 0
+			if err != nil || watch.worthTrying(shown, time.Now()) {
 				return err
 			}
 			if !pace.Sleep(r.ctx) {

@@ -43,7 +43,8 @@ func (w *fenceWatch) worthTrying(shown rabbit.Queue, now time.Time) bool {
 		w.strandedSince, w.leaked = now, min(w.leaked+1, fenceSlots-1)
 	}
 	left := shown.Consumers == 0 || shown.Consumers < w.consumers
-	if w.consumers = shown.Consumers; left {
+	w.consumers = shown.Consumers
+	if left {
 		w.pause = 0
 	} else if now.Before(w.due) {
 		return false

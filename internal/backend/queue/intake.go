@@ -41,7 +41,8 @@ func (in *intake) patience() time.Duration { return in.stallLimit - in.stalled }
 // admit reports whether to keep a message that was just read.
 func (in *intake) admit(size int, hasRoom, hurried bool) bool {
 	shedding := !hasRoom && in.patience() <= 0
-	if in.progress += size; in.progress >= shedBytes || in.progress >= minProgress && !shedding {
+	in.progress += size
+	if in.progress >= shedBytes || in.progress >= minProgress && !shedding {
 		in.stalled, in.progress = 0, 0
 	}
 	if hasRoom {
@@ -61,7 +62,8 @@ func (r *reader) keeps(size int) bool {
 	if r.link.admit(size) && r.shed == 0 {
 		return true
 	}
-	if r.shed++; r.shed == 1 {
+	r.shed++
+	if r.shed == 1 {
 		r.source.logger().Warn(errShed.Error(), "vhost", r.source.VHost, "shard", r.queue)
 	}
 	r.noteSettled()

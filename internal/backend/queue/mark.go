@@ -95,7 +95,8 @@ func (r *reader) answerFindEnd() {
 		case m.failure = <-m.pending:
 			m.pending = nil
 		}
-		if poll = nil; m.step() {
+		poll = nil
+		if m.step() {
 			poll = time.After(markPoll)
 		}
 	}

@@ -161,7 +161,8 @@ func (p *Publisher) charge(bytes int) {
 	p.account.Add(bytes)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.held += bytes; p.held == 0 && p.drained != nil {
+	p.held += bytes
+	if p.held == 0 && p.drained != nil {
 		p.endOfDrained()
 		p.drained = nil
 	}

@@ -65,7 +65,8 @@ func (s *source) spawn(work func()) {
 func (s *source) leave(l *link) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if l.readers--; l.readers == 0 {
+	l.readers--
+	if l.readers == 0 {
 		l.cancel(errUnused)
 	}
 }

@@ -71,7 +71,8 @@ func (r *reader) nextChunk() bool {
 	for !r.inChunk() {
 		r.dropChunk()
 		var ok bool
-		if r.chunk, ok = r.ahead.take(); !ok {
+		r.chunk, ok = r.ahead.take()
+		if !ok {
 			return false
 		}
 		r.tracker.enterChunk(r.chunk.Written.UnixMilli())

@@ -80,7 +80,8 @@ func (c *Backend) libraryOptions(target nodeAddress) (*stream.EnvironmentOptions
 	if err != nil {
 		return nil, err
 	}
-	if config = config.Clone(); config.ServerName == "" {
+	config = config.Clone()
+	if config.ServerName == "" {
 		config.ServerName = host
 	}
 	return options.IsTLS(true).SetTLSConfig(config), nil

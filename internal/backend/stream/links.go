@@ -143,7 +143,8 @@ func (set *linkSet) connect(node string, attempt *dialAttempt) {
 	l := &link{Conn: conn, set: set, serves: node, slow: semaphore.NewWeighted(slowRequests), lastUsed: time.Now()}
 	set.mu.Lock()
 	delete(set.dialing, node)
-	if attempt.err = err; err == nil {
+	attempt.err = err
+	if err == nil {
 		if node == anyNode {
 			l.serves = conn.Node
 		}

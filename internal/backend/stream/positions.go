@@ -263,7 +263,8 @@ func (l *link) scanWith(ctx context.Context, stream string, from streamwire.From
 		return err
 	}
 	for {
-		if err = l.Sync(ctx); err != nil {
+		err = l.Sync(ctx)
+		if err != nil {
 			break
 		}
 		headers := list.take()

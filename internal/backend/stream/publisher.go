@@ -129,7 +129,8 @@ func (w *writer) supervise() {
 		for _, o := range overdue {
 			w.settle(o, func() (int, error) { return w.giveUp(o) })
 		}
-		if alarmed = alarmed && running; alarmed != blocked && w.onBlocked != nil {
+		alarmed = alarmed && running
+		if alarmed != blocked && w.onBlocked != nil {
 			w.onBlocked(alarmed)
 		}
 		blocked = alarmed

@@ -127,7 +127,8 @@ func (a *readAhead) askAhead(records uint64, empty bool) (hadRoom bool) {
 	if want <= 0 || a.credits > want/2 {
 		return true
 	}
-	if hadRoom = a.account.HasRoom(); !hadRoom {
+	hadRoom = a.account.HasRoom()
+	if !hadRoom {
 		if !empty || a.credits > 0 {
 			return false
 		}

@@ -63,7 +63,8 @@ func (r *reader) run() (err error) {
 		}
 	}()
 	r.bookmark = newBookmark(&r.source.shards, r.shard, r.source.Position)
-	if r.link, err = r.source.links.forStream(r.untilClose, r.bookmark.stream); err != nil {
+	r.link, err = r.source.links.forStream(r.untilClose, r.bookmark.stream)
+	if err != nil {
 		return err
 	}
 	defer r.link.release()

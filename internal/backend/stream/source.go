@@ -147,7 +147,8 @@ func (h *handle) collect(buffer []uint64) asks {
 func (h *handle) wakeOnAck() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.eager = len(h.asks.acks) == 0; !h.eager {
+	h.eager = len(h.asks.acks) == 0
+	if !h.eager {
 		h.wake()
 	}
 }

@@ -63,11 +63,13 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 		case <-ctx.Done():
 			err = context.Cause(ctx)
 		case <-time.After(watchEvery):
-			if err = watch.look(ctx, &r.bookmark); err != nil || !watch.due() || len(turns) > 0 {
+			err = watch.look(ctx, &r.bookmark)
+			if err != nil || !watch.due() || len(turns) > 0 {
 				continue
 			}
 			r.source.client.options.Logger.Debug("a backlog stands still; queueing up again", "stream", r.bookmark.stream)
-			if err = r.leave(); err == nil {
+			err = r.leave()
+			if err == nil {
 				turns, err = r.join(ctx)
 			}
 		}
@@ -96,7 +98,8 @@ func (w *watchdog) look(ctx context.Context, b *bookmark) error {
 		*w = watchdog{next: b.next, lastChunk: -1}
 		return nil
 	}
-	if w.lastChunk = stats.Committed; !w.backlog {
+	w.lastChunk = stats.Committed
+	if !w.backlog {
 		last, _, err := b.link.peek(ctx, b.stream, streamwire.Last)
 		w.backlog = last.End() > b.next
 		return err
@@ -109,7 +112,8 @@ func (w *watchdog) due() bool {
 	if !w.backlog {
 		return false
 	}
-	if w.stalled += watchEvery; w.stalled < max(w.limit, minStall) {
+	w.stalled += watchEvery
+	if w.stalled < max(w.limit, minStall) {
 		return false
 	}
 	w.stalled, w.limit = 0, min(2*w.stalled, maxStall)

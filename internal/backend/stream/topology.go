@@ -120,7 +120,8 @@ func (c *Backend) Describe(ctx context.Context, superStream string) (partitions,
 	// A call that outlives ctx must not write to the results.
 	var names, keys []string
 	err = c.withLibrary(ctx, func(env *stream.Environment) (err error) {
-		if names, err = env.QueryPartitions(superStream); err == nil {
+		names, err = env.QueryPartitions(superStream)
+		if err == nil {
 			keys, err = namedKeys(env, superStream, names)
 		}
 		return err

@@ -125,7 +125,8 @@ func (r *reader) locateEnd(ctx context.Context) error {
 		if err := r.link.Sync(ctx); err != nil {
 			return err
 		}
-		if state = r.ahead.state(); state.broken || state.credits == 0 {
+		state = r.ahead.state()
+		if state.broken || state.credits == 0 {
 			return nil
 		}
 	}

@@ -77,7 +77,8 @@ func (p *Properties) Headers() Table { return p[Headers] }
 
 // SetHeaders replaces the headers table. An empty one is left out.
 func (p *Properties) SetHeaders(headers Table) {
-	if p[Headers] = headers; len(headers) == 0 {
+	p[Headers] = headers
+	if len(headers) == 0 {
 		p[Headers] = nil
 	}
 }

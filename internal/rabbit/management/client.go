@@ -62,7 +62,8 @@ func (t transport) RoundTrip(request *http.Request) (*http.Response, error) {
 	once := &http.Transport{DisableKeepAlives: true, TLSHandshakeTimeout: requestTimeout}
 	if request.URL.Scheme == "https" {
 		var err error
-		if once.TLSClientConfig, err = t.cfg.BrokerTLS(request.URL.Hostname()); err != nil {
+		once.TLSClientConfig, err = t.cfg.BrokerTLS(request.URL.Hostname())
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -94,14 +94,16 @@ func (c *Client) probe(ctx context.Context) finding {
 	for i := range answers {
 		index := (found.index + i) % len(answers)
 		err := <-answers[index]
-		if found.reachable = err == nil; found.reachable {
+		found.reachable = err == nil
+		if found.reachable {
 			found.index = index
 			break
 		}
 		api := c.cfg.Management[index]
 		failures = append(failures, fmt.Sprintf("%s as user %q: %v", api.URL, api.User, err))
 	}
-	if found.at = time.Now(); !found.reachable {
+	found.at = time.Now()
+	if !found.reachable {
 		found.failure = "no management API was found at " + strings.Join(failures, "; nor at ")
 	}
 	c.mu.Lock()
@@ -144,7 +146,8 @@ func (c *Client) checkCluster(ctx context.Context, api *rabbithole.Client, endpo
 	}
 	defer connection.Shutdown()
 	own := connection.Property("cluster_name")
-	if c.clusters.Store(endpoint.Address, own); own != cluster.Name {
+	c.clusters.Store(endpoint.Address, own)
+	if own != cluster.Name {
 		return fmt.Errorf("it belongs to cluster %q, and the broker is in %q", cluster.Name, own)
 	}
 	return nil

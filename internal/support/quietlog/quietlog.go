@@ -70,7 +70,8 @@ func (t *table) admit(about topic, record slog.Record, next slog.Handler) bool {
 		count = &tally{window: time.AfterFunc(window, func() { t.closeWindow(about) })}
 		t.tallies[about] = count
 	}
-	if count.seen++; count.seen <= burst {
+	count.seen++
+	if count.seen <= burst {
 		return true
 	}
 	count.last, count.next = record.Clone(), next

@@ -138,7 +138,8 @@ func (d *Decoder) readOwnAnnotations() (hasDeaths, enveloped bool) {
 		case keyMark:
 			enveloped = true
 		case keyRestore:
-			if d.headers.err = d.restored.parse(v); d.headers.err != nil {
+			d.headers.err = d.restored.parse(v)
+			if d.headers.err != nil {
 				return false, false
 			}
 		}
@@ -281,7 +282,8 @@ func (d *Decoder) replyTo(v value) []byte {
 			continue
 		}
 		var err error
-		if queue, err = hex.AppendDecode(queue, escaped[1:3]); err != nil {
+		queue, err = hex.AppendDecode(queue, escaped[1:3])
+		if err != nil {
 			return shortText(v)
 		}
 		escaped = escaped[3:]

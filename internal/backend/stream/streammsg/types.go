@@ -201,7 +201,8 @@ func (v value) items() scanner {
 	case codeList, codeMap:
 		s.left = s.prefix(v.code)
 	case codeArray:
-		if s.left = s.prefix(v.code); s.left > 0 {
+		s.left = s.prefix(v.code)
+		if s.left > 0 {
 			s.shared = s.constructor()
 		}
 	default:

@@ -111,7 +111,8 @@ func inflate(compression uint64, raw []byte) ([]byte, error) {
 		in = lz4.NewReader(in)
 	case 4:
 		var decoder *zstd.Decoder
-		if decoder, err = zstd.NewReader(in, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxMemory(MaxInflated)); err == nil {
+		decoder, err = zstd.NewReader(in, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxMemory(MaxInflated))
+		if err == nil {
 			defer decoder.Close()
 			in = decoder
 		}

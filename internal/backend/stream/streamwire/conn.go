@@ -284,7 +284,8 @@ func (c *Conn) read() error {
 			err = errors.New("the peer does not speak the stream protocol")
 		default:
 			buffer = append(buffer[:0], make([]byte, size)...)
-			if _, err = io.ReadFull(in, buffer); err == nil {
+			_, err = io.ReadFull(in, buffer)
+			if err == nil {
 				err = c.handle(key, parser{data: buffer})
 			}
 		}

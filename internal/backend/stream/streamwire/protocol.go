@@ -145,7 +145,8 @@ var errNoID = errors.New("the stream connection has no identifier left")
 
 func (t *ids[T]) add(holder *T) (uint8, error) {
 	for range t.held {
-		if t.last++; t.held[t.last] == nil {
+		t.last++
+		if t.held[t.last] == nil {
 			t.held[t.last] = holder
 			return t.last, nil
 		}
