@@ -112,7 +112,7 @@ type (
 		Messages, Consumers, Sidecars int
 	}
 
-	// CheckFence asks whether any sidecar forwards the real queue.
+	// CheckFence asks whether any sidecar holds the fence of the real queue, or of another inlet.
 	CheckFence struct{ RealQueueCounted }
 	// FenceChecked has Fenced set when that cannot be ruled out.
 	FenceChecked struct {

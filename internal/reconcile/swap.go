@@ -1,19 +1,30 @@
 package reconcile
 
 import (
+	"time"
+
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// looksBeforeSeal in a row must find the old inlets empty, so that a busy one is not sealed between two messages.
-const looksBeforeSeal = 2
+const (
+	// looksBeforeSeal in a row must find the old inlets empty, so that a busy one is not sealed between two messages.
+	looksBeforeSeal = 2
+	// fenceLeaksAfter is far longer than a living reader holds a fence without consuming.
+	fenceLeaksAfter = time.Minute
+)
 
 // Swap finishes the replacement of inlets. It ends when the old ones have neither
-// messages nor readers, since counts leave out what a reader holds.
+// messages nor readers, since counts leave out what a reader holds. A forwarder that is
+// stopping has cancelled its consumer and still holds messages, so only its fence shows it.
 type Swap struct {
 	// moved is the ID of the swap whose bindings this member has moved.
 	moved      string
 	emptyLooks int
+	// fencedSince is when a fence was first seen on old inlets that look unused.
+	fencedSince time.Time
+	// These say whether this round has looked at the fences, and has seen one.
+	checkedFences, fenced bool
 }
 
 // Step implements Planner.
@@ -24,6 +35,7 @@ func (s *Swap) Step(v View, seen Observation) []Action {
 	}
 	switch seen := seen.(type) {
 	case nil:
+		s.checkedFences, s.fenced = false, false
 		if s.moved != swap.ID {
 			return []Action{MoveBindings{swap}, CountInlets{swap}}
 		}
@@ -33,7 +45,12 @@ func (s *Swap) Step(v View, seen Observation) []Action {
 			*s = Swap{moved: action.Swap.ID}
 		}
 	case InletsCounted:
-		return s.judge(v.Layout, seen)
+		return s.judge(v, seen)
+	case FenceChecked:
+		s.fenced = s.fenced || seen.Fenced
+		if s.fenced && s.fencedSince.IsZero() {
+			s.fencedSince = v.Now
+		}
 	case ProvedEmpty:
 		return []Action{RemoveSwitch(seen), Append{layout.Swapped(sealOf(v.Layout, seen.Swap))}}
 	}
@@ -45,11 +62,14 @@ func sealOf(l *layout.Layout, swap *layout.Swap) layout.Seal {
 }
 
 // judge goes by the swap as it was before the count, since a later seal says nothing about that count.
-func (s *Swap) judge(l *layout.Layout, counted InletsCounted) []Action {
-	swap := counted.Swap
+func (s *Swap) judge(v View, counted InletsCounted) []Action {
+	l, swap := v.Layout, counted.Swap
 	s.emptyLooks++
 	if counted.Messages > 0 {
 		s.emptyLooks = 0
+	}
+	if counted.Messages+counted.Consumers > 0 {
+		s.fencedSince = time.Time{}
 	}
 	switch {
 	case counted.Messages > 0 && swap.Sealed:
@@ -60,8 +80,21 @@ func (s *Swap) judge(l *layout.Layout, counted InletsCounted) []Action {
 		return []Action{Append{sealOf(l, swap)}}
 	case counted.Consumers > 0:
 		return nil
+	case !s.checkedFences:
+		return s.checkFences(swap)
+	case s.fenced && v.Now.Sub(s.fencedSince) < fenceLeaksAfter:
+		return nil
 	}
 	return []Action{ProveEmpty{swap}}
+}
+
+// checkFences ends with another count, since a reader that has just left may have handed messages back.
+func (s *Swap) checkFences(swap *layout.Swap) (actions []Action) {
+	s.checkedFences = true
+	for _, inlet := range swap.From {
+		actions = append(actions, CheckFence{RealQueueCounted{CountRealQueue: CountRealQueue{Queue: inlet}}})
+	}
+	return append(actions, CountInlets{swap})
 }
 
 // MayGetRealQueue reports whether a real queue could take the place of the layout's internal inlet now.
