@@ -2,9 +2,11 @@ package reconcile
 
 import (
 	"errors"
+	"strings"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 // Opening proposes a generation, has its shards made, and opens it. From then on the
@@ -67,15 +69,19 @@ func (o *Opening) fail(v View, failure Failed) []Action {
 }
 
 // cleanUp removes what was made for the proposal, unless it did open after all.
-func (o *Opening) cleanUp(v View) []Action {
+func (o *Opening) cleanUp(v View) (actions []Action) {
 	g := &o.Proposal.Spec.Generation
 	if l := v.State.Layouts[o.Proposal.Queue]; l != nil && l.Has(g.ID) {
 		o.Err = nil
 		return nil
 	}
-	if !g.Disposable() || v.State.Shares(g) {
-		return nil
+	// The pool may have swept the proposal while this member was still making it.
+	if inlets := o.Proposal.Spec.Inlets; o.Proposal.From == "" && len(inlets) == 1 && strings.HasPrefix(inlets[0], routing.Prefix) {
+		// An inlet that stayed bound would take the exchange's messages, and nobody would read it.
+		actions = append(actions, DeleteShards{new(layout.External("", routing.Plain, nil, inlets))})
 	}
-	// The pool may have swept the generation while this member was still making it.
-	return []Action{DeleteShards{g}}
+	if g.Disposable() && !v.State.Shares(g) {
+		actions = append(actions, DeleteShards{g})
+	}
+	return actions
 }
