@@ -12,7 +12,7 @@ RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 MODULES = $(dir $(shell find . -name go.mod -not -path '*/node_modules/*'))
 BUILDFLAGS = -trimpath -ldflags '-s -w'
 
-.PHONY: build install test demo bench soak lint fuzz
+.PHONY: build install test mutations demo bench soak lint fuzz
 
 build:
 	CGO_ENABLED=0 go build $(BUILDFLAGS) -o bin/shardproxy ./cmd/shardproxy
@@ -22,6 +22,9 @@ install:
 
 test:
 	go run ./internal/testkit/cmd/withbroker go test $(RACE) -count=1 -timeout=20m $(TESTFLAGS) $(PACKAGES)
+
+mutations:
+	TEST_LONG=1 go test -count=1 -timeout=30m -run Mutations -v ./internal/testkit/simulator
 
 demo:
 	@go run ./internal/testkit/cmd/demo

@@ -3,143 +3,139 @@ package simulator
 import (
 	"slices"
 
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// plainQueue is the ordinary queue that a first layout adopts.
-var plainQueue = routing.Generation{
-	ID: "plain", Backend: routing.Plain, Shards: 1, Key: keyNamed("order"), Prefetch: 20, Queues: []string{queueName},
-}
-
+// broker holds the queues and the bindings.
 type broker struct {
 	world  *world
-	shards map[string]*shard
+	queues map[string]*queue
+	// bound lists the queues that get what apps publish to the sharded name.
+	bound []string
 }
 
-func (b *broker) declare(g *routing.Generation) {
-	for _, name := range g.ShardNames() {
-		if b.shards[name] == nil {
-			b.shards[name] = &shard{world: b.world, name: name, stream: g.Backend == routing.Stream, prefetch: g.Prefetch}
-		}
+func (b *broker) declare(name string) *queue {
+	if b.queues[name] == nil {
+		b.queues[name] = &queue{world: b.world, name: name}
+	}
+	return b.queues[name]
+}
+
+func (b *broker) bind(name string) {
+	if !slices.Contains(b.bound, name) {
+		b.bound = append(b.bound, name)
 	}
 }
 
-func (b *broker) deleteExchanges(g *routing.Generation) {
-	for _, name := range g.ShardNames() {
-		if s := b.shards[name]; s != nil && !s.stream {
-			s.cut = true
-		}
+func (b *broker) unbind(names ...string) {
+	b.bound = slices.DeleteFunc(b.bound, func(name string) bool { return slices.Contains(names, name) })
+}
+
+// route takes a publish that no sidecar has hashed.
+func (b *broker) route(m *message) {
+	switch w := b.world; {
+	case w.policy.Kind == routing.KindExchange && w.log.layout() == nil:
+		// Until then the exchange has no queue to lose a message from.
+		return
+	case len(b.bound) == 0:
+		w.fail(noLoss, "%s reached no queue", m)
+	case len(b.bound) > 1:
+		w.judge.allowSecondBinding(m)
+	}
+	for _, name := range b.bound {
+		b.queues[name].append(entry{message: m})
 	}
 }
 
-func (b *broker) delete(g *routing.Generation) {
-	for _, name := range g.ShardNames() {
-		if s := b.shards[name]; s != nil {
-			delete(b.shards, name)
-			s.entries = nil
-			for len(s.line) > 0 {
-				s.line[len(s.line)-1].end(errGone)
-			}
-		}
-	}
-}
-
-// entry is a message or an end mark in a shard.
-type entry struct {
-	offset  uint64
-	message *message
-	mark    *search
-	// sent and acked describe the active reader. On a queue an ack is final; on
-	// a stream only once the reader has saved its position.
-	sent, acked bool
-	redelivered bool
-}
-
-// shard is a queue or a partition with a single active consumer: the oldest in
-// line gets everything, and what it leaves goes to the next in the first order.
-type shard struct {
-	world    *world
-	name     string
-	stream   bool
-	prefetch int
-	cut      bool
-	entries  []*entry
-	appended uint64
-	line     []*reader
-}
-
-func (s *shard) append(e *entry) {
-	e.offset = s.appended
-	s.appended++
-	s.entries = append(s.entries, e)
-	s.pump()
-}
-
-func (s *shard) active() *reader {
-	if len(s.line) == 0 {
-		return nil
-	}
-	return s.line[0]
-}
-
-func (s *shard) hasReady() bool { return len(s.entries) > 0 && !s.entries[len(s.entries)-1].sent }
-
-func (s *shard) pump() {
-	r := s.active()
-	if r == nil {
+func (b *broker) makeShards(g *routing.Generation) {
+	if g.Traits().External {
 		return
 	}
-	var batch []entry
-	room := s.prefetch
-	for _, e := range s.entries {
-		if room == 0 {
-			break
-		}
-		if !e.sent {
-			e.sent = true
-			batch = append(batch, *e)
-		}
-		if !e.acked {
-			room--
-		}
-	}
-	// A stream tells its reader of a promotion. A queue only ever delivers.
-	if len(batch) > 0 || s.stream && !r.promoted {
-		r.promoted = true
-		r.tell(func() { r.deliver(batch) })
-	}
-	if s.stream && r.seekingEnd && !slices.ContainsFunc(s.entries, func(e *entry) bool { return !e.sent && e.offset < r.endOffset }) {
-		r.seekingEnd = false
-		r.tell(r.subscription.ReachedEnd)
+	for _, name := range g.ShardNames() {
+		q := b.declare(name)
+		q.stream, q.cut = g.Traits().Positions, false
 	}
 }
 
-func (s *shard) ack(offsets []uint64) {
-	for _, e := range s.entries {
-		if e.sent && slices.Contains(offsets, e.offset) {
-			e.acked = true
-			s.world.judge.settledUpstream(e.message)
-		}
+// bindInlets makes and binds the inlets of an exchange.
+func (b *broker) bindInlets(spec *layout.Spec, swap *layout.Swap) {
+	inlets := spec.Inlets
+	if swap != nil {
+		inlets = []string{swap.To}
 	}
-	if !s.stream {
-		s.forgetAcked()
+	for _, name := range inlets {
+		b.declare(name)
+		b.bind(name)
 	}
-	s.pump()
 }
 
-func (s *shard) forgetAcked() {
-	s.entries = slices.DeleteFunc(s.entries, func(e *entry) bool { return e.acked })
+// moveBindings takes effect at once, which the product achieves with an alternate exchange.
+func (b *broker) moveBindings(swap *layout.Swap) {
+	b.unbind(swap.From...)
+	b.bind(swap.To)
 }
 
-// leave takes a reader out of the line. What it was sent below firstUnseen
-// comes again as redelivered.
-func (s *shard) leave(r *reader, firstUnseen uint64) {
-	if r == s.active() {
-		for _, e := range s.entries {
-			e.redelivered = e.redelivered || e.sent && e.offset < firstUnseen
-			e.sent, e.acked = false, false
+func (b *broker) cut(g *routing.Generation) {
+	for _, name := range g.ShardNames() {
+		if q := b.queues[name]; q != nil {
+			q.cut = true
 		}
 	}
-	s.line = slices.DeleteFunc(s.line, func(other *reader) bool { return other == r })
-	s.pump()
+}
+
+func (b *broker) delete(names []string) {
+	b.unbind(names...)
+	for _, name := range names {
+		if q := b.queues[name]; q != nil {
+			b.world.trace("%s is deleted", name)
+			delete(b.queues, name)
+			q.destroy()
+		}
+	}
+}
+
+// count answers as a passive declare does, and so leaves out the messages that
+// consumers hold. On a stream it counts from the saved position.
+func (b *broker) count(name string) (backlog backend.Backlog) {
+	q := b.queues[name]
+	switch {
+	case q == nil:
+		backlog.Gone = true
+	case q.stream:
+		backlog.Messages = int64(len(q.entries))
+	default:
+		backlog.Messages, backlog.Readers = int64(q.ready(q.appended)), q.consumers()
+	}
+	return backlog
+}
+
+func (b *broker) countShards(shards backend.Shards, which []int) (backlogs []backend.Backlog) {
+	for _, shard := range which {
+		backlogs = append(backlogs, b.count(shards.Names[shard]))
+	}
+	return backlogs
+}
+
+func (b *broker) sum(names ...string) (messages, consumers int) {
+	for _, name := range names {
+		backlog := b.count(name)
+		messages, consumers = messages+int(backlog.Messages), consumers+backlog.Readers
+	}
+	return messages, consumers
+}
+
+func (b *broker) census(queue, census string) (sidecars int) {
+	for _, s := range b.queues[queue].ordinary {
+		if census != "" && s.census == census {
+			sidecars++
+		}
+	}
+	return sidecars
+}
+
+func (b *broker) isFenced(name string) bool {
+	q := b.queues[name]
+	return q != nil && q.active() != nil
 }

@@ -1,4 +1,4 @@
-// Package simulator holds only tests. They run the real assignment, hand-over,
-// dispatch and control-log code against a model of the broker, on a clock and a
+// Package simulator holds only tests. They run the product's own decisions, in packages
+// reconcile, layout and consumerpool, against a model of the broker, on a clock and a
 // network that a seed decides. See docs/simulator.md.
 package simulator

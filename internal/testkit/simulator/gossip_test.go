@@ -3,9 +3,11 @@ package simulator
 import (
 	"bytes"
 	"maps"
+	"strings"
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 )
 
 const (
@@ -14,7 +16,7 @@ const (
 	suspicionTime = 5 * second
 )
 
-// rumour is one version of a member's claims.
+// rumour is one version of a sidecar's claims.
 type rumour struct {
 	version int
 	claims  consumerpool.Claims
@@ -30,69 +32,86 @@ type gossip struct {
 	peers   map[string]rumour
 }
 
-func (s *sidecar) ClaimChanged() {
-	if !s.gossip.dirty {
-		s.gossip.dirty = true
-		s.after(balancePause, s.balance)
+func (m *member) rebalance() {
+	if !m.gossip.dirty && !m.isCommand {
+		m.gossip.dirty = true
+		m.after(balancePause, m.balance)
 	}
 }
 
-func (s *sidecar) balance() {
-	g := &s.gossip
+func (m *member) balance() {
+	g, pools := &m.gossip, []*pool{m.consumers, m.forwarder.pool}
 	g.dirty = false
 	own := consumerpool.Claims{}
-	for _, unit := range s.group.Units() {
-		if !s.group.Idle() {
-			own[unit.Key] = unit.Claim()
+	for _, p := range pools {
+		for _, set := range p.Sets() {
+			if !p.Idle() {
+				own[set.Name] = set.Claim()
+			}
 		}
 	}
-	if encoded := consumerpool.EncodeClaims(own); !s.command && !bytes.Equal(encoded, g.encoded) {
+	if encoded := consumerpool.EncodeClaims(own); !bytes.Equal(encoded, g.encoded) {
 		claims, err := consumerpool.DecodeClaims(encoded)
 		if err != nil {
-			s.fail(balance, "%s cannot decode its own claims: %v", s.name, err)
+			m.fail(balance, "%s cannot decode its own claims: %v", m.name, err)
 		}
 		g.encoded, g.own = encoded, rumour{version: g.own.version + 1, claims: claims}
-		s.spread()
+		m.spread()
 	}
-	view := map[string]consumerpool.Claims{s.name: own}
+	view := map[string]consumerpool.Claims{m.name: own}
 	for name, peer := range g.peers {
 		view[name] = peer.claims
 	}
-	seats := s.parts.assign(s.name, view)
-	for _, unit := range s.group.Units() {
-		unit.Seat(seats[unit.Key])
+	assignments := consumerpool.AssignApart(m.name, view, reconcile.IsInletClaim)
+	for _, p := range pools {
+		for _, set := range p.Sets() {
+			set.Assign(assignments[set.Name])
+		}
 	}
 }
 
 // spread tells the peers our claims, and forgets those that have gone quiet.
-func (s *sidecar) spread() {
-	own := s.gossip.own
-	for _, peer := range s.sidecars {
-		if peer == s || peer.command || peer.gossip.side != s.gossip.side || s.rough && s.chance(0.3) {
+func (m *member) spread() {
+	own := m.gossip.own
+	for _, peer := range m.members {
+		if peer == m || peer.isCommand || peer.gossip.side != m.gossip.side || m.mishap(0.3) {
 			continue
 		}
-		delay := s.upTo(50 * ms)
-		if s.rough {
-			delay = s.upTo(pick(s.world, 50*ms, 300*ms, 3*second))
+		delay := m.upTo(50 * ms)
+		if m.rough {
+			delay = m.upTo(pick(m.world, 50*ms, 300*ms, 3*second))
 		}
-		peer.after(delay, func() { peer.hear(s.name, own) })
+		peer.after(delay, func() { peer.hear(m.name, own) })
 	}
-	known := len(s.gossip.peers)
-	maps.DeleteFunc(s.gossip.peers, func(_ string, r rumour) bool { return s.elapsed-r.heardAt > suspicionTime })
-	if len(s.gossip.peers) < known {
-		s.ClaimChanged()
+	known := len(m.gossip.peers)
+	maps.DeleteFunc(m.gossip.peers, func(_ string, r rumour) bool { return m.elapsed-r.heardAt > suspicionTime })
+	if len(m.gossip.peers) < known {
+		m.rebalance()
 	}
 }
 
-func (s *sidecar) hear(from string, news rumour) {
-	if s.gossip.peers == nil {
-		s.gossip.peers = map[string]rumour{}
+func (m *member) hear(from string, news rumour) {
+	if m.gossip.peers == nil {
+		m.gossip.peers = map[string]rumour{}
 	}
-	latest := s.gossip.peers[from]
+	latest := m.gossip.peers[from]
 	if news.version > latest.version {
 		latest = news
-		s.ClaimChanged()
+		m.rebalance()
 	}
-	latest.heardAt = s.elapsed
-	s.gossip.peers[from] = latest
+	latest.heardAt = m.elapsed
+	m.gossip.peers[from] = latest
+}
+
+// share sums up what the peers are heard to do for a generation and for its inlet.
+func (g *gossip) share(generation string) (consumers int, forwards bool) {
+	for _, peer := range g.peers {
+		for name, claim := range peer.claims {
+			if id, _, _ := strings.Cut(name, "/"); id == generation {
+				consumers += claim.Consumers
+			}
+			forwards = forwards || len(claim.Active) > 0 && reconcile.IsInletClaim(name)
+		}
+	}
+	return consumers, forwards
 }

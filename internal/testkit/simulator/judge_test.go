@@ -12,29 +12,57 @@ import (
 
 type promise string
 
+// docs/simulator.md says what each promise means.
 const (
 	noLoss        promise = "no loss"
 	inOrder       promise = "order"
 	oneHolder     promise = "one holder"
 	nothingStale  promise = "nothing stale"
 	flagged       promise = "redelivered flag"
-	noRepeat      promise = "no repeat without a fault"
+	noRepeat      promise = "no repeat"
 	prefetch      promise = "prefetch"
-	noPause       promise = "shards that stay never pause"
+	noPause       promise = "no pause"
 	coverage      promise = "coverage"
 	balance       promise = "balance"
 	changesFinish promise = "changes finish"
+	swapsFinish   promise = "swaps finish"
 	oneChange     promise = "one change at a time"
+	takeOver      promise = "take-over"
 )
+
+// violation is a broken promise.
+type violation struct {
+	promise promise
+	detail  string
+}
+
+func violated(broken promise, format string, arguments ...any) *violation {
+	return &violation{broken, fmt.Sprintf(format, arguments...)}
+}
+
+// history is what the judge knows of one message.
+type history struct {
+	// copies counts its places in queues, and done says that a consumer has finished with it.
+	copies int
+	done   bool
+	// last is the latest delivery to an app behind a sidecar.
+	last *delivery
+	// forwardedBy is the latest reader from which it was republished.
+	forwardedBy *reader
+	// unordered is set in the cases that docs/guarantees.md leaves out of the promise of order.
+	unordered bool
+	// duplicated says that it was republished after a failure, so that the broker may have it twice.
+	duplicated bool
+}
 
 // sequence names messages that must keep their order.
 type sequence struct {
-	publisher *sidecar
+	publisher *member
 	order     int
 }
 
-// judge sees what apps and the broker see, and nothing of the code under test
-// but its status report.
+// judge checks the promises that hold at every moment. It sees what apps and the broker
+// see, the control log, and nothing else of the code under test but its status report.
 type judge struct {
 	world    *world
 	messages []*message
@@ -42,30 +70,64 @@ type judge struct {
 	held     [orders][]*delivery
 	// paused holds the readers seen draining.
 	paused map[*reader]bool
-	tally
+	// mayGiveWay is set once the real queue has had an ordinary consumer.
+	mayGiveWay bool
+	// tally counts what the run went through, to show that the checks had work to do.
+	tally map[string]int
 }
-
-// tally counts what a run went through, to show that the checks had work to do.
-type tally struct{ deliveries, repeats, changes int }
 
 func newJudge(w *world) judge {
-	return judge{world: w, latest: map[sequence]int{}, paused: map[*reader]bool{}}
+	return judge{world: w, latest: map[sequence]int{}, paused: map[*reader]bool{}, tally: map[string]int{}}
 }
 
-func (j *judge) newMessage(publisher *sidecar, order int) *message {
+func (j *judge) newMessage(publisher *member, order int) *message {
 	m := &message{publisher: publisher, order: order, number: len(j.messages) + 1}
+	if l := j.world.log.layout(); l != nil {
+		m.unordered = isForced(l)
+	}
 	j.messages = append(j.messages, m)
 	return m
 }
 
-func (m *message) String() string { return fmt.Sprintf("message %d of order %d", m.number, m.order) }
+// stored and removed get nil for an end mark.
+func (j *judge) stored(m *message) {
+	if m != nil {
+		m.copies++
+	}
+}
+
+func (j *judge) removed(m *message, from *queue) {
+	if m == nil {
+		return
+	}
+	m.copies--
+	if m.copies == 0 && !m.done {
+		j.world.fail(noLoss, "the last copy of %s left %s before any app settled it", m, from.name)
+	}
+}
+
+// sharedOut gets a queue's entries up to one that goes to an ordinary consumer, which may overtake them all.
+func (j *judge) sharedOut(entries []*entry) {
+	for _, e := range entries {
+		e.message.unordered = true
+	}
+}
+
+func (j *judge) forwarded(from source) {
+	m := from.message
+	j.world.trace("%s forwards %s from %s", from.reader.member.name, m, from.reader.name)
+	j.tally["forwarded"]++
+	if m.forwardedBy != nil && (m.forwardedBy.lost || from.reader.lost) {
+		m.duplicated = true
+	}
+	m.forwardedBy = from.reader
+	j.allowForwarderBehindLog(from)
+}
 
 func (j *judge) delivered(d *delivery) {
 	w, m := j.world, d.message
-	if w.tracing {
-		w.trace("%s delivers %s from %s", d.app.name, m, d.reader.name)
-	}
-	j.deliveries++
+	w.trace("%s delivers %s from %s", d.app.name, m, d.reader.name)
+	j.tally["deliveries"]++
 	if d.reader.lost {
 		w.fail(nothingStale, "%s came from a reader that had lost its connection", m)
 	}
@@ -75,7 +137,7 @@ func (j *judge) delivered(d *delivery) {
 	if m.last != nil {
 		j.checkRepeat(d)
 	}
-	if d.repeat = m.done; m.order != noKey {
+	if m.order != noKey {
 		j.checkKey(d)
 	}
 	m.last = d
@@ -83,111 +145,80 @@ func (j *judge) delivered(d *delivery) {
 
 func (j *judge) checkRepeat(d *delivery) {
 	w, m := j.world, d.message
-	j.repeats++
-	if !d.pooled.Redelivered {
+	j.tally["repeats"]++
+	switch {
+	case m.duplicated, m.forwardedBy != nil && m.forwardedBy.lost:
+	case !d.pooled.Redelivered:
 		w.fail(flagged, "%s came again as new", m)
-	}
-	if handedBack := m.last.settled && (!m.done || m.last.repeat); !handedBack && !m.last.reader.lost {
+	case !m.last.returned && !m.last.reader.lost:
 		w.fail(noRepeat, "%s came again", m)
 	}
 }
 
 func (j *judge) checkKey(d *delivery) {
 	w, m := j.world, d.message
-	if line := (sequence{m.publisher, m.order}); m.last == nil {
-		if j.latest[line] > m.number {
-			w.fail(inOrder, "%s came after message %d", m, j.latest[line])
-		}
-		j.latest[line] = m.number
+	line := sequence{m.publisher, m.order}
+	if m.last == nil && !m.unordered && j.latest[line] > m.number {
+		w.fail(inOrder, "%s came after message %d", m, j.latest[line])
+	}
+	if !isPastEnd(d) {
+		j.latest[line] = max(j.latest[line], m.number)
 	}
 	// The broker has taken back what a lost reader held. A repeat of finished
 	// work may come from an old shard after the new ones have opened.
-	held := slices.DeleteFunc(j.held[m.order], func(other *delivery) bool { return other.settled || other.reader.lost || other.message.done })
+	counts := func(d *delivery) bool {
+		return !d.settled && !d.reader.lost && !d.message.done && !d.message.unordered && !isPastEnd(d)
+	}
+	held := slices.DeleteFunc(j.held[m.order], func(other *delivery) bool { return !counts(other) })
 	for _, other := range held {
-		if !d.repeat && (other.app != d.app || w.order == routing.OrderStrict) {
+		if counts(d) && (other.app != d.app || w.policy.Order == routing.OrderStrict) {
 			w.fail(oneHolder, "%s went to an app of %s while one of %s held %s", m, d.app.name, other.app.name, other.message)
 		}
 	}
 	j.held[m.order] = append(held, d)
+	if !m.unordered {
+		j.tally["ordered deliveries"]++
+	}
 }
 
 func (j *judge) settled(d *delivery, outcome consumerpool.Outcome) {
-	d.settled = true
-	if outcome == consumerpool.Acked || outcome == consumerpool.Rejected {
-		d.message.done, d.repeat = true, false
-	} else {
-		d.repeat = true
-	}
+	d.settled, d.returned = true, outcome != consumerpool.Acked && outcome != consumerpool.Rejected
+	d.message.done = d.message.done || !d.returned
 }
 
-func (j *judge) settledUpstream(m *message) {
-	if m != nil && !m.done {
-		j.world.fail(noLoss, "%s was acked to the broker before any app settled it", m)
+func (j *judge) logged(was, is *layout.Layout) {
+	if was == nil {
+		return
 	}
-}
-
-func (j *judge) logged(before, after *layout.State) {
-	was, is := before.Layouts[queueName], after.Layouts[queueName]
+	opened := was.Generation.ID != is.Generation.ID
 	switch {
-	case was == nil:
-	case was.Old != nil && was.Generation.ID != is.Generation.ID:
-		j.world.fail(oneChange, "%s opened while %s was still being left", is.Generation.ID, was.Old.Generation.ID)
+	case opened && (was.Old != nil || was.Swap != nil), is.Old != nil && is.Swap != nil:
+		j.world.fail(oneChange, "a change or a swap began during another")
+	case opened && is.AwaitsTakeOver() && !j.mayGiveWay:
+		j.world.fail(takeOver, "the shards were given up although no consumer bypasses the sidecars")
+	case opened && was.AwaitsTakeOver():
+		j.tally["take-overs"]++
+	case was.Old != nil && is.Unsharded():
+		j.tally["unshardings"]++
 	case was.Old != nil && is.Old == nil:
-		j.changes++
+		j.tally["changes"]++
+	case was.Swap != nil && is.Swap == nil:
+		j.tally["swaps"]++
+	}
+	if isForced(is) && !isForced(was) {
+		for _, m := range j.messages {
+			m.unordered = true
+		}
 	}
 }
 
-func (j *judge) watchPauses(s *sidecar) {
-	for _, r := range s.readers {
-		if r.promoted && r.subscription.Shard().Holdings().Role == status.RoleDraining {
+func isForced(l *layout.Layout) bool { return l.Old != nil && l.Old.Forced }
+
+func (j *judge) watchPauses(m *member) {
+	for _, r := range m.readers {
+		s, pooled := r.sink.(*poolSink)
+		if pooled && r.subscription.promoted && s.Shard().Holdings().Role == status.RoleDraining {
 			j.paused[r] = true
 		}
 	}
-}
-
-// activeReaders lists whom the broker serves on each shard of the current generation.
-func (w *world) activeReaders() []*reader {
-	var readers []*reader
-	for _, name := range w.log.fold.State.Layouts[queueName].Generation.ShardNames() {
-		readers = append(readers, w.broker.shards[name].active())
-	}
-	return readers
-}
-
-// unrest names a promise that holds only in the end and does not hold yet.
-func (w *world) unrest(wantBalance bool) *violation {
-	state := w.log.fold.State
-	l := state.Layouts[queueName]
-	if l == nil || l.Old != nil || len(state.Proposals)+len(state.Discarded) > 0 {
-		return &violation{changesFinish, "a layout change is still under way"}
-	}
-	held := map[*sidecar]int{}
-	for shard, r := range w.activeReaders() {
-		if r == nil || r.lost || len(r.sidecar.apps) == 0 {
-			return &violation{coverage, fmt.Sprintf("no reader of shard %d feeds an app", shard)}
-		}
-		held[r.sidecar]++
-	}
-	for _, m := range w.judge.messages {
-		if m.confirmed && !m.done && m.order != noKey {
-			return &violation{noLoss, fmt.Sprintf("%s was confirmed, and no app has settled it", m)}
-		}
-	}
-	if !wantBalance {
-		return nil
-	}
-	return w.imbalance(held, l.Generation.Shards)
-}
-
-func (w *world) imbalance(held map[*sidecar]int, shards int) *violation {
-	apps := 0
-	for _, s := range w.sidecars {
-		apps += len(s.apps)
-	}
-	for _, s := range w.sidecars {
-		if excess := held[s]*apps - shards*len(s.apps); excess >= apps || excess <= -apps {
-			return &violation{balance, fmt.Sprintf("%s reads %d of %d shards for %d of %d apps", s.name, held[s], shards, len(s.apps), apps)}
-		}
-	}
-	return nil
 }

@@ -4,38 +4,55 @@ import (
 	"errors"
 	"math"
 	"slices"
+	"time"
 
-	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/backend"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
-var (
-	errGone = backend.ErrGone
-	errLost = errors.New("connection lost")
+const (
+	endPoll = 200 * ms
+	// bypassPatience is how long the end of the real queue waits for its other consumers.
+	bypassPatience = 10 * second
 )
 
-// search is the nonce in the marks of one FindEnd.
-type search struct{ found bool }
+var errLost = errors.New("connection lost")
 
-// reader is a backend.Reader with both its ends: the sidecar's and the broker's.
+// sink is a backend.Sink for the model's entries.
+type sink interface {
+	Subscribed()
+	deliver([]entry)
+	ReachedEnd()
+	closed(error)
+}
+
+// reader is a backend.Reader with both its ends: the member's and the broker's.
 type reader struct {
-	*world
-	sidecar      *sidecar
-	subscription *consumerpool.Subscription
-	name         string
-	stream       bool
-	key          routing.Key
-	up, down     link
+	member   *member
+	shards   backend.Shards
+	name     string
+	sink     sink
+	up, down link
 
-	// The sidecar's end. A lost reader is the only excuse for a repeat.
-	closing, closed, lost bool
-	search                *search
+	// These are the member's end. A lost reader excuses a repeat.
+	closing, finished, lost bool
+	// search names the FindEnd that has no answer yet.
+	search string
 
-	// The broker's end.
-	shard                       *shard
-	ended, promoted, seekingEnd bool
-	endOffset                   uint64
+	// These are the broker's end.
+	queue        *queue
+	subscription subscription
+	ended        bool
+}
+
+func (m *member) openReader(shards backend.Shards, shard int, to sink) *reader {
+	r := &reader{member: m, shards: shards, name: shards.Names[shard], sink: to}
+	r.subscription = subscription{
+		reader: r, prefetch: shards.Prefetch, fenced: shards.Fenced, census: shards.Census,
+		deliver: func(batch []entry) { r.tell(func() { r.receive(batch) }) },
+	}
+	m.readers = append(m.readers, r)
+	r.ask(r.subscribe)
+	return r
 }
 
 // ask runs at the broker, unless the subscription has ended there first.
@@ -43,17 +60,18 @@ func (r *reader) ask(request func()) {
 	if r.closing || r.lost {
 		return
 	}
-	r.up.send(r.world, func() {
+	r.up.send(r.member.world, func() {
 		if !r.ended {
 			request()
 		}
 	})
 }
 
+// tell runs at the member, unless the reader is closing by then.
 func (r *reader) tell(news func()) {
-	r.down.send(r.world, func() {
-		r.sidecar.do(func() {
-			if !r.closing && !r.closed {
+	r.down.send(r.member.world, func() {
+		r.member.do(func() {
+			if !r.closing && !r.finished {
 				news()
 			}
 		})
@@ -61,43 +79,43 @@ func (r *reader) tell(news func()) {
 }
 
 func (r *reader) subscribe() {
-	r.ask(func() {
-		if r.shard = r.broker.shards[r.name]; r.shard == nil {
-			r.end(errGone)
-			return
-		}
-		r.shard.line = append(r.shard.line, r)
-		r.trace("%s is number %d on %s", r.sidecar.name, len(r.shard.line), r.name)
-		r.tell(r.subscription.Subscribed)
-		r.shard.pump()
-	})
+	q := r.member.broker.queues[r.name]
+	switch {
+	case q == nil:
+		r.end(backend.ErrGone, 0)
+		return
+	case r.shards.Shared:
+		q.ordinary = append(q.ordinary, &r.subscription)
+	default:
+		q.line = append(q.line, &r.subscription)
+	}
+	r.queue = q
+	r.member.trace("%s subscribes to %s for %s (in line: %d)", r.member.name, r.name, r.shards.ID, len(q.line))
+	r.tell(r.sink.Subscribed)
+	q.dispatch()
 }
 
-func (r *reader) deliver(batch []entry) {
-	r.subscription.Activated()
+func (r *reader) receive(batch []entry) {
+	var messages []entry
 	reached := false
 	for _, e := range batch {
-		if e.mark != nil {
+		if e.mark == "" {
+			messages = append(messages, e)
+		} else {
 			r.Ack([]uint64{e.offset})
-			reached = reached || e.mark == r.search && !e.mark.found
-			continue
+			reached = reached || e.mark == r.search
 		}
-		m := &consumerpool.Message{Key: uint64(routing.Hash(e.message.keyBy(r.key))) + 1}
-		if m.ID, m.Redelivered = e.offset, e.redelivered; e.message.order == noKey {
-			m.Key = 0
-		}
-		r.sidecar.read[m] = origin{e.message, r}
-		r.parts.receive(r, m)
 	}
+	r.sink.deliver(messages)
 	if reached {
-		r.search.found = true
-		r.subscription.ReachedEnd()
+		r.search = ""
+		r.sink.ReachedEnd()
 	}
 }
 
 func (r *reader) Ack(ids []uint64) {
 	ids = slices.Clone(ids)
-	r.ask(func() { r.shard.ack(ids) })
+	r.ask(func() { r.queue.ack(&r.subscription, ids...) })
 }
 
 func (r *reader) Reject(id uint64) { r.Ack([]uint64{id}) }
@@ -105,66 +123,100 @@ func (r *reader) Reject(id uint64) { r.Ack([]uint64{id}) }
 func (r *reader) Fresh() bool { return !r.lost }
 
 func (r *reader) savePosition() {
-	r.ask(func() {
-		if r.shard.active() == r {
-			r.shard.forgetAcked()
-		}
-	})
+	if r.shards.Streamed() {
+		r.ask(func() { r.queue.forgetAcked(&r.subscription) })
+	}
 }
 
 func (r *reader) FindEnd() {
-	if !r.stream {
-		r.search = &search{}
-		r.sendMarks(r.search)
+	if r.shards.Streamed() || r.shards.External {
+		began := r.member.elapsed
+		r.ask(func() { r.awaitEnd(began, math.MaxUint64) })
 		return
 	}
-	r.ask(func() {
-		r.seekingEnd, r.endOffset = true, r.shard.appended
-		r.shard.pump()
-	})
+	r.search = r.member.newName("mark")
+	r.sendMarks(r.search)
 }
 
 // sendMarks repeats, since a mark can be eaten or go to another reader.
-func (r *reader) sendMarks(s *search) {
-	if s.found || r.closing || r.closed {
+func (r *reader) sendMarks(search string) {
+	if r.search != search || r.closing || r.finished {
 		return
 	}
 	r.ask(func() {
-		if eaten := r.rough && r.chance(0.2); !eaten && !r.shard.hasReady() {
-			r.shard.append(&entry{mark: s})
+		eaten := r.member.mishap(0.2)
+		if !eaten && r.queue.ready(r.queue.appended) == 0 {
+			r.queue.append(entry{mark: search})
 		}
 	})
-	r.sidecar.after(second, func() { r.sendMarks(s) })
+	r.member.after(second, func() { r.sendMarks(search) })
+}
+
+// awaitEnd stands for the offsets and counts that show the end where no mark may be sent.
+func (r *reader) awaitEnd(began time.Duration, end uint64) {
+	q, w := r.queue, r.member.world
+	if r.ended {
+		return
+	}
+	if q.active() == &r.subscription && (len(q.ordinary) == 0 || w.elapsed-began > bypassPatience) {
+		end = min(end, q.appended)
+		if q.ready(end) == 0 {
+			// Bindings go on filling the real queue, so its reader takes nothing past the end.
+			r.subscription.paused = r.shards.RealQueue
+			if r.shards.RealQueue && q.endOf != r.shards.ID {
+				q.endOf, q.end = r.shards.ID, end
+			}
+			r.tell(r.sink.ReachedEnd)
+			return
+		}
+	}
+	w.after(endPoll, func() { r.awaitEnd(began, end) })
+}
+
+// stoppingReader is a backend.Stopper, as the readers of inlets and real queues are.
+type stoppingReader struct{ *reader }
+
+// Stop cancels the consumer, which keeps its fence and its unacked messages.
+func (r stoppingReader) Stop() {
+	r.ask(func() {
+		r.subscription.paused, r.subscription.cancelled = true, true
+		r.tell(r.sink.ReachedEnd)
+	})
+	r.member.after(backend.StopTime, func() {
+		r.ask(func() { r.subscription.cancelled = r.shards.Shared })
+	})
 }
 
 func (r *reader) Close(firstUnseen uint64) {
 	r.ask(func() {
-		if r.stream && r.shard.active() == r {
-			r.shard.forgetAcked()
-			r.shard.leave(r, firstUnseen)
-		}
-		r.end(nil)
+		r.queue.forgetAcked(&r.subscription)
+		r.end(nil, firstUnseen)
 	})
 	r.closing = true
 }
 
+// lose breaks the reader's connection. The broker learns of it a little later.
+func (r *reader) lose() {
+	r.lost = true
+	r.member.world.after(r.member.upTo(10*ms), func() { r.end(errLost, math.MaxUint64) })
+}
+
 // end is the broker dropping the subscription.
-func (r *reader) end(cause error) {
+func (r *reader) end(cause error, firstUnseen uint64) {
+	m := r.member
 	if r.ended {
 		return
 	}
 	r.ended = true
-	r.trace("%s leaves %s (error: %v)", r.sidecar.name, r.name, cause)
-	if r.shard != nil {
-		r.shard.leave(r, math.MaxUint64)
+	m.trace("%s leaves %s (error: %v)", m.name, r.name, cause)
+	if r.queue != nil {
+		r.queue.leave(&r.subscription, firstUnseen)
 	}
-	r.down.send(r.world, func() { r.sidecar.do(func() { r.finish(cause) }) })
-}
-
-func (r *reader) finish(cause error) {
-	if !r.closed {
-		r.closed = true
-		r.sidecar.readers = slices.DeleteFunc(r.sidecar.readers, func(other *reader) bool { return other == r })
-		r.subscription.Closed(cause != nil, r.now())
-	}
+	r.down.send(m.world, func() {
+		m.do(func() {
+			r.finished = true
+			m.readers = slices.DeleteFunc(m.readers, func(other *reader) bool { return other == r })
+			r.sink.closed(cause)
+		})
+	})
 }

@@ -12,60 +12,75 @@ import (
 const (
 	ms     = time.Millisecond
 	second = time.Second
+	// queueName is the one sharded name in a run.
+	queueName = "orders"
 )
 
 // world is one run. All that happens in it is an event on one queue, and every
 // choice comes from one generator, so nothing may depend on the order of a map.
 type world struct {
 	*rand.Rand
-	parts   parts
 	elapsed time.Duration
+	// skipped is how far the members' clocks have been put forward.
+	skipped time.Duration
 	events  events
 	serial  int
+	// stops ends the tasks when the run is over.
+	stops []func()
 
-	broker   broker
-	log      controlLog
-	judge    judge
-	sidecars []*sidecar
+	broker  broker
+	log     controlLog
+	judge   judge
+	members []*member
+	// bypassers consume the real queue with no sidecar.
+	bypassers []*subscription
 
-	order      routing.Order
-	retryDelay time.Duration
-	// rough makes gossip lossy and slow, apps unreliable, and marks vanish.
-	rough      bool
+	policy routing.Policy
+	// exchangeType is that of the exchange, when the policy is for one.
+	exchangeType string
+	// inUse lets sidecars give the name its first layout.
+	inUse      bool
 	publishing bool
-	// onStep sees each step of a layout change reach the broker, and may veto it.
-	onStep func(by *sidecar) bool
+	// rough makes links slow, requests fail, gossip lossy, apps unreliable and end marks vanish.
+	rough bool
+	// onStep sees each request that changes something reach the broker, and may prevent it.
+	onStep func(by *member) bool
 
 	violation  *violation
 	transcript []string
 	tracing    bool
 }
 
-// violation is a broken promise.
-type violation struct {
-	promise promise
-	detail  string
-}
-
-func newWorld(seed uint64, with parts) *world {
-	w := &world{Rand: rand.New(rand.NewPCG(seed, 0)), parts: with, publishing: true}
-	w.broker = broker{world: w, shards: map[string]*shard{}}
+// simulate runs a scenario in a new world.
+func simulate(seed uint64, tracing bool, scenario func(*world)) *world {
+	w := &world{Rand: rand.New(rand.NewPCG(seed, 0)), tracing: tracing, inUse: true, publishing: true}
+	w.broker = broker{world: w, queues: map[string]*queue{}}
 	w.log = newControlLog(w)
 	w.judge = newJudge(w)
-	w.order = pick(w, routing.OrderKey, routing.OrderKey, routing.OrderStrict)
-	w.retryDelay = pick(w, 0, 100*ms)
+	w.policy = routing.Policy{
+		Kind: routing.KindQueue, Backend: pick(w, routing.Classic, routing.Stream), Shards: 2 + w.IntN(4),
+		Key: pick(w, byOrder, byBuyer), Prefetch: pick(w, 3, 20),
+		Order: pick(w, routing.OrderKey, routing.OrderKey, routing.OrderStrict), RetryDelay: pick(w, 0, 100*ms),
+	}
+	scenario(w)
+	for _, stop := range w.stops {
+		stop()
+	}
 	return w
 }
 
-func (w *world) now() time.Time { return time.Unix(1e9, int64(w.elapsed)) }
+func (w *world) now() time.Time { return time.Unix(1e9, int64(w.elapsed+w.skipped)) }
 
 func (w *world) chance(p float64) bool { return w.Float64() < p }
 
 func (w *world) upTo(limit time.Duration) time.Duration { return time.Duration(w.Int64N(int64(limit))) }
 
+// mishap is a chance that exists only while the world is rough.
+func (w *world) mishap(p float64) bool { return w.rough && w.chance(p) }
+
 func pick[T any](w *world, options ...T) T { return options[w.IntN(len(options))] }
 
-func (w *world) name(prefix string) string {
+func (w *world) newName(prefix string) string {
 	w.serial++
 	return fmt.Sprint(prefix, w.serial)
 }
@@ -79,7 +94,7 @@ func (w *world) trace(format string, arguments ...any) {
 // fail ends the run. Only the first violation counts.
 func (w *world) fail(broken promise, format string, arguments ...any) {
 	if w.violation == nil {
-		w.violation = &violation{broken, fmt.Sprintf(format, arguments...)}
+		w.violation = violated(broken, format, arguments...)
 	}
 }
 
@@ -129,9 +144,12 @@ type link struct{ busyUntil time.Duration }
 
 func (l *link) send(w *world, arrive func()) {
 	delay := w.upTo(4 * ms)
-	if w.rough && w.chance(0.03) {
+	if w.mishap(0.03) {
 		delay = w.upTo(600 * ms)
 	}
 	l.busyUntil = max(l.busyUntil, w.elapsed+delay)
 	w.after(l.busyUntil-w.elapsed, arrive)
 }
+
+// stall holds back what is sent from now on, as a node that is busy or far away would.
+func (l *link) stall(w *world, span time.Duration) { l.busyUntil = max(l.busyUntil, w.elapsed+span) }

@@ -1,0 +1,125 @@
+package simulator
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+// view is what planners are told.
+func (m *member) view() reconcile.View {
+	v := reconcile.View{State: m.state, Layout: m.layout(), Now: m.now()}
+	generation := m.generationID()
+	v.Writer, v.Consumers, v.ForwardsHere = m.writer.name, len(m.apps), m.forwarder.isActive()
+	v.Unconfirmed = slices.ContainsFunc(m.writer.unconfirmed, func(id string) bool { return id != generation })
+	v.PeerConsumers, v.ForwardsElsewhere = m.gossip.share(generation)
+	return v
+}
+
+// run takes one of the product's planners through a round. The world moves on during each action.
+func (t *task) run(planner reconcile.Planner) {
+	for round := reconcile.Start(planner, t.view()); round.Next() != nil; {
+		seen, err := t.act(round.Next())
+		round.Done(t.view(), seen, err)
+	}
+}
+
+// act carries out one action against the model, as package control does against RabbitMQ.
+func (t *task) act(action reconcile.Action) (_ reconcile.Observation, err error) {
+	b := &t.broker
+	switch a := action.(type) {
+	case reconcile.Append:
+		err = t.append(a.Record)
+	case reconcile.Reshape:
+		err = t.reshape(a)
+	case reconcile.Prepare:
+		err = t.prepare(a.Proposal.Spec)
+	case reconcile.MakeShards:
+		err = t.alter(func() { b.makeShards(a.Generation) })
+	case reconcile.CutOff:
+		err = t.alter(func() { b.cut(a.Generation) })
+	case reconcile.DeleteShards:
+		err = t.alter(func() { b.delete(a.Generation.ShardNames()) })
+	case reconcile.BindInlets:
+		l := t.layout()
+		err = t.alter(func() { b.bindInlets(&l.Spec, l.Swap) })
+	case reconcile.MoveBindings:
+		err = t.alter(func() { b.moveBindings(a.Swap) })
+	case reconcile.RemoveSwitch:
+		err = t.alter(func() {})
+	case reconcile.FindEnds:
+		t.spawnOnce(&t.findingEnds, func(t *task) { t.findEnds(a.Read) })
+	case reconcile.MoveBacklog:
+		t.spawnOnce(&t.moving, (*task).moveBacklog)
+	case reconcile.Report, reconcile.InletCaughtUp:
+	default:
+		return t.observe(action)
+	}
+	return nil, err
+}
+
+// observe carries out an action that has an answer.
+func (t *task) observe(action reconcile.Action) (reconcile.Observation, error) {
+	b := &t.broker
+	switch a := action.(type) {
+	case reconcile.CheckWriters:
+		var dead []string
+		err := t.look(func() {
+			dead = slices.DeleteFunc(slices.Clone(a.Writers), func(writer string) bool { return t.log.alive[writer] })
+		})
+		return reconcile.DeadWriters(dead), err
+	case reconcile.CountShards:
+		var backlogs []backend.Backlog
+		err := t.look(func() { backlogs = b.countShards(a.Source, a.Read.Shards) })
+		return reconcile.ShardsCounted{CountShards: a, Backlogs: backlogs}, err
+	case reconcile.CountInlets:
+		seen := reconcile.InletsCounted{CountInlets: a}
+		err := t.look(func() { seen.Messages, seen.Consumers = b.sum(a.Swap.From...) })
+		return seen, err
+	case reconcile.ProveEmpty:
+		var messages int
+		err := t.look(func() { messages, _ = b.sum(a.Swap.From...) })
+		if messages > 0 {
+			return nil, err
+		}
+		return reconcile.ProvedEmpty(a), err
+	case reconcile.CountRealQueue:
+		seen := reconcile.RealQueueCounted{CountRealQueue: a}
+		err := t.look(func() { seen.Messages, seen.Consumers = b.sum(a.Queue) })
+		if err == nil && a.Census != "" {
+			err = t.look(func() { seen.Sidecars = b.census(a.Queue, a.Census) })
+		}
+		return seen, err
+	case reconcile.CheckFence:
+		var fenced bool
+		err := t.look(func() { fenced = b.isFenced(a.Queue) })
+		return reconcile.FenceChecked{CheckFence: a, Fenced: fenced || err != nil}, nil
+	}
+	panic(fmt.Sprintf("the simulator cannot carry out a %T", action))
+}
+
+// reshape names a generation, and has the product open it.
+func (t *task) reshape(r reconcile.Reshape) error {
+	g := r.Shape.Generation
+	g.ID = string(r.Mark) + t.newName("g")
+	if !g.Traits().External {
+		g.Base, g.Prefetch = routing.Stem(queueName)+g.ID, cmp.Or(g.Prefetch, routing.DefaultPrefetch(g.Shards))
+	}
+	r.Proposal.Spec.Generation = g
+	opening := &reconcile.Opening{Proposal: r.Proposal, Notes: r.Notes}
+	t.run(opening)
+	return opening.Err
+}
+
+func (t *task) prepare(spec layout.Spec) error {
+	err := t.alter(func() { t.broker.makeShards(&spec.Generation) })
+	if err != nil || spec.Kind != routing.KindExchange {
+		return err
+	}
+	return t.alter(func() { t.broker.bindInlets(&spec, nil) })
+}

@@ -1,0 +1,62 @@
+package simulator
+
+import "github.com/shardproxy/shardproxy/internal/layout"
+
+// controlLog is the stream at the broker, folded once for all who follow it.
+type controlLog struct {
+	world *world
+	fold  *layout.Fold
+	// alive holds the writers whose life queue exists.
+	alive map[string]bool
+}
+
+func newControlLog(w *world) controlLog {
+	return controlLog{world: w, fold: &layout.Fold{State: &layout.State{}}, alive: map[string]bool{}}
+}
+
+func (c *controlLog) layout() *layout.Layout { return c.fold.State.Layouts[queueName] }
+
+func (c *controlLog) apply(record layout.Record) error {
+	w, before := c.world, c.layout()
+	data, err := layout.Encode(record, "")
+	if err != nil {
+		w.fail(changesFinish, "%v", err)
+	}
+	_, verdict := c.fold.Apply(layout.Entry{Offset: c.fold.Next, Data: data})
+	w.trace("log: %s (verdict: %v)", data, verdict)
+	state := c.fold.State
+	w.judge.logged(before, c.layout())
+	for _, m := range w.members {
+		m.fromLog.send(w, func() { m.do(func() { m.adopt(state) }) })
+	}
+	return verdict
+}
+
+// send appends a record. The verdict comes behind the state that shows it.
+func (m *member) send(record layout.Record, then func(verdict error)) {
+	m.request(&m.fromLog, m.asStep(func() error {
+		if m.mishap(0.1) {
+			// A lost confirm has the record sent again, ahead of the member's next request.
+			m.toBroker.stall(m.world, m.upTo(300*ms))
+			m.toBroker.send(m.world, func() {
+				if !m.log.wouldReviveProposal(record) {
+					_ = m.log.apply(record)
+				}
+			})
+		}
+		return m.log.apply(record)
+	}), then)
+}
+
+// tell appends a record in the background, trying until the log has it.
+func (m *member) tell(record layout.Record) {
+	m.send(record, func(err error) {
+		if err != nil && !layout.IsVerdict(err) {
+			m.after(250*ms, func() { m.tell(record) })
+		}
+	})
+}
+
+func (t *task) append(record layout.Record) error {
+	return t.wait(func(then func(error)) { t.send(record, then) })
+}

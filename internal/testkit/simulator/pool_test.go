@@ -1,0 +1,86 @@
+package simulator
+
+import (
+	"time"
+
+	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+const handoverTimeout = 2 * second
+
+// source is what a consumerpool.Message stands for.
+type source struct {
+	message *message
+	reader  *reader
+	offset  uint64
+}
+
+// pool is the consumerpool.Host of a real group, for a member's apps or for its forwarder.
+type pool struct {
+	*consumerpool.Group
+	member  *member
+	sources map[*consumerpool.Message]source
+}
+
+func newPool(m *member) *pool {
+	p := &pool{member: m, sources: map[*consumerpool.Message]source{}}
+	p.Group = consumerpool.NewGroup(consumerpool.Settings{Self: m.name, HandoverTimeout: handoverTimeout}, p)
+	return p
+}
+
+func (*pool) Added(*consumerpool.ShardSet)            {}
+func (*pool) Dropped(*consumerpool.ShardSet)          {}
+func (*pool) Bury(*consumerpool.Message) bool         { return false }
+func (p *pool) Freed(m *consumerpool.Message, _ bool) { delete(p.sources, m) }
+func (p *pool) ClaimChanged()                         { p.member.rebalance() }
+
+func (*pool) CameBack(m *consumerpool.Message, outcome consumerpool.Outcome) time.Duration {
+	if outcome.Blames() {
+		m.Failures++
+	}
+	return 0
+}
+
+func (p *pool) Emptied(shard *consumerpool.Shard, round int) {
+	ref := layout.Ref{Queue: queueName, Generation: shard.Set.Source.ID}
+	p.member.tell(layout.Read{Ref: ref, Round: round, Shards: []int{shard.Index}})
+}
+
+func (p *pool) Open(subscription *consumerpool.Subscription) backend.Reader {
+	shard := subscription.Shard()
+	s := &poolSink{Subscription: subscription, pool: p}
+	if p == p.member.consumers && !shard.Set.Source.Shared {
+		s.key = shard.Set.Key
+	}
+	s.reader = p.member.openReader(shard.Set.Source, shard.Index, s)
+	if shard.Set.Source.External {
+		return stoppingReader{s.reader}
+	}
+	return s.reader
+}
+
+// poolSink passes one reader's events to its subscription.
+type poolSink struct {
+	*consumerpool.Subscription
+	pool   *pool
+	reader *reader
+	// key is nil where messages are dispatched without one.
+	key routing.Key
+}
+
+func (s *poolSink) deliver(batch []entry) {
+	s.Activated()
+	for _, e := range batch {
+		m := &consumerpool.Message{Delivery: backend.Delivery{ID: e.offset, Redelivered: e.redelivered}}
+		if s.key != nil && e.message.order != noKey {
+			m.Key = uint64(routing.Hash(e.message.keyBy(s.key))) + 1
+		}
+		s.pool.sources[m] = source{e.message, s.reader, e.offset}
+		s.Receive(m, s.pool.member.now())
+	}
+}
+
+func (s *poolSink) closed(err error) { s.Closed(err != nil, s.pool.member.now()) }

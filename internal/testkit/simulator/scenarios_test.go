@@ -1,0 +1,104 @@
+package simulator
+
+import "testing"
+
+// The old inlet's forwarder is slow and may fail, while the new inlet fills.
+func TestSwapUnderFaults(t *testing.T) {
+	search(t, 20, func(w *world) {
+		w.useExchange()
+		w.begin(2 + w.IntN(2))
+		w.settle()
+		w.rough = true
+		w.runFor(second)
+		for _, m := range w.members {
+			m.slowDown(w.upTo(3 * second))
+		}
+		w.runFor(w.upTo(second))
+		w.issue(swapInlet)
+		for range 3 {
+			w.runFor(w.upTo(second))
+			w.disturb(reshapings, false)
+		}
+		w.calm()
+		w.rest(false, second)
+	}, "swaps")
+}
+
+// A sidecar dies with publishes on their way, which reach the old shards during a change.
+func TestLatePublishesAreDelivered(t *testing.T) {
+	search(t, 10, func(w *world) {
+		w.useQueue(0)
+		w.begin(1 + w.IntN(2))
+		w.settle()
+		victim := w.members[0]
+		victim.slowDown(4 * second)
+		w.runFor(second)
+		victim.exit()
+		w.issue(pick(w, reshapings...))
+		w.runFor(4 * second)
+		w.calm()
+		w.rest(false, second)
+	}, "changes")
+}
+
+// The queue is an ordinary one exactly while a consumer bypasses the sidecars.
+func TestTakeOverFollowsBypassingConsumers(t *testing.T) {
+	search(t, 3, func(w *world) {
+		w.useQueue(w.IntN(30))
+		w.addBypasser()
+		w.begin(2)
+		for _, next := range []func(){w.dropBypassers, w.addBypasser, w.dropBypassers} {
+			w.rough, w.publishing = false, false
+			w.rest(false, restTime)
+			w.rough, w.publishing = true, true
+			next()
+			w.runFor(3 * second)
+		}
+		w.calm()
+		w.rest(false, second)
+	}, "take-overs")
+}
+
+// An empty queue that nobody consumes changes its layout three times. Then it gets a
+// backlog, which has to be moved into the real queue.
+func TestChangeNeedsNoConsumer(t *testing.T) {
+	search(t, 6, func(w *world) {
+		finishes := func(what string) {
+			w.runFor(10 * second)
+			if l := w.log.layout(); l == nil || l.Old != nil {
+				w.fail(changesFinish, "%s waits for a consumer", what)
+			}
+		}
+		w.publishing = false
+		w.useQueue(0)
+		w.startSidecar()
+		finishes("the first layout")
+		for range 3 {
+			c := pick(w, reshapings...)
+			w.issue(c)
+			finishes(c.name)
+		}
+		w.publishing = true
+		w.runFor(2 * second)
+		w.publishing = false
+		w.issue(unshard)
+		finishes(unshard.name)
+		w.calm()
+		w.rest(false, second)
+	}, "changes", "unshardings", "deliveries")
+}
+
+// Gossip sees nobody leave, so the standbys that the broker promoted must hand back by themselves.
+func TestShardsComeBackAfterALostConnection(t *testing.T) {
+	search(t, 4, func(w *world) {
+		w.publishing = false
+		w.useQueue(w.IntN(30))
+		w.begin(3)
+		w.rest(true, 3*second)
+		if w.violation == nil {
+			m := w.activeReaders()[0].member
+			m.do(m.loseReaders)
+			w.rest(true, restTime)
+		}
+	})
+}
