@@ -9,8 +9,8 @@ const (
 	counter
 )
 
-// reading is a metric that is read from a part of the report.
-type reading[T any] struct {
+// reportMetric is a metric that is read from a part of the report.
+type reportMetric[T any] struct {
 	name, unit string
 	kind       metricKind
 	help       string
@@ -25,7 +25,7 @@ func oneIf(condition bool) float64 {
 	return 0
 }
 
-var memberMetrics = []reading[status.Report]{
+var memberMetrics = []reportMetric[status.Report]{
 	{"shardproxy.ready", "", gauge, "1 when this sidecar can serve apps.",
 		func(r *status.Report) float64 { return oneIf(r.Ready) }},
 	{"shardproxy.members", "{member}", gauge, "Members of the pool that this sidecar knows, itself included.",
@@ -36,12 +36,12 @@ var memberMetrics = []reading[status.Report]{
 		func(r *status.Report) float64 { return float64(r.MemoryBytes) }},
 }
 
-var problemMetrics = []reading[int]{
+var problemMetrics = []reportMetric[int]{
 	{"shardproxy.problems", "{problem}", gauge, "Problems that this sidecar reports, by code.",
 		func(count *int) float64 { return float64(*count) }},
 }
 
-var queueMetrics = []reading[status.QueueReport]{
+var queueMetrics = []reportMetric[status.QueueReport]{
 	{"shardproxy.queue.consumers", "{consumer}", gauge, "App consumers on this sidecar.",
 		func(q *status.QueueReport) float64 { return float64(q.Consumers) }},
 	{"shardproxy.queue.idle_consumers", "{consumer}", gauge, "App consumers that hold no message.",
@@ -80,7 +80,7 @@ func currentSkew(q *status.QueueReport) float64 {
 func published(s *status.ShardReport) float64 { return float64(s.Published) }
 func delivered(s *status.ShardReport) float64 { return float64(s.Delivered) }
 
-var shardMetrics = []reading[status.ShardReport]{
+var shardMetrics = []reportMetric[status.ShardReport]{
 	{"shardproxy.shard.published", "{message}", counter, "Messages published to the shard.", published},
 	{"shardproxy.shard.delivered", "{message}", counter, "Deliveries to apps.", delivered},
 	{"shardproxy.shard.settled", "{message}", counter, "Messages that apps settled.",
@@ -107,10 +107,10 @@ var shardMetrics = []reading[status.ShardReport]{
 
 // These repeat two counters under the messaging conventions' names and attributes.
 var (
-	sentMetrics = []reading[status.ShardReport]{
+	sentMetrics = []reportMetric[status.ShardReport]{
 		{"messaging.client.sent.messages", "{message}", counter, "Messages sent to the broker.", published},
 	}
-	consumedMetrics = []reading[status.ShardReport]{
+	consumedMetrics = []reportMetric[status.ShardReport]{
 		{"messaging.client.consumed.messages", "{message}", counter, "Messages delivered to apps.", delivered},
 	}
 )

@@ -20,12 +20,12 @@ type instruments struct {
 	err   error
 }
 
-// recorder observes a set of readings of one part of a report.
+// recorder observes a set of metrics of one part of a report.
 type recorder[T any] func(o metric.Observer, part *T, labels ...[]attribute.KeyValue)
 
-func newRecorder[T any](in *instruments, readings []reading[T]) recorder[T] {
-	made := make([]metric.Float64Observable, len(readings))
-	for i, r := range readings {
+func newRecorder[T any](in *instruments, metrics []reportMetric[T]) recorder[T] {
+	made := make([]metric.Float64Observable, len(metrics))
+	for i, r := range metrics {
 		var err error
 		if unit, help := metric.WithUnit(r.unit), metric.WithDescription(r.help); r.kind == counter {
 			made[i], err = in.meter.Float64ObservableCounter(r.name, unit, help)
@@ -36,7 +36,7 @@ func newRecorder[T any](in *instruments, readings []reading[T]) recorder[T] {
 	}
 	return func(o metric.Observer, part *T, labels ...[]attribute.KeyValue) {
 		set := metric.WithAttributeSet(attribute.NewSet(slices.Concat(labels...)...))
-		for i, r := range readings {
+		for i, r := range metrics {
 			if value := r.value(part); value >= 0 {
 				o.ObserveFloat64(made[i], value, set)
 			}

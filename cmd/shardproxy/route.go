@@ -13,7 +13,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/shardproxy/shardproxy/internal/config"
-	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/support/display"
 	"github.com/shardproxy/shardproxy/routing"
@@ -123,12 +122,7 @@ func loggedLayout(cmd *cobra.Command, vhost, name string) (*layout.Layout, error
 	}
 	ctx, cancel := context.WithTimeout(cmd.Context(), routeTimeout)
 	defer cancel()
-	connection, err := cfg.Dialer().Connect(ctx, vhost, "route")
-	if err != nil {
-		return nil, err
-	}
-	defer connection.Shutdown()
-	state, err := controllog.Peek(ctx, connection)
+	state, err := peekState(ctx, cfg, vhost)
 	if err != nil {
 		return nil, err
 	}

@@ -51,8 +51,8 @@ func withVHost(cmd *cobra.Command, name string, work func(*session) error) error
 	ctx, cancel := context.WithTimeout(cmd.Context(), sessionOpenTimeout)
 	defer cancel()
 	vhost := cfg.Brokers[0].VHost
-	// Following the log would make the log, and a mistyped vhost must stay as it is.
-	state, err := peekState(ctx, cfg)
+	// Following the log would create it, which must not happen in a vhost that was named by mistake.
+	state, err := peekState(ctx, cfg, vhost)
 	switch {
 	case errors.Is(err, controllog.ErrTruncated):
 		// Following the log asks the running sidecars for what is missing.
@@ -73,8 +73,8 @@ func withVHost(cmd *cobra.Command, name string, work func(*session) error) error
 	return work(s)
 }
 
-func peekState(ctx context.Context, cfg *config.Config) (*layout.State, error) {
-	connection, err := cfg.Dialer().Connect(ctx, cfg.Brokers[0].VHost, "command")
+func peekState(ctx context.Context, cfg *config.Config, vhost string) (*layout.State, error) {
+	connection, err := cfg.Dialer().Connect(ctx, vhost, "command")
 	if err != nil {
 		return nil, err
 	}

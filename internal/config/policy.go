@@ -158,7 +158,8 @@ func fillDefaults(p *policy) {
 	switch {
 	case p.OrderGiven:
 	case len(p.Key) > 0:
-		// People name a key to have it handled in order, which a thread pool or a requeue would break.
+		// Whoever names a key wants it handled in order. With several of its messages in flight,
+		// an app's worker threads or a requeue would break that.
 		p.Order = routing.OrderStrict
 	default:
 		p.Order = routing.OrderKey

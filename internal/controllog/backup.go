@@ -35,7 +35,7 @@ var backupStream = amqpstream.Stream{Name: BackupName, RetainedBytes: 4 * layout
 
 // backup is the background task that writes it. Nothing waits for it but Close.
 type backup struct {
-	wake chan struct{}
+	wake wait.Signal
 	// behind says that this sidecar has appended a record which the backup lacks.
 	behind atomic.Bool
 	stop   context.CancelFunc
@@ -49,7 +49,7 @@ type backup struct {
 
 func (b *backup) noteOwnRecord() {
 	b.behind.Store(true)
-	wait.Wake(b.wake)
+	b.wake.Raise()
 }
 
 func (b *backup) flush() {
@@ -119,7 +119,7 @@ func (l *Log) backUp() time.Duration {
 	return pause
 }
 
-// isBackedUp says no when in doubt, which costs only a write.
+// isBackedUp reports false when it cannot tell, which costs only another backup.
 func (l *Log) isBackedUp(fold *layout.Fold) bool {
 	ctx, cancel := context.WithTimeout(l.ctx, reviewTimeout)
 	defer cancel()

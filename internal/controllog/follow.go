@@ -101,7 +101,7 @@ func (l *Log) session(caughtUp func()) error {
 	if err := serve(t.rest.Channel); err != nil {
 		return err
 	}
-	wait.Wake(l.backup.wake)
+	l.backup.wake.Raise()
 	return l.keepUp(ctx, t)
 }
 
@@ -174,7 +174,8 @@ func (l *Log) publish(fold *layout.Fold, verdicts map[string]error) {
 	if fold.Newer {
 		l.lease.end()
 	}
-	// A fold that stopped short of what we know does not mean that the queues are gone.
+	// A newer release's record can stop the fold before it has reached any layout.
+	// The queues still exist then, so the state that we had stays.
 	unread := fold.Newer && (!fold.State.Founded() || l.State().Founded() && !fold.State.SameLog(l.State()))
 	if !unread && l.state.Swap(fold.State) != fold.State {
 		l.options.Changed(fold.State)

@@ -57,8 +57,8 @@ func (l *Log) showLife(ctx context.Context, connection *rabbit.Connection, chann
 	s := &l.lease
 	s.sessions++
 	writer := fmt.Sprintf("%s.%d", l.options.Member, s.sessions)
-	// The broker drops a connection after two heartbeats of silence at the
-	// earliest, and it heard from us no sooner than we asked.
+	// The broker drops a connection after two heartbeats of silence at the earliest. An
+	// answer proves that it heard from us after the request was sent, so the lease counts from then.
 	heartbeat := l.options.Dialer.Heartbeat
 	renew := func(roundTrip func() error) error {
 		asked := time.Since(s.start)

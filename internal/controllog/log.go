@@ -16,6 +16,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpstream"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -69,7 +70,7 @@ func New(options Options) *Log {
 	l := &Log{
 		options: options, verdicts: map[string]chan error{}, progress: make(chan struct{}),
 		syncing: semaphore.NewWeighted(1), silence: amqpstream.SilentMeansEmpty,
-		backup: backup{wake: make(chan struct{}, 1)},
+		backup: backup{wake: wait.NewSignal()},
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.appender.connecting, l.lease.registering = semaphore.NewWeighted(1), semaphore.NewWeighted(1)

@@ -20,8 +20,8 @@ const (
 	answerPoll     = 250 * time.Millisecond
 )
 
-// bridge folds a log whose start and snapshots a retention policy has removed.
-// It tries the ways that lose nothing first.
+// bridge folds a log whose start and snapshots a retention policy has removed. It first tries to
+// continue a copy, then asks running sidecars for a snapshot, and only then gives up the gap.
 func (l *Log) bridge(ctx context.Context, connection *rabbit.Connection, end int64) (*tail, error) {
 	copies, unreadable := l.copies(ctx, connection)
 	for _, other := range copies {

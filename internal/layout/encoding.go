@@ -131,7 +131,8 @@ func validGeneration(g *routing.Generation) bool {
 	return knownBackend(g.Backend) && g.Validate() == nil
 }
 
-// unnameable is for generations that are only ever removed, and may have no key.
+// unnameable reports whether the shards' names cannot be worked out. That is the only
+// check for a generation that is merely to be deleted, since it may have no key.
 func unnameable(g routing.Generation) bool {
 	return !knownBackend(g.Backend) || g.Shards < 1 || len(g.Queues) != g.Shards && (len(g.Queues) > 0 || g.Shards > routing.MaxShards)
 }

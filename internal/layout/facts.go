@@ -12,7 +12,7 @@ import (
 // Fact is something about a layout that is kept in a note, where every release can pass it on.
 type Fact string
 
-// The facts are all about exchange layouts.
+// The facts.
 const (
 	// HashedExchange says that the fanout exchange stands in for the sharding plugin's type.
 	HashedExchange Fact = "hashed"

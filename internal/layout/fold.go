@@ -31,8 +31,8 @@ type Fold struct {
 
 	// records and bytes count from the last snapshot, or from the last request for one.
 	records, bytes int
-	// asked is the nonce of the record whose author is to append a snapshot. If all
-	// did, their snapshots could push the records that they continue with out of the log.
+	// asked is the nonce of the record whose author is to append a snapshot. Only one sidecar
+	// is asked, since many snapshots could make retention remove records that are still needed.
 	asked string
 }
 

@@ -106,9 +106,9 @@ type Failure struct {
 
 // Rounds of reading an old shard to its end.
 const (
-	// Drained opens the gate to the new shards.
+	// Drained ends the first round. It opens the gate, so consumers may read the new shards of its keys.
 	Drained = 1
-	// Emptied follows the removal of the shard's exchange, and lets the shard go.
+	// Emptied ends the second, which starts when nothing can be published to the shard. It may then be deleted.
 	Emptied = 2
 )
 
@@ -119,7 +119,7 @@ type Old struct {
 	// Finer says that no new key spans two old keys, so the new one can dispatch
 	// this generation's backlog.
 	Finer bool `json:"finer,omitempty"`
-	// Forced opens the gate at the cost of order.
+	// Forced lets consumers read the new shards at once, at the cost of order.
 	Forced bool `json:"forced,omitempty"`
 	// Writers may still have unconfirmed publishes to it.
 	Writers []string `json:"writers,omitempty"`

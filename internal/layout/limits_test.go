@@ -10,7 +10,7 @@ import (
 
 func TestQueuesOfAVHostAreLimited(t *testing.T) {
 	h, next := withQueue(t, generation("a", routing.Classic, 1)), proposal("", generation("b", routing.Classic, 1))
-	next.Proposal.Queue = "one more"
+	next.Queue = "one more"
 	for len(h.Layouts) < MaxLayouts-1 {
 		h.Layouts[strconv.Itoa(len(h.Layouts))] = h.layout()
 	}

@@ -77,8 +77,8 @@ func (f *Fold) Covers(known *Fold) bool {
 // Restoration is the record that gives this fold's state to another log.
 func (f *Fold) Restoration() Restore { return Restore{Snapshot: f.Record()} }
 
-// restore merges in what a sidecar knew of a deleted log. Rivals come in any
-// order, so a newer state adds to an older one, and undoes nothing done since.
+// restore merges in what a sidecar knew of a deleted log. Several sidecars may do so, in
+// any order. A newer state adds to an older one, and never undoes what was logged since.
 //
 // Proposals and discarded generations stay behind: the state may be out of
 // date, and acting on them would delete shards that have come into use.
@@ -111,7 +111,8 @@ func (s *State) restore(r Restore, logName string) (*State, error) {
 	return &next, nil
 }
 
-// restoreLayouts takes the layouts that are news since base, where they fit on what the log has.
+// restoreLayouts takes the given layouts that differ from those of the last restore, whose digests
+// are base. One that this log has changed since stays, unless the given one is its successor.
 func (s *State) restoreLayouts(given *State, base []string) {
 	inBase := func(l *Layout) bool {
 		_, found := slices.BinarySearch(base, l.digest())

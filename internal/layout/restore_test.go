@@ -45,7 +45,7 @@ func (j *journal) add(want error, records ...Record) *Fold {
 func (j *journal) open(name, from, id string) *Fold {
 	j.t.Helper()
 	r := proposal(from, generation(id, routing.Classic, 1))
-	r.Proposal.Queue = name
+	r.Queue = name
 	return j.add(nil, r, Open{id})
 }
 

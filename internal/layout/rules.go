@@ -125,7 +125,7 @@ func (r AddGroup) apply(s *State) error {
 }
 
 // awaitGroup has a group that arrives during a change read the old stream first.
-// It takes the place of the unnamed group, if that was only assumed.
+// A change with no known group waits for the unnamed one, and this group replaces that.
 func (l *Layout) awaitGroup(group string) {
 	old := l.Old
 	if _, awaited := old.Rounds[group]; !awaited {

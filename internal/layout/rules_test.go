@@ -55,7 +55,7 @@ func TestChangeTakesItsStepsInOrder(t *testing.T) {
 func TestAdoptedQueueIsLeftAfterOneRoundAndNeverDeleted(t *testing.T) {
 	h, plain := newHistory(t), external("p", routing.Plain, queue)
 	seed := proposal("", generation("a", routing.Classic, 2))
-	seed.Proposal.Before, seed.Proposal.Spec.Inlets = &plain, []string{queue}
+	seed.Before, seed.Spec.Inlets = &plain, []string{queue}
 	h.accept(seed, Open{"a"})
 	h.equal([]any{h.layout().Gates(""), forwarded(h.layout())}, "[[false,false],null]")
 	h.accept(readOf("p", "", Drained, 0))
@@ -175,7 +175,7 @@ func TestDeleteDiscardsOnlyWhatIsOurs(t *testing.T) {
 	attached := generation("a", routing.Stream, 1)
 	attached.Attached = true
 	h, next := withQueue(t, attached), proposal("a", generation("b", routing.Classic, 1))
-	next.Proposal.Spec.Inlets = []string{queue, routing.Stem(queue) + "inlet"}
+	next.Spec.Inlets = []string{queue, routing.Stem(queue) + "inlet"}
 	h.accept(next, Open{"b"})
 	h.expect(ErrNoQueue, Delete{Ref: ref("b")})
 	h.accept(Delete{Ref: ref("a")})
@@ -232,7 +232,7 @@ func TestStreamThatIsAttachedAgainIsNeverDeleted(t *testing.T) {
 	h.equal(h.discarded(), "[]")
 
 	h, other := keeping(), proposal("", again)
-	other.Proposal.Queue = "other"
+	other.Queue = "other"
 	h.accept(other, Open{"c"}, Delete{Ref: ref("a")})
 	h.equal(h.discarded(), `["b"]`)
 

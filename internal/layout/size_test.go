@@ -33,7 +33,7 @@ func TestFullStateFitsASnapshotAndCanShrink(t *testing.T) {
 	}
 	fill(func(name string, size int) error {
 		seed := proposal("", generation(name, routing.Classic, 1))
-		seed.Proposal.Queue, seed.Proposal.Spec.Arguments = name, wire.Table{}.Append("x", wire.Bytes(make([]byte, size)))
+		seed.Queue, seed.Spec.Arguments = name, wire.Table{}.Append("x", wire.Bytes(make([]byte, size)))
 		if err := try(seed); err != nil {
 			return err
 		}

@@ -221,7 +221,8 @@ func (r Propose) apply(s *State) error {
 	if err := s.admits(p); err != nil {
 		return err
 	}
-	// Neither a late repeat nor a stream's name may bring back shards that are being deleted.
+	// Shards that are being deleted must not come back, whether by a record that was
+	// sent twice or by a new generation on the same super stream.
 	proposed := &p.Spec.Generation
 	if slices.ContainsFunc(s.Discarded, func(g routing.Generation) bool { return g.ID == proposed.ID || sameStream(&g, proposed) }) {
 		return ErrStale

@@ -42,7 +42,7 @@ func TestSwapForwardsTheOldInletsFirst(t *testing.T) {
 
 func TestSpecFromBeforeASwapCannotUndoIt(t *testing.T) {
 	h, seed := newHistory(t), proposal("", generation("a", routing.Classic, 1))
-	seed.Proposal.Spec.Inlets = []string{"old"}
+	seed.Spec.Inlets = []string{"old"}
 	h.accept(seed, Open{"a"})
 	amendment, change := Amend{Queue: queue, Spec: &h.layout().Spec}, proposal("a", generation("b", routing.Classic, 2))
 	swap := &Swap{ID: "s", From: []string{"old"}, To: "new"}

@@ -46,8 +46,8 @@ func (l Lot) Probe(ctx context.Context) error {
 
 func (l Lot) turn() int { return turnIn(l.Log.State(), l.Queue) }
 
-// park takes no lock. A command ends a turn before it copies and deletes that
-// turn's stream, so it sees all that was confirmed while the turn lasted.
+// park needs no lock. A command ends a turn before it copies and deletes that turn's stream, so it
+// copies all that was confirmed during the turn. If the turn ends during a write, park writes again.
 func (l Lot) park(ctx context.Context, records []record) error {
 	for {
 		if err := l.Log.Ready(ctx); err != nil {
@@ -55,7 +55,7 @@ func (l Lot) park(ctx context.Context, records []record) error {
 		}
 		turn := l.turn()
 		failure := l.write(ctx, turn, records...)
-		// A replica that lags could hide the end of the turn from a mere read.
+		// Only an append proves that the state is current, since a read may come from a replica that lags.
 		if err := l.Log.Append(ctx, layout.Ping()); err != nil {
 			return err
 		}

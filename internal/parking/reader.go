@@ -94,8 +94,8 @@ func (r *Reader) scan(ctx context.Context, turn int) error {
 	}
 }
 
-// findEnd appends a ping for a reader that will remove messages, since a replica
-// that lags may hide some. One that only looks must work during an alarm.
+// findEnd appends a ping for a reader that will remove messages, since a replica that lags may
+// hide some. A reader that only lists them appends nothing, so that it works during an alarm.
 func (r *Reader) findEnd(ctx context.Context, turn int) (isLast func(*record) bool, err error) {
 	if r.locked {
 		ping := newPing()

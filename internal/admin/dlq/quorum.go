@@ -7,6 +7,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/parking"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
@@ -137,7 +138,7 @@ func (m *mover) keep(ctx context.Context, batch []backend.Delivery) error {
 func unparkFromQuorum(queue string, m wire.Message) (owner string, _ wire.Message) {
 	var properties wire.Properties
 	_ = wire.ParseProperties(m.Properties, &properties) // The broker has checked them.
-	properties.SetHeaders(properties.Headers().Without(wire.DeliveryCountHeader).Without("x-acquired-count"))
+	origin.DropCounts(&properties)
 	m.Properties = properties.Append(nil)
 	owner, _ = latestDeath(properties.Headers())["queue"].(string)
 	if layout.ParkingQueue(owner) != layout.ParkingQueue(queue) {

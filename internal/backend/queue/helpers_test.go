@@ -177,6 +177,7 @@ func (b *bed) relayedDialer() (*rabbit.Dialer, *rig.Relay) {
 func (b *bed) memberWith(dialer *rabbit.Dialer) *member {
 	m := &member{bed: b, account: b.budget.Account()}
 	m.Source = b.newBackend(dialer).NewSource(b.shards(), backend.SourceOptions{
+		WantsFront: func() bool { return true }, Repack: func(_ int, d backend.Delivery) wire.Message { return d.Message },
 		Account: m.account, Blocked: func(shard int, reason string) { m.reasons.Store(shard, reason) },
 	})
 	b.Cleanup(m.Close)

@@ -3,8 +3,6 @@ package queue
 import (
 	"errors"
 	"time"
-
-	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 // The broker sends a whole prefetch window, whatever its size in bytes, and
@@ -73,7 +71,7 @@ func (r *reader) keeps(size int) bool {
 // noteSettled is called under the reader's lock.
 func (r *reader) noteSettled() {
 	if r.shed > 0 && r.window.Len() == r.shed {
-		wait.Wake(r.spent)
+		r.spent.Raise()
 	}
 }
 

@@ -7,7 +7,6 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
-	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -64,7 +63,7 @@ func (r *reader) FindEnd() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.search.nonce = rand.Text()
-	wait.Wake(r.wake)
+	r.wake.Raise()
 }
 
 // marker is the sending side of FindEnd, on the reader's own goroutine.

@@ -44,9 +44,9 @@ type reader struct {
 	// ctx ends when the reader should; its cause says why.
 	ctx  context.Context
 	stop context.CancelCauseFunc
-	wake chan struct{}
+	wake wait.Signal
 	// spent says that only shed messages are unsettled.
-	spent chan struct{}
+	spent wait.Signal
 
 	// telling keeps the sink's calls apart.
 	telling    sync.Mutex
@@ -78,8 +78,8 @@ type reader struct {
 
 func newReader(s *source, l *link, shard int, turn *turn, sink backend.Sink) *reader {
 	r := &reader{
-		source: s, link: l, shard: shard, queue: s.shards.Names[shard], turn: turn,
-		sink: sink, wake: make(chan struct{}, 1), spent: make(chan struct{}, 1),
+		source: s, link: l, shard: shard, queue: s.shards.Names[shard], turn: turn, front: frontUnread,
+		sink: sink, wake: wait.NewSignal(), spent: wait.NewSignal(),
 	}
 	if s.shards.Fronts != nil {
 		r.frontName = s.shards.Fronts[shard]
@@ -347,7 +347,7 @@ func (r *reader) handOver() {
 	r.tell(func(sink backend.Sink) { sink.Deliver(r.batch) })
 	if r.reached {
 		r.tell(backend.Sink.ReachedEnd)
-		wait.Wake(r.wake)
+		r.wake.Raise()
 	}
 	clear(r.batch)
 	r.batch, r.marks, r.reached = r.batch[:0], r.marks[:0], false

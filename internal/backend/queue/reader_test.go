@@ -256,3 +256,26 @@ func TestNothingOutlivesItsUse(t *testing.T) {
 		other.fill(0, 0, 1, nil)
 	})
 }
+
+func TestUnsettledMessagesPassThroughTheFrontQueueInOrder(t *testing.T) {
+	t.Parallel()
+	g := generation(routing.Quorum, 1, 5)
+	g.ID = string(routing.MarkGuarded)
+	b := newBed(t, g, nil)
+	// The first reader must make the front queue again, and the others find it there.
+	_, err := rig.Channel(t, b.vhost.Dial(t)).QueueDelete(b.shards().Fronts[0], false, false, false)
+	rig.Check(t, "delete the front queue", err)
+	b.fill(0, 0, 30, nil)
+	for round := range 3 {
+		reader := b.member().open(0)
+		reader.expect(span(2*round, 2*round+5))
+		if first := reader.now().deliveries[0]; first.Copied != (round > 0) {
+			t.Errorf("in round %d, the first message is a copy: %t", round, first.Copied)
+		}
+		reader.ackUpTo(2)
+		reader.release()
+	}
+	last := b.member().open(0)
+	last.ackUpTo(24)
+	last.expect(span(6, 30))
+}

@@ -65,7 +65,7 @@ func (d *detours) serve() {
 				continue
 			}
 			pauses.Sleep(d.writer.links.ctx)
-			wait.Wake(d.outbox.detourDue)
+			d.outbox.detourDue.Raise()
 		}
 	}
 }

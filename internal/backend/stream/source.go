@@ -39,7 +39,7 @@ func (c *Backend) NewSource(shards backend.Shards, options backend.SourceOptions
 }
 
 func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
-	h := &handle{wakeup: make(chan struct{}, 1)}
+	h := &handle{wakeup: wait.NewSignal()}
 	var ctx context.Context
 	ctx, h.interrupt = context.WithCancelCause(s.links.ctx)
 	r := &reader{source: s, handle: h, shard: shard, sink: sink, untilClose: ctx}
@@ -76,7 +76,7 @@ func (s *source) wants(m *wire.Message) bool {
 
 // handle is the part of a reader that other goroutines use.
 type handle struct {
-	wakeup    chan struct{}
+	wakeup    wait.Signal
 	interrupt context.CancelCauseFunc
 	// conn is nil before the reader connects.
 	conn  atomic.Pointer[streamwire.Conn]
@@ -96,7 +96,7 @@ type asks struct {
 	firstUnseen uint64
 }
 
-func (h *handle) wake() { wait.Wake(h.wakeup) }
+func (h *handle) wake() { h.wakeup.Raise() }
 
 func (h *handle) Ack(ids []uint64) {
 	h.mu.Lock()

@@ -63,7 +63,7 @@ type outbox struct {
 	fault   error
 	// detourDue signals that the oldest batch needs a detour. While one is under
 	// target, only its goroutine settles batches, and abandon makes it give up.
-	detourDue chan struct{}
+	detourDue wait.Signal
 	abandon   context.CancelCauseFunc
 }
 
@@ -116,7 +116,7 @@ func (c *Backend) newWriter(g routing.Generation, account *budget.Account, onBlo
 		account: account, onBlocked: onBlocked, patience: patience, outboxes: make([]outbox, g.Shards),
 	}
 	for shard := range w.outboxes {
-		w.outboxes[shard] = outbox{stream: g.ShardName(shard), detourDue: make(chan struct{}, 1)}
+		w.outboxes[shard] = outbox{stream: g.ShardName(shard), detourDue: wait.NewSignal()}
 	}
 	w.gather = time.AfterFunc(time.Hour, w.step)
 	w.gather.Stop()
@@ -254,7 +254,7 @@ func (w *writer) send(o *outbox) {
 			}
 			// It must not overtake what the stream connection has under target.
 			if o.sent == 0 {
-				wait.Wake(o.detourDue)
+				o.detourDue.Raise()
 			}
 			return
 		}

@@ -48,7 +48,7 @@ func (c Carrier) Show(m *wire.Message, properties *wire.Properties, keepUser boo
 	if len(history) > 0 || properties[wire.UserID] != nil {
 		c.wrap(m, properties, wire.Table{}.Append(fieldShown, wire.Bool(true)))
 		properties[wire.Headers] = append(properties[wire.Headers], history...)
-		pocket(properties)
+		moveToClusterID(properties)
 	}
 	if keepUser {
 		properties[wire.UserID] = user
@@ -59,7 +59,7 @@ func (c Carrier) Show(m *wire.Message, properties *wire.Properties, keepUser boo
 // The broker then records that death again, and Unwrap counts it once.
 func (c Carrier) Defer(m *wire.Message, properties *wire.Properties) {
 	c.wrap(m, properties, wire.Table{}.Append(fieldCounted, wire.Bool(true)))
-	pocket(properties)
+	moveToClusterID(properties)
 }
 
 // DeadLetter records a death, and wraps the message for the parking queue. Only

@@ -17,12 +17,10 @@ const (
 	ConnectionCloseOKID        MethodID = 10<<16 | 51
 	ConnectionBlockedID        MethodID = 10<<16 | 60
 	ConnectionUnblockedID      MethodID = 10<<16 | 61
-	ConnectionUpdateSecretID   MethodID = 10<<16 | 70
 	ConnectionUpdateSecretOKID MethodID = 10<<16 | 71
 	ChannelOpenID              MethodID = 20<<16 | 10
 	ChannelOpenOKID            MethodID = 20<<16 | 11
 	ChannelFlowID              MethodID = 20<<16 | 20
-	ChannelFlowOKID            MethodID = 20<<16 | 21
 	ChannelCloseID             MethodID = 20<<16 | 40
 	ChannelCloseOKID           MethodID = 20<<16 | 41
 	ExchangeDeclareID          MethodID = 40<<16 | 10

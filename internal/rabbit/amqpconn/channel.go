@@ -115,7 +115,7 @@ func (ch *Channel) Settle(settles []wire.Settle) {
 
 // FlushAcks waits for the acks that the broker's channel buffers for a busy
 // quorum queue, and would forget on closing. The queue must have a single active
-// consumer: a standby's coming and going pass through its log behind them.
+// consumer: a second consumer's start and cancel pass through the queue's log behind the acks.
 func (ch *Channel) FlushAcks(queue string) error {
 	const standby = "shardproxy-flush"
 	if err := ch.Call(&wire.BasicConsume{Queue: queue, Tag: standby}, wire.BasicConsumeOKID); err != nil {

@@ -41,7 +41,7 @@ type Conn struct {
 	started time.Time
 	life    liveness
 	blocked atomic.Bool
-	wake    chan struct{}
+	wake    wait.Signal
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	running sync.WaitGroup
@@ -58,7 +58,7 @@ func start(socket net.Conn, frames *wire.Reader, tuned wire.ConnectionTuneOK, op
 	c := &Conn{
 		socket: socket, tuned: tuned, started: time.Now(),
 		life: liveness{patience: unleasedPatienceInBeats * beat, leased: options.Leased},
-		wake: make(chan struct{}, 1), channels: map[uint16]*Channel{},
+		wake: wait.NewSignal(), channels: map[uint16]*Channel{},
 	}
 	c.ctx, c.cancel = context.WithCancelCause(context.Background())
 	if options.Leased {
@@ -86,7 +86,7 @@ func (c *Conn) Done() <-chan struct{} { return c.ctx.Done() }
 func (c *Conn) Err() error { return context.Cause(c.ctx) }
 
 // Flush starts sending what was written.
-func (c *Conn) Flush() { wait.Wake(c.wake) }
+func (c *Conn) Flush() { c.wake.Raise() }
 
 // Abort drops the connection without waiting.
 func (c *Conn) Abort(reason error) { c.cancel(reason) }

@@ -11,7 +11,7 @@ import (
 const (
 	beatsPerHeartbeat = 4
 	patienceInBeats   = 6
-	// Nobody inherits from a connection that is not leased, so it can wait for a busy broker.
+	// No other reader takes over when a connection that is not leased ends, so it can wait for a busy broker.
 	unleasedPatienceInBeats = 12
 )
 

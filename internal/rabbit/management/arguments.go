@@ -1,7 +1,6 @@
 package management
 
 import (
-	"context"
 	"encoding/binary"
 	"maps"
 	"math"
@@ -31,17 +30,8 @@ var policyArguments = map[string]precedence{
 	"delayed-retry-type":   policyWins, "delayed-retry-min": lowerWins, "delayed-retry-max": lowerWins,
 }
 
-// EffectiveArguments merges the arguments of a queue that need not exist with
-// the policies that its name and type would get.
-func (c *Client) EffectiveArguments(ctx context.Context, vhost, name, queueType string, own wire.Table) (wire.Table, error) {
-	policies, err := c.Policies(ctx, vhost)
-	if err != nil {
-		return nil, err
-	}
-	return Effective(policies, name, queueType, own)
-}
-
-// Effective is EffectiveArguments for policies that have been read already.
+// Effective merges the arguments of a queue that need not exist with the
+// policies that its name and type would get.
 func Effective(policies []Policy, name, queueType string, own wire.Table) (wire.Table, error) {
 	return target{name: name, kind: queueType}.effective(policies, own)
 }

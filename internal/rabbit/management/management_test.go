@@ -70,7 +70,9 @@ func TestNewQueueHasItsEffectiveSettingsAtOnce(t *testing.T) {
 	missing, err := c.QueueSettings(t.Context(), vhost.Name, "other")
 	rig.Check(t, "missing queue", err)
 	equal(t, "missing queue", missing, Queue{Arguments: wire.Table{}.Append("x-expires", wire.Long(600000))})
-	arguments, err := c.EffectiveArguments(t.Context(), vhost.Name, "other", stream, nil)
+	policies, err := c.Policies(t.Context(), vhost.Name)
+	rig.Check(t, "policies", err)
+	arguments, err := Effective(policies, "other", stream, nil)
 	rig.Check(t, "missing stream", err)
 	equal(t, "missing stream", arguments.Decoded(), map[string]any{"x-max-age": "1D"})
 

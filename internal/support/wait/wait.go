@@ -15,15 +15,6 @@ func Sleep(ctx context.Context, duration time.Duration) bool {
 	return ctx.Err() == nil
 }
 
-// Wake signals the goroutine that waits on a channel with room for one, now or
-// when it next does. Signals that it has not taken yet count as one.
-func Wake(signals chan<- struct{}) {
-	select {
-	case signals <- struct{}{}:
-	default:
-	}
-}
-
 // Signal wakes a loop. Wake-ups that the loop has not taken yet count as one.
 type Signal chan struct{}
 
@@ -31,7 +22,12 @@ type Signal chan struct{}
 func NewSignal() Signal { return make(Signal, 1) }
 
 // Raise never blocks.
-func (s Signal) Raise() { Wake(s) }
+func (s Signal) Raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
 
 // Repeat runs step at each signal and each interval, until ctx ends. The signal may be nil.
 func Repeat(ctx context.Context, signal Signal, interval time.Duration, step func()) {

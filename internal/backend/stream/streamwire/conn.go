@@ -41,7 +41,7 @@ type Conn struct {
 	opened  time.Time
 	lease   time.Duration
 	expires atomic.Int64
-	wake    chan struct{}
+	wake    wait.Signal
 	done    chan struct{}
 	tuned   chan uint32
 	running sync.WaitGroup
@@ -78,7 +78,7 @@ func Open(ctx context.Context, socket net.Conn, login Login) (*Conn, error) {
 	c := &Conn{
 		// The broker waits two heartbeats at least; the rest allows for clock drift.
 		socket: socket, opened: time.Now(), lease: 2*heartbeat - heartbeat/16, calls: map[uint32]call{},
-		wake: make(chan struct{}, 1), done: make(chan struct{}), tuned: make(chan uint32, 1),
+		wake: wait.NewSignal(), done: make(chan struct{}), tuned: make(chan uint32, 1),
 	}
 	c.running.Go(func() { c.Abort(c.read()) })
 	c.running.Go(func() { c.Abort(c.write()) })
@@ -196,7 +196,7 @@ func (c *Conn) enqueue(add func(out fields) fields) {
 		c.out = add(c.out)
 	}
 	c.mu.Unlock()
-	wait.Wake(c.wake)
+	c.wake.Raise()
 }
 
 func (c *Conn) send(key uint16, content fields) {

@@ -37,8 +37,8 @@ var deflaters = sync.Pool{New: func() any {
 
 func isPocket(clusterID []byte) bool { return bytes.HasPrefix(clusterID, []byte(pocketPrefix)) }
 
-// pocket moves the origin header into the cluster-id property, if that is free and has room.
-func pocket(properties *wire.Properties) {
+// moveToClusterID moves the origin header into the cluster-id property, if that is free and has room.
+func moveToClusterID(properties *wire.Properties) {
 	sealed, _ := properties.Headers().Get(Header)
 	var deflated bytes.Buffer
 	deflater := deflaters.Get().(*flate.Writer)
