@@ -1,6 +1,7 @@
 package parking
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -83,39 +84,10 @@ func (l Lot) write(ctx context.Context, turn int, records ...record) error {
 	if err := l.Topology.Do(declaring, stream.Declare); err != nil {
 		return err
 	}
-	if len(records) == 1 {
-		// This has a channel to itself, so a refusal fails nothing else of a sidecar's.
-		return l.Publisher.PublishAndWait(ctx, stream.Name, records[0].encode())
-	}
-	verdicts := make(confirms, len(records))
+	messages := make([]wire.Message, len(records))
 	for i := range records {
-		if err := l.Publisher.Publish(ctx, stream.Name, records[i].encode(), verdicts, 0); err != nil {
-			return err
-		}
+		messages[i] = *records[i].encode()
 	}
-	l.Publisher.Flush()
-	return verdicts.await(ctx)
-}
-
-// confirms has room for the verdict on each message of a batch.
-type confirms chan error
-
-func (c confirms) Confirmed(tokens []uint64, err error) {
-	for range tokens {
-		c <- err
-	}
-}
-
-func (c confirms) await(ctx context.Context) error {
-	for range cap(c) {
-		select {
-		case err := <-c:
-			if err != nil {
-				return err
-			}
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
-	return nil
+	// The call has a channel to itself, so a refusal fails nothing else of a sidecar's.
+	return cmp.Or(l.Publisher.PublishAll(ctx, stream.Name, messages)...)
 }

@@ -6,7 +6,6 @@ import (
 	"reflect"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -94,13 +93,10 @@ type writer struct {
 
 // NewWriter implements backend.Backend.
 func (c *Backend) NewWriter(g *routing.Generation, account *budget.Account) backend.Writer {
-	var wasBlocked atomic.Bool
 	return c.newWriter(*g, account, func(blocked bool) {
-		switch {
-		case wasBlocked.Swap(blocked) == blocked:
-		case blocked:
+		if blocked {
 			c.blockedWriters.Add(1)
-		default:
+		} else {
 			c.blockedWriters.Add(-1)
 		}
 	}, defaultPatience)
@@ -177,9 +173,8 @@ func (w *writer) awaitRoom(ctx context.Context) error {
 	w.mu.Lock()
 	w.sendAll()
 	w.mu.Unlock()
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer context.AfterFunc(w.links.ctx, func() { cancel(errClosed) })()
+	ctx, cancel := wait.Either(ctx, w.links.ctx)
+	defer cancel()
 	if !w.account.Wait(ctx.Done()) {
 		return context.Cause(ctx)
 	}
