@@ -156,9 +156,9 @@ func alarmBlocksMarksButNotReaders(t *testing.T, node *rig.Node) {
 	rig.Check(t, "declare", b.backend.Make(t.Context(), &b.g, nil))
 	b.fill(0, 0, 30, nil)
 	node.MemoryAlarm(t, true)
-	held := &confirms{}
+	held, sending := &confirms{}, &sender{publisher: b.publisher}
 	for n := range 2 {
-		rig.Check(t, "publish", b.publisher.Publish(t.Context(), "amq.fanout", numbered(n, make([]byte, 8<<20)), held, uint64(n)))
+		rig.Check(t, "publish", sending.publish(t.Context(), "amq.fanout", numbered(n, make([]byte, 8<<20)), held, uint64(n)))
 	}
 	rig.Eventually(t, "a blocked publisher", b.publisher.Blocked)
 	reader := b.member().open(0)

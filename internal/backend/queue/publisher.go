@@ -17,12 +17,12 @@ import (
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
-// maxWaitingCalls limits the channels of PublishAndWait; more callers wait.
+// maxWaitingCalls limits the channels of PublishAll; more callers wait.
 const maxWaitingCalls = 32
 
 // Publisher publishes with confirms on one connection, which it opens on
-// demand. It is safe for concurrent use. Publish, each Writer and each call of
-// PublishAndWait have their own channel, so order holds within each of them,
+// demand. It is safe for concurrent use. Each Writer and each call of
+// PublishAll have their own channel, so order holds within each of them,
 // and a refusal that closes one channel fails nothing on the others.
 type Publisher struct {
 	dialer  *rabbit.Dialer
@@ -31,7 +31,8 @@ type Publisher struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 
-	shared, marks *sender
+	// marks sends the marks of all readers.
+	marks *sender
 	// idle holds the senders that no call of PublishAll is using.
 	idle chan *sender
 
@@ -52,19 +53,11 @@ func NewPublisher(dialer *rabbit.Dialer, vhost string, account *budget.Account) 
 		idle: make(chan *sender, maxWaitingCalls), connecting: semaphore.NewWeighted(1),
 	}
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
-	p.shared, p.marks = &sender{publisher: p}, &sender{publisher: p}
+	p.marks = &sender{publisher: p}
 	for range maxWaitingCalls {
 		p.idle <- &sender{publisher: p}
 	}
 	return p
-}
-
-// Publish copies a mandatory message into the next batch; see Flush. It blocks
-// to connect, and while the budget is spent. With an error the confirmer is not
-// called. Otherwise it gets nil, backend.ErrNacked, backend.ErrUnroutable, backend.ErrGone for
-// a missing exchange, or the reason for which the channel ended.
-func (p *Publisher) Publish(ctx context.Context, exchange string, m *wire.Message, to backend.Confirmer, token uint64) error {
-	return p.shared.publish(ctx, exchange, m, to, token)
 }
 
 // PublishAndWait returns the outcome of one publish.

@@ -18,10 +18,10 @@ import (
 func TestEachPublishGetsItsOwnOutcome(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
 		b := newBed(t, generation(kind, 1, 1000), nil)
-		results := &confirms{}
+		results, sending := &confirms{}, &sender{publisher: b.publisher}
 		exchanges, want := []string{b.g.ShardName(0), "amq.fanout"}, []error{nil, backend.ErrUnroutable}
 		for n := range 400 {
-			rig.Check(t, "publish", b.publisher.Publish(t.Context(), exchanges[n%2], numbered(n/2, nil), results, uint64(n)))
+			rig.Check(t, "publish", sending.publish(t.Context(), exchanges[n%2], numbered(n/2, nil), results, uint64(n)))
 		}
 		b.publisher.Flush()
 		for token, err := range results.await(t, 400) {
@@ -112,6 +112,7 @@ func TestUnconfirmedMessagesHoldTheBudgetAndFailWithTheLink(t *testing.T) {
 	account := small.Account()
 	publisher := NewPublisher(dialer, b.vhost.Name, account)
 	defer publisher.Close()
+	sending := &sender{publisher: publisher}
 	exchange, large, results := b.g.ShardName(0), numbered(0, make([]byte, 1<<20)), &confirms{}
 
 	account.Add(1 << 20)
@@ -119,10 +120,10 @@ func TestUnconfirmedMessagesHoldTheBudgetAndFailWithTheLink(t *testing.T) {
 	account.Add(-1 << 20)
 
 	relay.Silence()
-	rig.Check(t, "publish", publisher.Publish(t.Context(), exchange, large, results, 1))
+	rig.Check(t, "publish", sending.publish(t.Context(), exchange, large, results, 1))
 	brief, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 	defer cancel()
-	if err := publisher.Publish(brief, exchange, large, results, 2); !errors.Is(err, context.DeadlineExceeded) {
+	if err := sending.publish(brief, exchange, large, results, 2); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("past the budget: %v", err)
 	}
 	relay.Cut()

@@ -20,6 +20,10 @@ type sender struct {
 	opening   sync.Mutex
 }
 
+// publish copies a mandatory message into the next batch; see Publisher.Flush. It blocks
+// to connect, and while the budget is spent. With an error the confirmer is not
+// called. Otherwise it gets nil, backend.ErrNacked, backend.ErrUnroutable, backend.ErrGone for
+// a missing exchange, or the reason for which the channel ended.
 func (s *sender) publish(ctx context.Context, exchange string, m *wire.Message, to backend.Confirmer, token uint64) error {
 	if err := s.publisher.awaitRoom(ctx); err != nil {
 		return err
