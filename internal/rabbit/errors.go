@@ -8,6 +8,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 // The refusals that a reply code alone does not tell apart. From a Topology, each is also a *wire.Error.
@@ -119,4 +120,14 @@ func ReachedLimit(err error) string {
 		}
 	}
 	return ""
+}
+
+// InternalNameIn returns the name of ours that a refusal is about, or "".
+func InternalNameIn(reply *wire.Error) string {
+	_, rest, found := strings.Cut(reply.Text, "'"+routing.Prefix)
+	if !found {
+		return ""
+	}
+	name, _, _ := strings.Cut(rest, "' ")
+	return routing.Prefix + name
 }

@@ -8,8 +8,8 @@ import (
 	"github.com/shardproxy/shardproxy/internal/declare"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/sharded"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
 // content follows the frames of one message that pass through.
@@ -238,11 +238,10 @@ func (ch *channel) brokerCloseOK() {
 // restoreNames puts the logical name in place of a shard's in a broker's text,
 // and returns the queue if there was one.
 func (c *connection) restoreNames(reason *wire.Error) *control.Queue {
-	_, rest, found := strings.Cut(reason.Text, "'"+routing.Prefix)
-	name, _, _ := strings.Cut(rest, "' ")
-	q := c.vhost.Owner(routing.Prefix + name)
-	if found && q != nil {
-		reason.Text = strings.ReplaceAll(reason.Text, routing.Prefix+name, q.Layout().Name)
+	shard := rabbit.InternalNameIn(reason)
+	q := c.vhost.Owner(shard)
+	if q != nil {
+		reason.Text = strings.ReplaceAll(reason.Text, shard, q.Name)
 	}
 	return q
 }
