@@ -55,7 +55,9 @@ func (k *flagKeeper) Deliver(batch []backend.Delivery) {
 	if !k.looked && len(batch) > 0 {
 		k.looked = true
 		flagged := slices.ContainsFunc(batch, func(d backend.Delivery) bool { return d.Redelivered })
-		if flagged || len(k.sink.queue.VHost.Log.Peek(k.key)) > 0 {
+		// Taking a note catches up with the control log. An inlet's reader needs that anyway:
+		// the one before it may have followed a layout change that this member has yet to hear of.
+		if flagged || k.sink.source.shards.External || len(k.sink.queue.VHost.Log.Peek(k.key)) > 0 {
 			k.waiting = []func(){}
 			k.taking.Go(k.take)
 		}

@@ -99,14 +99,10 @@ func (v *VHost) prepare(ctx context.Context, p *layout.Proposal) error {
 
 func (v *VHost) build(ctx context.Context, p *layout.Proposal) error {
 	g := &p.Spec.Generation
-	proposed := &layout.Layout{Name: p.Queue, ID: g.ID, Spec: p.Spec}
-	if q := v.Queue(p.Queue); q != nil {
-		proposed.ID = q.Layout().ID
-	}
 	if err := v.Backend(g.Backend).Make(ctx, g, p.Spec.Arguments); err != nil {
 		return fmt.Errorf("making the shards: %w", err)
 	}
-	if err := inlet.ExchangeOf(v.VHost, proposed).Make(ctx); err != nil {
+	if err := v.makeInlet(ctx, p); err != nil {
 		return fmt.Errorf("making the inlet: %w", err)
 	}
 	if g.Traits().External {
@@ -119,4 +115,24 @@ func (v *VHost) build(ctx context.Context, p *layout.Proposal) error {
 		channels, queues = channels+channelsPerQueue, queues+1
 	}
 	return v.Topology.CheckRoom(ctx, channels, queues)
+}
+
+// makeInlet binds only where the queue has no inlet in use yet. A member that is slow
+// would otherwise bind one again that a swap has replaced, and messages would reach two.
+func (v *VHost) makeInlet(ctx context.Context, p *layout.Proposal) error {
+	if p.Spec.Kind != routing.KindExchange {
+		return nil
+	}
+	if err := v.Log.Sync(ctx); err != nil {
+		return err
+	}
+	state := v.Log.State()
+	if !reconcile.NeedsInlet(state, p) {
+		return nil
+	}
+	proposed := &layout.Layout{Name: p.Queue, ID: p.Spec.Generation.ID, Spec: p.Spec}
+	if l := state.Layouts[p.Queue]; l != nil {
+		proposed.ID = l.ID
+	}
+	return inlet.ExchangeOf(v.VHost, proposed).Make(ctx)
 }

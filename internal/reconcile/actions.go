@@ -113,7 +113,11 @@ type (
 	}
 
 	// CheckFence asks whether any sidecar holds the fence of the real queue, or of another inlet.
-	CheckFence struct{ RealQueueCounted }
+	CheckFence struct {
+		Queue string
+		// Consumers is what the last count showed, for the planner's own use.
+		Consumers int
+	}
 	// FenceChecked has Fenced set when that cannot be ruled out.
 	FenceChecked struct {
 		CheckFence

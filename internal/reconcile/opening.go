@@ -35,6 +35,13 @@ func (o *Opening) Step(v View, seen Observation) []Action {
 	return nil
 }
 
+// NeedsInlet reports whether a proposal is still open, and must make and bind its inlet. A layout
+// that has shards of its own has done that already.
+func NeedsInlet(state *layout.State, p *layout.Proposal) bool {
+	current := state.Layouts[p.Queue]
+	return state.Proposal(p.Spec.Generation.ID) != nil && (current == nil || current.Generation.Traits().External)
+}
+
 func recordOf(action Action) layout.Record {
 	appended, _ := action.(Append)
 	return appended.Record

@@ -92,7 +92,7 @@ func (s *Swap) judge(v View, counted InletsCounted) []Action {
 func (s *Swap) checkFences(swap *layout.Swap) (actions []Action) {
 	s.checkedFences = true
 	for _, inlet := range swap.From {
-		actions = append(actions, CheckFence{RealQueueCounted{CountRealQueue: CountRealQueue{Queue: inlet}}})
+		actions = append(actions, CheckFence{Queue: inlet})
 	}
 	return append(actions, CountInlets{swap})
 }

@@ -108,7 +108,7 @@ func (t *TakeOver) discountForwarder(v View, counted RealQueueCounted) (actions 
 	}
 	if counted.Consumers > 0 && !v.ForwardsHere && v.Now.Sub(t.fencedAt) >= fenceCheckInterval {
 		// A member that gossip does not know of may be the forwarder.
-		return append(actions, CheckFence{counted})
+		return append(actions, CheckFence{counted.Queue, counted.Consumers})
 	}
 	return append(actions, t.giveWay(v, max(0, counted.Consumers-1))...)
 }

@@ -38,7 +38,7 @@ func (t *task) act(action reconcile.Action) (_ reconcile.Observation, err error)
 	case reconcile.Reshape:
 		err = t.reshape(a)
 	case reconcile.Prepare:
-		err = t.prepare(a.Proposal.Spec)
+		err = t.prepare(a.Proposal)
 	case reconcile.MakeShards:
 		err = t.alter(func() { b.makeShards(a.Generation) })
 	case reconcile.CutOff:
@@ -116,9 +116,14 @@ func (t *task) reshape(r reconcile.Reshape) error {
 	return opening.Err
 }
 
-func (t *task) prepare(spec layout.Spec) error {
+func (t *task) prepare(p *layout.Proposal) error {
+	spec := p.Spec
 	err := t.alter(func() { t.broker.makeShards(&spec.Generation) })
 	if err != nil || spec.Kind != routing.KindExchange {
+		return err
+	}
+	var needed bool
+	if err := t.look(func() { needed = reconcile.NeedsInlet(t.log.fold.State, p) }); err != nil || !needed {
 		return err
 	}
 	return t.alter(func() { t.broker.bindInlets(&spec, nil) })

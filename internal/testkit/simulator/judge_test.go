@@ -121,7 +121,6 @@ func (j *judge) forwarded(from source) {
 		m.duplicated = true
 	}
 	m.forwardedBy = from.reader
-	j.allowForwarderBehindLog(from)
 }
 
 func (j *judge) delivered(d *delivery) {
@@ -161,13 +160,11 @@ func (j *judge) checkKey(d *delivery) {
 	if m.last == nil && !m.unordered && j.latest[line] > m.number {
 		w.fail(inOrder, "%s came after message %d", m, j.latest[line])
 	}
-	if !isPastEnd(d) {
-		j.latest[line] = max(j.latest[line], m.number)
-	}
+	j.latest[line] = max(j.latest[line], m.number)
 	// The broker has taken back what a lost reader held. A repeat of finished
 	// work may come from an old shard after the new ones have opened.
 	counts := func(d *delivery) bool {
-		return !d.settled && !d.reader.lost && !d.message.done && !d.message.unordered && !isPastEnd(d)
+		return !d.settled && !d.reader.lost && !d.message.done && !d.message.unordered
 	}
 	held := slices.DeleteFunc(j.held[m.order], func(other *delivery) bool { return !counts(other) })
 	for _, other := range held {

@@ -44,9 +44,6 @@ type queue struct {
 	cut      bool
 	entries  []*entry
 	appended uint64
-	// end is where a reader first found the real queue's end, when it was the generation endOf.
-	end   uint64
-	endOf string
 	// line holds those who take turns, of whom the oldest is active. The ordinary consumers share with it.
 	line, ordinary []*subscription
 }

@@ -39,20 +39,30 @@ type reader struct {
 	search string
 
 	// These are the broker's end.
-	queue        *queue
-	subscription subscription
-	ended        bool
+	queue           *queue
+	subscription    subscription
+	ended, caughtUp bool
 }
 
 func (m *member) openReader(shards backend.Shards, shard int, to sink) *reader {
 	r := &reader{member: m, shards: shards, name: shards.Names[shard], sink: to}
 	r.subscription = subscription{
 		reader: r, prefetch: shards.Prefetch, fenced: shards.Fenced, census: shards.Census,
-		deliver: func(batch []entry) { r.tell(func() { r.receive(batch) }) },
+		deliver: func(batch []entry) {
+			r.catchUpOnce()
+			r.tell(func() { r.receive(batch) })
+		},
 	}
 	m.readers = append(m.readers, r)
 	r.ask(r.subscribe)
 	return r
+}
+
+// catchUpOnce holds an inlet's first delivery back until the member has read the control log to its end.
+func (r *reader) catchUpOnce() {
+	if r.shards.External && !r.shards.Shared && !r.caughtUp {
+		r.caughtUp, r.down.busyUntil = true, max(r.down.busyUntil, r.member.fromLog.busyUntil)
+	}
 }
 
 // ask runs at the broker, unless the subscription has ended there first.
@@ -163,9 +173,6 @@ func (r *reader) awaitEnd(began time.Duration, end uint64) {
 		if q.ready(end) == 0 {
 			// Bindings go on filling the real queue, so its reader takes nothing past the end.
 			r.subscription.paused = r.shards.RealQueue
-			if r.shards.RealQueue && q.endOf != r.shards.ID {
-				q.endOf, q.end = r.shards.ID, end
-			}
 			r.tell(r.sink.ReachedEnd)
 			return
 		}
