@@ -192,6 +192,16 @@ func NotCore(t testing.TB) {
 	}
 }
 
+// Long reports whether TEST_LONG asks for scenarios at full size, and for those that take minutes.
+func Long() bool { return os.Getenv("TEST_LONG") == "1" }
+
+// OnlyLong leaves a test to runs with TEST_LONG.
+func OnlyLong(t testing.TB, why string) {
+	if !Long() {
+		t.Skip(why + "; set TEST_LONG=1")
+	}
+}
+
 // Check fails at once on an error.
 func Check(t T, what string, err error) {
 	t.Helper()
