@@ -59,6 +59,11 @@ func (m *Message) Arrived() time.Time { return time.Unix(0, m.arrived) }
 // Leaving reports whether the message's reader waits for it in order to close.
 func (m *Message) Leaving() bool { return !m.subscription.flushUntil.IsZero() }
 
+// Lost reports whether the broker may have taken the message back from its reader.
+func (m *Message) Lost() bool {
+	return m.subscription.phase >= closing || !m.subscription.reader.Fresh()
+}
+
 // Fate is the reason for which a message is buried.
 type Fate uint8
 

@@ -60,6 +60,9 @@ type Policy struct {
 	// Arguments are queue arguments that AMQP cannot tell us. Nil is unknown.
 	Arguments wire.Table
 
+	// From lists the exchanges whose publishes this sidecar routes to the shards itself. It is not logged.
+	From []string
+
 	// StreamName picks the super stream's name, or attaches to one that exists.
 	StreamName string
 	Stream     StreamSettings

@@ -107,12 +107,26 @@ func (t *statusText) queue(q *status.Queue) {
 		"keyless": q.Keyless, "late": q.Late, "parked": q.Parked, "dead-lettered": q.DeadLettered, "hand-overs": q.Handovers,
 		"forwarded from the inlet": q.InletForwarded, "left to the inlet": q.InletBypassed, "overtaken by retention": q.Overtaken,
 	}))
+	t.inflow(&q.Inflow)
 	if q.Advice != nil {
 		t.linef("  Advice: %s", q.Advice.Reason)
 		if q.Advice.Command != "" {
 			t.linef("    %s", q.Advice.Command)
 		}
 	}
+}
+
+func (t *statusText) inflow(inflow *status.Inflow) {
+	if inflow.ViaInlet == 0 {
+		return
+	}
+	share := fmt.Sprintf("  Inlet: %.3g%% of the last minute's messages took it.", 100*inflow.InletShare())
+	if inflow.Remedy == "" {
+		t.row(share)
+		return
+	}
+	t.row(share + " To send them straight to the shards, add to the publishers' policy:")
+	t.linef("    %s", inflow.Remedy)
 }
 
 func (t *statusText) list(title string, items []string) {

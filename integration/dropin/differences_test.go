@@ -15,7 +15,7 @@ func TestDocumentedDifferences(t *testing.T) {
 	sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Policies: `- {queue: ^orders, key: "header:key", shards: 2, prefetch: 5, order: key}`})
 	row := func(name string, show func(s *site, app *client, queue string)) {
 		t.Run(name, func(t *testing.T) {
-			s := &site{t, "classic", vhost, sidecar, "key"}
+			s := &site{T: t, backend: "classic", vhost: vhost, sidecar: sidecar, order: "key"}
 			show(s, s.app(), "orders-"+name)
 		})
 	}

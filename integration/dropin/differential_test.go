@@ -47,7 +47,7 @@ func seeds(t *testing.T) (first, count uint64) {
 		seed, err := strconv.ParseUint(text, 10, 64)
 		rig.Check(t, "TEST_SEED", err)
 		return seed, 1
-	case os.Getenv("TEST_LONG") == "1":
+	case rig.Long():
 		return 1, 100
 	case testing.Short():
 		return 1, 2
@@ -62,7 +62,7 @@ func TestDifferential(t *testing.T) {
 		first, count := seeds(s.T)
 		for seed := first; seed < first+count; seed++ {
 			s.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
-				r := newRun(&site{t, s.backend, s.vhost, s.sidecar, s.order}, seed)
+				r := newRun(&site{T: t, backend: s.backend, vhost: s.vhost, sidecar: s.sidecar, order: s.order}, seed)
 				for range stepsPerSeed {
 					r.step()
 				}

@@ -2,19 +2,17 @@ package dropin_test
 
 import (
 	"fmt"
-	"os"
 	"testing"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
 // The inlet's forwarder starts just as the take-over's reader leaves, and must not
 // sleep through a standby's 200 ms then. A few slow rounds may be the machine's.
 func TestANewQueuesFirstMessageWaitsForNoPoll(t *testing.T) {
-	if os.Getenv("TEST_LONG") != "1" {
-		t.Skip("it depends on the machine's speed; set TEST_LONG=1")
-	}
+	rig.OnlyLong(t, "it depends on the machine's speed")
 	t.Parallel()
 	const prompt, rounds, excused = 170 * time.Millisecond, 20, 4
 	app := newSite(t, "classic").app()

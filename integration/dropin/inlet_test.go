@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"testing"
 
+	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
+
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
@@ -162,4 +164,33 @@ func TestDirectReplyTo(t *testing.T) {
 		}
 		checkOrder(s.T, caller.take(calls))
 	})
+}
+
+// With no management API, the sidecar cannot know of the limit, and learns of it only by nacks.
+func TestForwarderKeepsOrderThroughNacks(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	s := newSite(t, "classic", func(s *site) {
+		s.policies = `- {queue: orders, key: "header:key", shards: 2, prefetch: 2, order: key, backend: %[1]s, arguments: {}}`
+	})
+	s.sidecar.Kill()
+	s.sidecar = s.startSidecar(map[string]any{"management": nil})
+	app := s.app()
+	s.declareSharded(app, "orders", nil)
+	rig.Check(t, "limit the shards", rig.Done(s.vhost.Management.PutPolicy(s.vhost.Name, "full", rabbithole.Policy{
+		Pattern: `^shardproxy\.q\.`, ApplyTo: "queues", Definition: rabbithole.PolicyDefinition{"max-length": 20},
+	})))
+	const total = 200
+	s.direct().publishConfirmed(series("", "orders", 8, 0, total)...)
+	s.awaitProblem("inlet-stalled", "orders", "refused")
+	app.consume("orders")
+	var first []delivery
+	for seen := map[string]bool{}; len(first) < total; {
+		if d := app.work(1)[0]; !seen[string(d.Body)] {
+			first, seen[string(d.Body)] = append(first, d), true
+		} else if !d.redelivered {
+			t.Fatalf("%s came again as new", d.Body)
+		}
+	}
+	checkOrder(t, first)
 }

@@ -2,6 +2,7 @@
 package dropin_test
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -27,6 +28,8 @@ type site struct {
 	sidecar *rig.Sidecar
 	// order is the policies' own, or "" for the default.
 	order string
+	// policies is a format, for the backend and that order.
+	policies string
 }
 
 func newSite(t *testing.T, backend string, edits ...func(*site)) *site {
@@ -42,7 +45,7 @@ func newSite(t *testing.T, backend string, edits ...func(*site)) *site {
 func pipelined(s *site) { s.order = "key" }
 
 func (s *site) startSidecar(settings map[string]any) *rig.Sidecar {
-	return rig.StartSidecar(s, s.vhost, rig.SidecarOptions{Policies: fmt.Sprintf(policies, s.backend, s.order), Settings: settings})
+	return rig.StartSidecar(s, s.vhost, rig.SidecarOptions{Policies: fmt.Sprintf(cmp.Or(s.policies, policies), s.backend, s.order), Settings: settings})
 }
 
 // app connects through the sidecar, and direct past it.

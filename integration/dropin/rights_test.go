@@ -137,8 +137,8 @@ func TestNarrowestGrants(t *testing.T) {
 			checkOrder(s.T, got)
 			app.reject(got[0])
 			app.awaitCounts("dead", 1, 0)
-			if s.backend != "stream" {
-				s.awaitProblem("slow-path", queue, "through the inlet")
+			if forwarded := s.status(queue).InletForwarded; forwarded > 0 {
+				s.Errorf("%d publishes to %s took the inlet", forwarded, queue)
 			}
 			app.must(&wire.QueueDelete{Queue: queue})
 			app.must(&wire.QueuePurge{Queue: "dead"})

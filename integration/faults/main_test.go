@@ -3,7 +3,6 @@ package faults_test
 
 import (
 	"fmt"
-	"os"
 	"testing"
 
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
@@ -28,7 +27,7 @@ func policy(backend string, shards int, more string) string {
 
 // effort is the scenario's own figure with TEST_LONG=1.
 func effort(usual, long int) int {
-	if os.Getenv("TEST_LONG") == "1" {
+	if rig.Long() {
 		return long
 	}
 	return usual

@@ -3,7 +3,6 @@ package hotkeys_test
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -204,7 +203,7 @@ func TestOneUnackedMessageHaltsNoOtherKey(t *testing.T) {
 				shards := q.Generations[len(q.Generations)-1].Shards
 				return shards[7].Unacked == 1 && shards[7].BlockedSeconds > 0.1 && q.Lag == 6
 			})
-			if try == 1 && os.Getenv("TEST_LONG") != "" {
+			if try == 1 && rig.Long() {
 				rig.Eventually(t, "status names the shard", func() bool {
 					return slices.ContainsFunc(o.sidecar.Status(t).Problems, func(p status.PoolProblem) bool {
 						return p.Code == "shard-blocked" && strings.Contains(p.Cause, "shard 7")

@@ -83,7 +83,7 @@ func adoptThenLoseANode(t *testing.T, cluster *rig.Cluster) {
 func holdTheCutOver(t *testing.T, cluster *rig.Cluster) {
 	// Three heartbeats of silence would end a connection.
 	hold := 7 * time.Second
-	if os.Getenv("TEST_LONG") != "" {
+	if rig.Long() {
 		hold = 20 * time.Second
 	}
 	s := pluginScene(t, cluster.Nodes[0].NewVHost(t))

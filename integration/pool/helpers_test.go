@@ -6,7 +6,6 @@ import (
 	"flag"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -34,7 +33,7 @@ func TestMain(m *testing.M) {
 
 // sized picks the full figure of a scenario with TEST_LONG=1.
 func sized[T any](usual, full T) T {
-	if os.Getenv("TEST_LONG") == "1" {
+	if rig.Long() {
 		return full
 	}
 	return usual

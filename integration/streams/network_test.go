@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -82,7 +81,7 @@ func TestAClusterBehindALoadBalancer(t *testing.T) {
 	t.Parallel()
 	// With one replica each, a partition can be read on its own node only.
 	nodes, settings := 2, "shards: 4, replicas: 1"
-	leaderChange := os.Getenv("TEST_LONG") != ""
+	leaderChange := rig.Long()
 	if leaderChange {
 		nodes, settings = 3, "shards: 6"
 	}

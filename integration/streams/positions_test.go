@@ -1,7 +1,6 @@
 package streams_test
 
 import (
-	"os"
 	"reflect"
 	"slices"
 	"strings"
@@ -57,7 +56,7 @@ func TestATrickleOfAcksIsSaved(t *testing.T) {
 	t.Parallel()
 	// Acks come faster than saves, so a timer that they reset would never fire.
 	acks, pause, mayRepeat := 40, 100*time.Millisecond, 20
-	if os.Getenv("TEST_LONG") != "" {
+	if rig.Long() {
 		acks, pause, mayRepeat = 60, time.Second, 2
 	}
 	o := newOrders(t, "shards: 1")

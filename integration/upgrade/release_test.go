@@ -2,7 +2,6 @@
 package upgrade_test
 
 import (
-	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -18,9 +17,7 @@ const release = "e7c4f06"
 
 // buildRelease takes the source from the repository's history.
 func buildRelease(t *testing.T) string {
-	if os.Getenv("TEST_LONG") != "1" {
-		t.Skip("building a release takes minutes; set TEST_LONG=1")
-	}
+	rig.OnlyLong(t, "building a release takes minutes")
 	if exec.Command("git", "cat-file", "-e", release+"^{commit}").Run() != nil {
 		t.Skipf("git does not find commit %s here; a shallow clone needs git fetch --unshallow", release)
 	}

@@ -22,8 +22,9 @@ type Delivery struct {
 	Undecodable error
 	// Copied marks a message that an earlier reader republished to keep its place.
 	Copied bool
-	// Expiry is filled in by the receiver.
-	Expiry origin.Expiry
+	// Expiry and Receipt, the text of its origin.ReceiptHeader, are filled in by the receiver.
+	Expiry  origin.Expiry
+	Receipt string
 }
 
 // Source opens readers on the shards of one generation. It connects when a

@@ -17,6 +17,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/peers"
 	"github.com/shardproxy/shardproxy/internal/publish"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 	"github.com/shardproxy/shardproxy/internal/sharded"
 	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
@@ -25,8 +26,8 @@ import (
 const (
 	// A count is repeated until it holds still, since a message on its way to a
 	// reader shows nowhere.
-	maxSamples  = 7
-	sampleDelay = 2 * time.Millisecond
+	maxSamples  = 9
+	sampleDelay = 500 * time.Microsecond
 )
 
 // Queue looks at all parts of one sharded queue. It is safe for concurrent use.
@@ -37,6 +38,7 @@ type Queue struct {
 	Forwarder  *inlet.Forwarder
 
 	lastPoll atomic.Pointer[poll]
+	recent   recent
 	// blockers holds, by the name of a job, why it keeps a layout change waiting.
 	blockers sync.Map
 }
@@ -59,22 +61,32 @@ func places(l *layout.Layout) (all []backend.Shards) {
 
 func isInlet(s *backend.Shards) bool { return strings.HasSuffix(s.ID, layout.InletSuffix) }
 
-// Messages counts, as queue.declare does, the messages that no app holds:
-// those on the broker and those that the pool's sidecars have buffered.
-func (q *Queue) Messages(ctx context.Context) (int, error) {
-	return q.countSteadily(ctx, func() []peerShare { return q.askPeers(ctx, false) })
+// Count is of the messages that no app holds, as in queue.declare: those on the broker,
+// and those that the pool's sidecars have buffered.
+type Count struct {
+	Messages int
+	// Coming is how many of them may yet reach this member's readers: those in the inlet, and in shards that no peer owns.
+	Coming int
+	// moving says that messages were on their way from the inlet.
+	moving bool
 }
 
-func (q *Queue) countSteadily(ctx context.Context, askPeers func() []peerShare) (int, error) {
+// Count asks the broker and the pool.
+func (q *Queue) Count(ctx context.Context) (Count, error) {
+	q.recent.noteAsked()
+	return q.countAndRemember(ctx, maxSamples)
+}
+
+func (q *Queue) countSteadily(ctx context.Context, limit int, askPeers func() []peerShare) (Count, error) {
 	previous := -1
 	for samples := 1; ; samples++ {
 		l := q.Layout()
-		count, moving, err := q.sample(ctx, places(l), q.DefaultGroupName(), askPeers())
-		if err != nil && q.Layout() == l || samples == maxSamples || err == nil && count == previous && !moving {
+		count, err := q.sample(ctx, places(l), q.DefaultGroupName(), askPeers())
+		if err != nil && q.Layout() == l || samples == limit || err == nil && count.Messages == previous && !count.moving {
 			return count, err
 		}
-		previous = count
-		if moving {
+		previous = count.Messages
+		if count.moving {
 			wait.Sleep(ctx, sampleDelay<<samples)
 		}
 	}
@@ -87,37 +99,42 @@ func (q *Queue) InShards(ctx context.Context) (int, error) {
 	// During a take-over the real queue is an old generation, and the broker counts it.
 	ours := slices.DeleteFunc(places(l), func(s backend.Shards) bool { return s.External })
 	for _, group := range l.StreamGroups(q.DefaultGroupName()) {
-		count, _, err := q.sample(ctx, ours, group, peers)
+		count, err := q.sample(ctx, ours, group, peers)
 		if err != nil {
 			return 0, err
 		}
-		least = min(least, count)
+		least = min(least, count.Messages)
 	}
 	return least, nil
 }
 
-// sample also reports whether messages are on their way from the inlet.
-func (q *Queue) sample(ctx context.Context, places []backend.Shards, group string, peers []peerShare) (count int, moving bool, err error) {
+func (q *Queue) sample(ctx context.Context, places []backend.Shards, group string, peers []peerShare) (count Count, err error) {
 	for _, s := range places {
 		backlogs, err := q.Backlogs(ctx, s, group)
 		if err != nil {
-			return 0, false, err
+			return Count{}, err
 		}
 		var held, ready int
+		var elsewhere []int
 		if isInlet(&s) {
 			held = q.heldByForwarders(&s, backlogs, peers)
+			count.Coming += held
 		} else {
 			held = q.heldByReaders(&s, group, backlogs, peers)
+			elsewhere = q.VHost.Peers.Owned(reconcile.ClaimName(q.Layout(), s, reconcile.Group{Name: group}))
 		}
-		for _, b := range backlogs {
+		for shard, b := range backlogs {
 			ready += int(max(0, b.Messages))
+			if b.Messages > 0 && !slices.Contains(elsewhere, shard) {
+				count.Coming += int(b.Messages)
+			}
 		}
-		count += ready + held
+		count.Messages += ready + held
 		// A forwarder that has room leaves nothing in its inlet for long.
 		flowing := held > 0 || ready > 0 && backlogs[0].Readers > 0
-		moving = moving || isInlet(&s) && flowing && !q.Publishing.Room.Full()
+		count.moving = count.moving || isInlet(&s) && flowing && !q.Publishing.Room.Full()
 	}
-	return count, moving, nil
+	return count, nil
 }
 
 func (q *Queue) heldByForwarders(s *backend.Shards, backlogs []backend.Backlog, peers []peerShare) int {

@@ -21,7 +21,7 @@ const (
 // hears of it late still drops nothing that was published afterwards.
 func (q *Queue) Purge(ctx context.Context) (int, error) {
 	l := q.Layout()
-	count, err := q.Messages(ctx)
+	count, err := q.Count(ctx)
 	if err != nil {
 		return 0, err
 	}
@@ -43,7 +43,7 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 		}
 	}
 	// Counting again lets what was on its way to our readers arrive.
-	if _, err := q.countSteadily(ctx, func() []peerShare { return nil }); err != nil {
+	if _, err := q.countSteadily(ctx, maxSamples, func() []peerShare { return nil }); err != nil {
 		return 0, err
 	}
 	for _, readers := range append(q.Consumers.Readers(), q.Forwarder.Readers) {
@@ -55,9 +55,9 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 		}
 	}
 	if len(record.Through)+len(record.Offsets) == 0 || q.VHost.Log.Blocked() {
-		return count, nil
+		return count.Messages, nil
 	}
-	return count, q.VHost.Log.Append(ctx, layout.Purged{Ref: layout.Ref{Queue: q.Name, Generation: l.ID}, Purge: record})
+	return count.Messages, q.VHost.Log.Append(ctx, layout.Purged{Ref: layout.Ref{Queue: q.Name, Generation: l.ID}, Purge: record})
 }
 
 // awaitForwarders drops what this member has read from the inlet. It lets the batch that

@@ -147,6 +147,7 @@ func addAges(report *status.QueueReport, polled polledBacklog) {
 
 func (q *Queue) addCounters(report *status.QueueReport) {
 	c := &q.Counters
+	report.Inflow = q.Forwarder.Inflow()
 	report.Keyless, report.Late, report.Parked, report.DeadLettered = c.Keyless.Load(), c.Late.Load(), c.Parked.Load(), c.DeadLettered.Load()
 	report.InletForwarded, report.InletBypassed, report.Overtaken = c.Forwarded.Load(), c.Bypassed.Load(), c.Overtaken.Load()
 	for _, g := range report.Generations {

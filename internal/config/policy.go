@@ -27,6 +27,8 @@ var queueSettings = []setting[policy]{
 		apply: into(func(p *policy) *int { return &p.Priority }, integer(math.MinInt32, math.MaxInt32))},
 	{key: "key", help: "`SOURCE` of the key: routing-key, header:NAME, property:NAME or json:PATH; of several, the first present", list: true,
 		apply: into(func(p *policy) *routing.Key { return &p.Key }, keySources)},
+	{key: "from", help: "exchanges that the queue is bound to, as `NAME,NAME,...`, whose publishes are to skip the inlet", list: true,
+		apply: into(func(p *policy) *[]string { return &p.From }, listOf(fromExchange))},
 	{key: "shards", help: "`NUMBER` of shards (default 8, or as many as there are weights)",
 		apply: into(func(p *policy) *int { return &p.Shards }, integer(1, routing.MaxShards))},
 	{key: "weights", help: "each shard's share of the keys, as `N,N,...`; not for streams", list: true,
@@ -54,7 +56,7 @@ var streamSettings = []setting[policy]{
 		apply: into(func(p *policy) *routing.Start { return &p.Start }, fromText(routing.ParseStart))},
 	{key: "filter", help: "streams: `SOURCE` of a published message's filter value", list: true,
 		apply: into(func(p *policy) *routing.Key { return &p.Stream.Filter }, keySources)},
-	{key: "max_age", help: "streams: keep messages for this `INTERVAL` (default 7D, unless max-bytes is set)",
+	{key: "max_age", help: "streams: keep messages for this `INTERVAL` (default: until every group has read them)",
 		apply: into(func(p *policy) *time.Duration { return &p.Stream.MaxAge }, interval(time.Second, forever))},
 	{key: "max_bytes", help: "streams: keep at most this `SIZE` in each partition",
 		apply: into(func(p *policy) *int64 { return &p.Stream.MaxBytes }, size(1))},
@@ -74,6 +76,14 @@ var (
 )
 
 func keySources(v value) (routing.Key, error) { return listOf(fromText(routing.ParseKeySource))(v) }
+
+func fromExchange(v value) (string, error) {
+	name, err := shortName(v)
+	if name == "amq.default" || strings.HasPrefix(name, routing.Prefix) {
+		return "", fmt.Errorf("%q is no exchange that a queue can be bound to", name)
+	}
+	return name, err
+}
 
 // A bare name means itself, so that orders leaves orders.dlq alone.
 func isBareName(text string) bool { return !strings.ContainsAny(text, `\+*?()|[]{}^$`) }
@@ -181,6 +191,9 @@ func fillDefaults(p *policy) {
 func checkPolicy(p *policy, given values) error {
 	if len(p.Key) == 0 {
 		return given["queue"].errorf("a queue policy needs a key, such as header:order-id, or order none")
+	}
+	if len(p.From) > 0 && p.Kind != routing.KindQueue {
+		return given["from"].errorf("is for a queue policy")
 	}
 	for _, s := range streamSettings {
 		if v := given[s.key]; v.given() && p.Backend != "" && !p.Backend.Traits().Positions {

@@ -117,6 +117,11 @@ func (s *Subscriber) Close() {
 	s.queue.remove(s)
 }
 
+// Buffered counts the messages that this member has read ahead for the subscriber's group.
+func (s *Subscriber) Buffered() int {
+	return s.group.Holdings(s.queue.Layout().Generation.ID, nil).Buffered
+}
+
 // AckTimeout is how long the app may hold a delivery, or 0 when no limit is known. It takes no lock.
 func (s *Subscriber) AckTimeout() time.Duration {
 	return s.queue.settings.ConsumerTimeout(s.queue.Queue)

@@ -188,8 +188,7 @@ func (m *mover) begin(ctx context.Context) error {
 				alive = append(alive, d)
 			}
 		}
-		_, err := route.Republish(ctx, alive)
-		return err
+		return route.Republish(ctx, alive)
 	})
 	if err != nil {
 		return err

@@ -64,6 +64,9 @@ func (q *Queue) adopt(next *layout.Layout) {
 	q.Adopt(next)
 	if previous.Generation.ID != next.Generation.ID {
 		q.Publishing.Switch()
+		if previous.Unsharded() {
+			q.Control.Bindings.Forget(q.From)
+		}
 	}
 	if previous.Old != nil && next.Old == nil {
 		q.driven.Store(false)

@@ -63,6 +63,7 @@ func (q *Queue) repair(ctx context.Context) error {
 
 // Serve starts the work that a sidecar does for the whole pool, and a command does not.
 func (v *VHost) Serve() {
+	v.Bindings.Start()
 	v.Tasks.Go(v.DeadQueue().Tend)
 	v.Tasks.Go(func() {
 		v.Settings.Follow(func() (queues []*sharded.Queue) {
@@ -121,7 +122,6 @@ func (u *upkeep) survey(ctx context.Context) error {
 	var failures []error
 	catchUp := sync.OnceValue(func() error { return u.Log.Sync(ctx) })
 	for _, q := range u.All() {
-		q.Publishing.ReviewSlowPath()
 		q.Consumers.PlanVisit()
 		if q.Layout().Kind == routing.KindExchange && catchUp() == nil {
 			failures = append(failures, inlet.Rebind(ctx, q.Queue), q.addPluginShards(ctx))

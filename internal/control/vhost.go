@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/shardproxy/shardproxy/internal/bindings"
 	"github.com/shardproxy/shardproxy/internal/deadletter"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/publish"
@@ -25,6 +26,7 @@ import (
 type VHost struct {
 	*sharded.VHost
 	Settings *settings.Reader
+	Bindings *bindings.Watcher
 	// OpenedAt is when this member began to follow the log.
 	OpenedAt time.Time
 	// FirstUses lets one first layout be made at a time.
@@ -49,7 +51,7 @@ type table struct {
 func Open(m *sharded.Member, name string) *VHost {
 	v := &VHost{OpenedAt: time.Now(), FirstUses: semaphore.NewWeighted(1), deleting: semaphore.NewWeighted(1)}
 	v.VHost = sharded.NewVHost(m, name, v.adopt, v.Replan)
-	v.Settings, v.routes = settings.NewReader(v.VHost), publish.NewRoutes(v.VHost)
+	v.Settings, v.Bindings, v.routes = settings.NewReader(v.VHost), bindings.NewWatcher(v.VHost), publish.NewRoutes(v.VHost)
 	v.table.Store(&table{state: &layout.State{}, pending: v.routes.Pending()})
 	v.Log.Start()
 	v.Tasks.Go(func() { wait.Repeat(v.Ctx, v.routes.Cleared, upkeepInterval, v.reportSwitches) })
@@ -95,6 +97,7 @@ func (v *VHost) adopt(state *layout.State) {
 		q := previous.queues[name]
 		if q == nil || q.Layout().ID != l.ID {
 			q, next.pending = newQueue(v, l), v.routes.Pending()
+			v.Bindings.Forget(q.From)
 		} else if q.Layout() != l {
 			q.adopt(l)
 		}

@@ -69,7 +69,7 @@ func (l *Log) showLife(ctx context.Context, connection *rabbit.Connection, chann
 		return err
 	}
 	// Aborting the connection ends the session, and with it the lease.
-	if err := renew(func() error { return channel.Hold(LifeQueue(writer), connection.Abort) }); err != nil {
+	if err := renew(func() error { return channel.Hold(LifeQueue(writer), l.notified, connection.Abort) }); err != nil {
 		return err
 	}
 	s.mu.Lock()
@@ -83,6 +83,12 @@ func (l *Log) showLife(ctx context.Context, connection *rabbit.Connection, chann
 		})
 	})
 	return nil
+}
+
+func (l *Log) notified(body []byte) {
+	if l.options.Notified != nil {
+		l.options.Notified(body)
+	}
 }
 
 // MayPublish reports whether every layout change will wait for this sidecar.

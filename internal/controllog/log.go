@@ -35,6 +35,8 @@ type Options struct {
 	Changed func(*layout.State)
 	// Outdated, if set, is told when a newer release's record stops the fold, and when that ends.
 	Outdated func(bool)
+	// Notified, if set, gets each message that is sent to this process's life queue. It must not block.
+	Notified func(body []byte)
 	Logger   *slog.Logger
 }
 

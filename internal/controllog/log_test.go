@@ -8,7 +8,6 @@ import (
 	"io"
 	"log/slog"
 	"net"
-	"os"
 	"reflect"
 	"slices"
 	"sync"
@@ -101,7 +100,7 @@ func restart(ctx context.Context, l *Log, n int64) error {
 }
 
 func TestALongHistoryStaysCheap(t *testing.T) {
-	restarts, long := int64(2000), os.Getenv("TEST_LONG") != ""
+	restarts, long := int64(2000), rig.Long()
 	if long {
 		restarts = 100_000
 	}

@@ -3,35 +3,19 @@
 package inlet
 
 import (
-	"context"
-	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
-	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/consume"
 	"github.com/shardproxy/shardproxy/internal/deadletter"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/publish"
 	"github.com/shardproxy/shardproxy/internal/reconcile"
-	"github.com/shardproxy/shardproxy/internal/sharded"
-	"github.com/shardproxy/shardproxy/internal/status"
-	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
-const (
-	batchSize  = 256
-	retryDelay = 200 * time.Millisecond
-	// RoomPatience is how long a batch waits for room in the shards before the inlet gets it back.
-	RoomPatience = time.Second
-	maxRoomPoll  = 50 * time.Millisecond
-)
-
-// Forwarder is the one consumer of a queue's inlet. It moves a batch at a time, so
-// that nothing overtakes a message that has to be sent again. It starts at its first Tick.
+// Forwarder is the one consumer of a queue's inlet. It starts at its first Tick.
 type Forwarder struct {
 	*consume.Readers
 	queue     *publish.Queue
@@ -44,10 +28,15 @@ type Forwarder struct {
 	planning sync.Mutex
 	// pace is nil until the first Tick.
 	pace *reconcile.Pace
+	// periodEnds is when the inflow's open period does.
+	periodEnds time.Time
 
 	// These are under the Readers' lock.
-	batch   []*consumerpool.Message
-	sending bool
+	waiting []*consumerpool.Message
+	// run is nil while there is nothing to forward.
+	run          *forwardRun
+	carefulUntil time.Time
+	inflow       inflowMeter
 }
 
 // NewForwarder reads nothing yet.
@@ -65,6 +54,10 @@ func (f *Forwarder) Tick(now time.Time) {
 	defer f.planning.Unlock()
 	if f.pace == nil || *f.pace != f.paceAt(now) {
 		f.plan(now)
+	}
+	if now.After(f.periodEnds) {
+		f.periodEnds = now.Add(inflowPeriod)
+		f.turnPeriod()
 	}
 }
 
@@ -105,82 +98,17 @@ func (f *Forwarder) Holds() int {
 
 // Offer implements consumerpool.Outlet.
 func (f *Forwarder) Offer(m *consumerpool.Message) bool {
-	if f.sending || len(f.batch) == batchSize {
+	if f.run == nil {
+		f.run = newForwardRun(f)
+		f.queue.VHost.Tasks.Go(f.run.forward)
+	}
+	if f.run.pipeline.Err() != nil {
+		// The messages that have failed must be back in line first.
 		return false
 	}
-	f.batch = append(f.batch, m)
-	if len(f.batch) == 1 {
-		f.queue.VHost.Tasks.Go(f.forward)
+	f.waiting = append(f.waiting, m)
+	if len(f.waiting) == 1 {
+		f.run.progress.Raise()
 	}
 	return true
-}
-
-func (f *Forwarder) forward() {
-	var batch []*consumerpool.Message
-	f.Do(func(*consumerpool.Group) { batch, f.batch, f.sending = f.batch, nil, true })
-	q, deliveries := f.queue, make([]backend.Delivery, f.awaitRoom(batch))
-	for i := range deliveries {
-		deliveries[i] = batch[i].Delivery
-	}
-	verdicts, err := q.Republish(q.Ctx, deliveries)
-	if err == nil {
-		q.Resolve(status.InletStalled)
-	} else if wait.Sleep(q.Ctx, retryDelay) && !errors.Is(err, publish.ErrNoShards) {
-		q.Raise(status.InletStalled, fmt.Sprintf("cannot move messages from the inlet to the shards: %v", err),
-			"they stay in the inlet, and are tried again until it works")
-	}
-	f.Do(func(pool *consumerpool.Group) {
-		now := time.Now()
-		for i, m := range batch {
-			settlement := consumerpool.Settlement{Message: m, Outcome: consumerpool.Unseen}
-			if i < len(verdicts) {
-				settlement.Outcome = f.outcomeOf(verdicts[i])
-			}
-			pool.Settle(settlement, now)
-		}
-		f.sending = false
-		pool.Resume(&f.consumer)
-	})
-}
-
-// outcomeOf has a message flagged as redelivered when a shard may have a copy of it.
-func (f *Forwarder) outcomeOf(verdict error) consumerpool.Outcome {
-	switch {
-	case verdict == nil:
-		f.queue.Counters.Forwarded.Add(1)
-		return consumerpool.Acked
-	case errors.Is(verdict, publish.ErrNotSent), errors.Is(verdict, backend.ErrNacked) && f.queue.Layout().HasLimitsInShards():
-		return consumerpool.Unseen
-	}
-	return consumerpool.Returned
-}
-
-// awaitRoom says how many of a batch may be sent now. All of it may go once the
-// reader is closing, since the broker would count a return against each message.
-func (f *Forwarder) awaitRoom(batch []*consumerpool.Message) (granted int) {
-	q := f.queue
-	defer f.waitingSince.Store(nil)
-	for pause := time.Millisecond; q.Ctx.Err() == nil; pause = min(2*pause, maxRoomPoll) {
-		for granted < len(batch) && q.Room.TakeForInlet(len(batch[granted].Body)) {
-			granted++
-		}
-		var leaving bool
-		if granted < len(batch) {
-			f.Do(func(*consumerpool.Group) { leaving = batch[0].Leaving() })
-		}
-		if leaving {
-			return len(batch)
-		}
-		if granted > 0 {
-			return granted
-		}
-		ctx, cancel := context.WithTimeout(q.Ctx, sharded.CallTimeout)
-		err := q.Room.Count(ctx)
-		cancel()
-		if err != nil || q.Room.Full() {
-			f.waitingSince.CompareAndSwap(nil, new(time.Now()))
-			wait.Sleep(q.Ctx, pause)
-		}
-	}
-	return 0
 }

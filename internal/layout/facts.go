@@ -1,6 +1,7 @@
 package layout
 
 import (
+	"encoding/json"
 	"maps"
 	"slices"
 	"strings"
@@ -39,6 +40,27 @@ func (f Fact) Of(id string) Note { return Note{Key: LayoutNoteKey(id, string(f))
 // Holds reports whether a fact is stated of the layout with this ID.
 func (s *State) Holds(f Fact, id string) bool { return len(s.Notes[LayoutNoteKey(id, string(f))]) > 0 }
 
+// A writer that routes by bindings lists their exchanges in a note, so that it is told when they change.
+const writerNotes, routedNote = "writer-", "/routes"
+
+// RoutedNote is the record in which a writer lists those exchanges.
+func RoutedNote(writer string, exchanges []string) Note {
+	// A list of strings cannot fail to encode.
+	encoded, _ := json.Marshal(exchanges)
+	return Note{Key: writerNotes + writer + routedNote, Value: encoded}
+}
+
+// Routed returns what a writer has listed.
+func (s *State) Routed(writer string) (exchanges []string) {
+	_ = json.Unmarshal(s.Notes[writerNotes+writer+routedNote], &exchanges)
+	return exchanges
+}
+
+// HasRouters reports whether any writer routes by bindings.
+func (s *State) HasRouters() bool {
+	return slices.ContainsFunc(s.Writers, func(writer string) bool { return s.Notes[writerNotes+writer+routedNote] != nil })
+}
+
 // Hashes reports whether an exchange of this type gives each message to one queue, whatever the bindings say.
 func Hashes(exchangeType string) bool {
 	return exchangeType == routing.ModulusHash || exchangeType == "x-consistent-hash" || exchangeType == "x-random"
@@ -57,7 +79,7 @@ func CatchAll(exchangeType string) string {
 	return "#"
 }
 
-// OrphanNotes lists the notes of layouts and generations that are gone, or never came to be.
+// OrphanNotes lists the notes of layouts, generations and writers that are gone, or never came to be.
 func (s *State) OrphanNotes() []string {
 	live := map[string]bool{}
 	for _, l := range s.Layouts {
@@ -68,6 +90,9 @@ func (s *State) OrphanNotes() []string {
 		for _, g := range l.Kept {
 			live[g.ID] = true
 		}
+	}
+	for _, writer := range s.Writers {
+		live[writerNotes+writer] = true
 	}
 	for _, p := range s.Proposals {
 		live[p.Spec.Generation.ID], live[layoutNotes+p.Spec.Generation.ID] = true, true

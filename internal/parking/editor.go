@@ -28,7 +28,7 @@ func (l Lot) Edit(ctx context.Context, connection *rabbit.Connection) (*Editor, 
 	err := wait.Retry(ctx, wait.Backoff{First: poll}, rivalPatience, func() (bool, error) {
 		channel, err := connection.Channel()
 		if err == nil {
-			err = channel.Hold(name, func() {})
+			err = channel.Hold(name, func([]byte) {}, func() {})
 		}
 		return errors.Is(err, rabbit.ErrLocked), err
 	})

@@ -57,11 +57,12 @@ type Queue struct {
 	*sharded.Queue
 	Consumers
 	Room Room
+	// UngrantedAt is when an app's user was last found to have no grant on the shards, in Unix milliseconds.
+	UngrantedAt atomic.Int64
 
 	routes   *Routes
 	current  atomic.Pointer[Route]
 	previous atomic.Pointer[Route]
-	slowPath slowPath
 }
 
 // Consumers is what publishing must know of the other side.

@@ -4,14 +4,13 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
-	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 var (
@@ -24,40 +23,28 @@ var (
 // Republish sends messages through the hash with the sidecar's account, in order and as
 // they were first published. It returns the broker's verdict on each, and the first failure.
 func (q *Queue) Republish(ctx context.Context, messages []backend.Delivery) (verdicts []error, err error) {
-	for {
-		route := q.Route()
-		if route.Hold() {
-			verdicts, err = route.Republish(ctx, messages)
-			route.Release()
-			return verdicts, err
-		}
-		err = layout.ErrNoQueue
-		if q.Ctx.Err() == nil {
-			err = route.Await(ctx)
-		}
-		if err != nil {
-			return slices.Repeat([]error{ErrNotSent}, len(messages)), err
-		}
+	pipeline := q.NewPipeline(ctx, wait.NewSignal())
+	pipeline.probes = true
+	for pipeline.Err() == nil && !pipeline.Send(messages) {
 	}
+	verdicts, err = pipeline.Finish()
+	if verdicts == nil {
+		verdicts = notSent(len(messages))
+	}
+	return verdicts, err
 }
 
-// Republish is Queue.Republish by this route, which the caller holds.
-func (r *Route) Republish(ctx context.Context, messages []backend.Delivery) (verdicts []error, err error) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	outcome := &batchOutcome{verdicts: slices.Repeat([]error{ErrNotSent}, len(messages)), fail: cancel}
-	if r.Generation == nil {
-		return outcome.verdicts, ErrNoShards
-	}
-	for _, wave := range r.prepare(messages, cancel) {
-		outcome.send(ctx, r.Writer(), wave)
-	}
-	err = context.Cause(ctx)
-	if errors.Is(err, backend.ErrGone) {
-		r.Queue.Repair()
-	}
-	return outcome.verdicts, err
+// Republish is Queue.Republish by this route, which need not be the current one.
+func (r *Route) Republish(ctx context.Context, messages []backend.Delivery) error {
+	pipeline := r.Queue.NewPipeline(ctx, wait.NewSignal())
+	pipeline.route, pipeline.probes = r, true
+	r.holds.Add(1)
+	pipeline.start(messages)
+	_, err := pipeline.Finish()
+	return err
 }
+
+func notSent(count int) []error { return slices.Repeat([]error{ErrNotSent}, count) }
 
 // parcel is a message that is ready for its shard.
 type parcel struct {
@@ -66,19 +53,20 @@ type parcel struct {
 	index, shard int
 }
 
-// prepare splits a batch in two waves. A shard whose one node is down nacks at
-// once, and may be back in time for the batch's end. So its first message goes
-// ahead alone, and the rest only when that is confirmed.
-func (r *Route) prepare(messages []backend.Delivery, fail func(error)) (waves [2][]parcel) {
+// prepare puts the first message of each shard into a wave of its own, if it is to probe. A shard
+// whose one node is down nacks at once, and may be back in time to take a later message.
+func (r *Route) prepare(messages []backend.Delivery, probe bool, fail func(error)) (waves [2][]*parcel) {
 	carrier, traits, tried := r.Queue.Carrier(), r.Generation.Traits(), map[int]bool{}
+	parcels := make([]parcel, 0, len(messages))
 	for i := range messages {
 		m := &messages[i]
-		p := parcel{Message: m.Message, index: i}
+		parcels = append(parcels, parcel{Message: m.Message, index: i})
+		p := &parcels[i]
 		if err := wire.ParseProperties(p.Properties, &p.properties); err != nil {
 			fail(err)
 			break
 		}
-		p.shard = r.Shard(&p.Message, &p.properties)
+		p.shard = r.Shard(r.Key(&p.Message, &p.properties))
 		// A stream keeps all the rest by itself, where native readers can see it.
 		wrapped := !traits.Positions || m.Redelivered
 		if wrapped {
@@ -88,50 +76,24 @@ func (r *Route) prepare(messages []backend.Delivery, fail func(error)) (waves [2
 		if wrapped || m.Expiry.At != 0 {
 			p.Properties = p.properties.Append(nil)
 		}
-		if tried[p.shard] {
-			waves[1] = append(waves[1], p)
+		if probe && traits.SingleNode && !tried[p.shard] {
+			waves[0], tried[p.shard] = append(waves[0], p), true
 		} else {
-			waves[0], tried[p.shard] = append(waves[0], p), traits.SingleNode
+			waves[1] = append(waves[1], p)
 		}
 	}
 	return waves
 }
 
-// send writes a wave until something fails, and waits for the verdicts.
-func (b *batchOutcome) send(ctx context.Context, writer backend.Writer, wave []parcel) {
-	for i := 0; i < len(wave) && ctx.Err() == nil; i++ {
-		p := &wave[i]
-		b.pending.Add(1)
-		err := writer.Write(ctx, p.shard, &p.Message, &p.properties, b, uint64(p.index))
-		if errors.Is(err, amqpconn.ErrUnfit) {
-			// Headers that fill a frame leave no room for ours, and must not block the inlet.
-			origin.Unstamp(&p.properties)
-			origin.Strip(&p.properties)
-			p.Properties = p.properties.Append(nil)
-			err = writer.Write(ctx, p.shard, &p.Message, &p.properties, b, uint64(p.index))
-		}
-		if err != nil {
-			b.Confirmed([]uint64{uint64(p.index)}, err)
-		}
+// write hands a parcel to the writer. With an error, the confirmer is not called.
+func (p *parcel) write(ctx context.Context, writer backend.Writer, to backend.Confirmer) error {
+	err := writer.Write(ctx, p.shard, &p.Message, &p.properties, to, uint64(p.index))
+	if !errors.Is(err, amqpconn.ErrUnfit) {
+		return err
 	}
-	writer.Flush()
-	b.pending.Wait()
-}
-
-// batchOutcome gathers confirms. The first failure stops the batch.
-type batchOutcome struct {
-	pending  sync.WaitGroup
-	verdicts []error
-	fail     context.CancelCauseFunc
-}
-
-// Confirmed implements backend.Confirmer.
-func (b *batchOutcome) Confirmed(tokens []uint64, err error) {
-	if err != nil {
-		b.fail(err)
-	}
-	for _, token := range tokens {
-		b.verdicts[token] = err
-		b.pending.Done()
-	}
+	// Headers that fill a frame leave no room for ours, and must not block the inlet.
+	origin.Unstamp(&p.properties)
+	origin.Strip(&p.properties)
+	p.Properties = p.properties.Append(nil)
+	return writer.Write(ctx, p.shard, &p.Message, &p.properties, to, uint64(p.index))
 }

@@ -72,9 +72,7 @@ func (r *Route) InletKey(exchange string) string {
 	}
 }
 
-// IsStraight reports whether a publish to this exchange can go straight to a shard. A
-// shard keeps no record of the exchange, so only the layout's own leads there. And of
-// those, only one whose routing the sidecar can do for the broker.
+// IsStraight reports whether a publish to this exchange reaches the queue alone, whatever the bindings are.
 func (r *Route) IsStraight(exchange string) bool {
 	if r.Generation == nil {
 		return false
@@ -89,8 +87,36 @@ func (r *Route) IsHashed() bool {
 	return r.Queue == nil || r.routes.vhost.Log.State().IsHashed(r.Queue.Layout())
 }
 
-// NeedsWriter reports whether apps cannot reach the shards on their own channels.
-func (r *Route) NeedsWriter() bool { return r.Generation != nil && !r.Generation.Traits().Exchanges }
+// NeedsWriter reports whether apps cannot reach the shards on their own channels. That loses a
+// message's exchange, so with `from` all take the writer, which keeps them in one order.
+func (r *Route) NeedsWriter() bool {
+	return r.Generation != nil && (!r.Generation.Traits().Exchanges || len(r.Queue.From) > 0)
+}
+
+// Pack readies an app's publish for a shard, and starts the clock of one that can expire.
+func (r *Route) Pack(m *wire.Message, properties *wire.Properties, forWriter bool) {
+	// A stream keeps the exchange and the user by itself.
+	wraps := forWriter && !r.Generation.Traits().Positions && (m.Exchange != r.Queue.Layout().Exchange() || properties[wire.UserID] != nil)
+	if wraps {
+		r.Queue.Carrier().Wrap(m, properties, false)
+	}
+	if stamped := r.startClock(properties); stamped || wraps {
+		m.Properties = properties.Append(nil)
+	}
+}
+
+// AwaitsRealQueue reports whether a queue with `from` still reads the backlog that it took over. That is read
+// first, with all that bindings add to it meanwhile, which would overtake an earlier publish to a shard.
+func (r *Route) AwaitsRealQueue() bool {
+	old := r.Queue.Layout().Old
+	return old != nil && len(r.Queue.From) > 0 && old.Generation.Traits().RealQueue
+}
+
+// IsKnownToAll reports whether no writer can still publish to the generation before this one.
+func (r *Route) IsKnownToAll() bool {
+	l := r.Queue.Layout()
+	return l.Old == nil || len(l.Old.Writers) == 0 || l.Generation.ID != r.Generation.ID || r.Queue.Ctx.Err() != nil
+}
 
 // Paused reports whether a publish should wait for a move of the backlog, which it would get ahead of.
 func (r *Route) Paused() bool {
@@ -101,8 +127,8 @@ func (r *Route) Paused() bool {
 	return l.Unsharding() && time.Since(r.made) < movePause && (l.Moving() || !r.Queue.Attended())
 }
 
-// StartClock stamps a publish that can expire, and reports whether it did.
-func (r *Route) StartClock(properties *wire.Properties) bool {
+// startClock stamps a publish that can expire, and reports whether it did.
+func (r *Route) startClock(properties *wire.Properties) bool {
 	ttl := r.Queue.Settings().TTL
 	if ttl == layout.Unlimited && properties[wire.Expiration] == nil || r.Queue.Layout().QueueType() == routing.StreamQueue {
 		return false
@@ -152,10 +178,15 @@ func (r *Route) Release() {
 // IsHeld reports whether any publish by this route is unconfirmed.
 func (r *Route) IsHeld() bool { return r.holds.Load() > 0 }
 
-// Shard places a message and counts it as published.
-func (r *Route) Shard(m *wire.Message, properties *wire.Properties) int {
+// Key returns a message's key, or "".
+func (r *Route) Key(m *wire.Message, properties *wire.Properties) string {
+	return r.Generation.Key.Of(m, properties)
+}
+
+// Shard places a message by its key, and counts it as published.
+func (r *Route) Shard(key string) int {
 	var shard int
-	if key := r.Generation.Key.Of(m, properties); key != "" {
+	if key != "" {
 		shard = r.placement.Shard(key)
 	} else {
 		shard = r.placement.Spread(r.keyless.Add(1))

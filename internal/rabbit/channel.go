@@ -79,8 +79,9 @@ func (c *Channel) DeclareExclusive(name string) error {
 }
 
 // Hold declares an exclusive queue and consumes from it, so that no policy's `expires`
-// removes it. It calls lost when the queue is deleted all the same, or the channel ends.
-func (c *Channel) Hold(name string, lost func()) error {
+// removes it. It calls received with each message's body, and lost when the queue is
+// deleted all the same, or the channel ends.
+func (c *Channel) Hold(name string, received func(body []byte), lost func()) error {
 	if err := c.DeclareExclusive(name); err != nil {
 		return err
 	}
@@ -89,7 +90,8 @@ func (c *Channel) Hold(name string, lost func()) error {
 		return explain(err)
 	}
 	go func() {
-		for range deliveries {
+		for delivery := range deliveries {
+			received(delivery.Body)
 		}
 		lost()
 	}()

@@ -49,7 +49,7 @@ func TestAHeldQueueLocksOthersOutUntilItIsLost(t *testing.T) {
 	holder, lost := connect(t, vhost), make(chan bool, 1)
 	channel, err := holder.Channel()
 	rig.Check(t, "open", err)
-	rig.Check(t, "hold", channel.Hold("lock", func() { lost <- true }))
+	rig.Check(t, "hold", channel.Hold("lock", func([]byte) {}, func() { lost <- true }))
 	if _, err := connect(t, vhost).Inspect("lock"); !errors.Is(err, rabbit.ErrLocked) || len(lost) > 0 {
 		t.Errorf("a rival got %v", err)
 	}

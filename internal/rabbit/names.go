@@ -22,7 +22,7 @@ type Queue struct {
 // Inspect fails with ErrNoQueue only for a queue that is surely absent.
 func (t *Topology) Inspect(ctx context.Context, name string) (Queue, error) {
 	var shown Queue
-	err := t.Do(ctx, func(channel *Channel) (err error) {
+	err := t.do(ctx, t.onIdleChannel, func(channel *Channel) (err error) {
 		shown, err = channel.Inspect(name)
 		return err
 	})
@@ -32,7 +32,7 @@ func (t *Topology) Inspect(ctx context.Context, name string) (Queue, error) {
 // InspectAll gives the zero Queue for each that does not exist.
 func (t *Topology) InspectAll(ctx context.Context, names []string) ([]Queue, error) {
 	queues := make([]Queue, len(names))
-	err := t.Each(ctx, len(names), func(channel *Channel, i int) (err error) {
+	err := t.each(ctx, t.onIdleChannel, len(names), func(channel *Channel, i int) (err error) {
 		queues[i], err = channel.Inspect(names[i])
 		return err
 	})

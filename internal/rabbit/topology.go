@@ -39,6 +39,7 @@ type Topology struct {
 
 	connecting *semaphore.Weighted
 	connection *Connection
+	idle       idleChannels
 	version    atomic.Pointer[Version]
 }
 
@@ -67,6 +68,13 @@ func (t *Topology) Close() {
 // meanwhile, so work must be safe to repeat. An internal error in the broker
 // ends it for every call that shares it.
 func (t *Topology) Do(ctx context.Context, work func(*Channel) error) error {
+	return t.do(ctx, (*Connection).Do, work)
+}
+
+// runner finds a channel for some work.
+type runner func(*Connection, func(*Channel) error) error
+
+func (t *Topology) do(ctx context.Context, run runner, work func(*Channel) error) error {
 	if err := t.calls.Acquire(ctx, 1); err != nil {
 		return err
 	}
@@ -82,7 +90,7 @@ func (t *Topology) Do(ctx context.Context, work func(*Channel) error) error {
 		if err != nil {
 			return false, err
 		}
-		err = onChannel(ctx, connection, work)
+		err = onChannel(ctx, connection, run, work)
 		if errors.Is(err, ErrChannelLimit) {
 			return !t.narrow.Swap(true), err
 		}
@@ -108,7 +116,7 @@ func (t *Topology) connect(ctx context.Context) (*Connection, error) {
 	return t.connection, nil
 }
 
-func onChannel(ctx context.Context, connection *Connection, work func(*Channel) error) error {
+func onChannel(ctx context.Context, connection *Connection, run runner, work func(*Channel) error) error {
 	finished := make(chan struct{})
 	defer close(finished)
 	defer context.AfterFunc(ctx, func() {
@@ -118,7 +126,7 @@ func onChannel(ctx context.Context, connection *Connection, work func(*Channel) 
 			connection.Abort()
 		}
 	})()
-	err := connection.Do(work)
+	err := run(connection, work)
 	if err != nil && ctx.Err() != nil {
 		return ctx.Err()
 	}
@@ -128,6 +136,10 @@ func onChannel(ctx context.Context, connection *Connection, work func(*Channel) 
 // Each runs step for 0 to n-1 on a few channels. It passes over a queue that does
 // not exist, and stops at any other error.
 func (t *Topology) Each(ctx context.Context, n int, step func(channel *Channel, i int) error) error {
+	return t.each(ctx, (*Connection).Do, n, step)
+}
+
+func (t *Topology) each(ctx context.Context, run runner, n int, step func(channel *Channel, i int) error) error {
 	var next atomic.Int64
 	var failed atomic.Bool
 	// A failure must not cancel the others, since that drops the connection that all calls share.
@@ -145,10 +157,10 @@ func (t *Topology) Each(ctx context.Context, n int, step func(channel *Channel, 
 			return nil
 		}
 		workers.Go(func() error {
-			err := t.Do(ctx, work)
+			err := t.do(ctx, run, work)
 			for errors.Is(err, ErrNoQueue) {
 				i = take()
-				err = t.Do(ctx, work)
+				err = t.do(ctx, run, work)
 			}
 			failed.CompareAndSwap(false, err != nil)
 			return err

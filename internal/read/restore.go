@@ -75,7 +75,9 @@ func Restore(q *sharded.Queue, s *backend.Shards, shard int, d *backend.Delivery
 	if origin.MayNeedUnwrap(properties) {
 		carrier := q.Carrier()
 		deadLetter := fromInlet && carrier.IsDeadLetter(&d.Message, properties)
-		if !fromInlet {
+		if fromInlet {
+			d.Receipt = properties.Headers().Text(origin.ReceiptHeader)
+		} else {
 			d.Expiry = origin.Unstamp(properties)
 		}
 		var changed bool

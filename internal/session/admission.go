@@ -1,6 +1,10 @@
 package session
 
 import (
+	"slices"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/bindings"
 	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/publish"
@@ -8,33 +12,68 @@ import (
 
 const (
 	directReplyTo = "amq.rabbitmq.reply-to"
-	// stampRoom is more than the header takes that says when a message expires.
-	stampRoom = 128
+	// headerRoom is more than our own headers take: a message's origin, its expiry and a receipt.
+	headerRoom = 768
+	// ungrantedMemory is how long new connections take the writer without asking, once a user had no
+	// grant on the shards. Each asking leaves an error in the broker's log.
+	ungrantedMemory = 10 * time.Minute
 )
 
-// mayGoDirect reports whether a publish, whose properties are parsed, may skip the inlet.
-func (ch *publisher) mayGoDirect(route *publish.Route, p *publishing) bool {
-	headers := ch.properties.Headers()
+// mayGoStraight reports whether a publish, whose properties are parsed, may skip the inlet of each target.
+func (ch *publisher) mayGoStraight(p *publishing, table *bindings.Table) bool {
+	c, headers := ch.conn, ch.properties.Headers()
 	_, copied := headers.Get("CC")
 	_, blindCopied := headers.Get("BCC")
-	if copied || blindCopied || ch.viaInlet[route.Queue] || ch.usedBindings {
+	if expiration := ch.properties[wire.Expiration]; copied || blindCopied || expiration != nil && !isExpiration(expiration) {
 		return false
 	}
-	if expiration := ch.properties[wire.Expiration]; expiration != nil && !isExpiration(expiration) || len(p.Properties)+stampRoom > ch.conn.terms.FrameMax {
+	if len(p.Properties)+headerRoom > c.terms.FrameMax || !ch.mayWrite(p, table) {
 		return false
-	}
-	in := &ch.incoming
-	if version := ch.conn.rights.version; in.cleared != route || in.clearedVersion != version {
-		if !ch.conn.mayUse(route) {
-			return false
-		}
-		in.cleared, in.clearedVersion = route, version
 	}
 	// Direct reply-to needs the broker to rewrite the address on the app's channel.
-	if route.NeedsWriter() && (string(ch.properties[wire.ReplyTo]) == directReplyTo || !ch.brokerWouldAccept(p)) {
+	if ch.viaWriter && (string(ch.properties[wire.ReplyTo]) == directReplyTo || !ch.brokerWouldAccept(p)) {
 		return false
 	}
-	return ch.takeRoom(route.Queue, len(p.Body))
+	return !slices.ContainsFunc(ch.targets, func(t target) bool { return !ch.takeRoom(t.route.Queue, len(p.Body)) })
+}
+
+// mayWrite checks the user's right to the exchange that the app named, and sets viaWriter.
+func (ch *publisher) mayWrite(p *publishing, table *bindings.Table) bool {
+	c, route := ch.conn, ch.targets[0].route
+	if table != nil {
+		ch.cleared, ch.viaWriter = nil, true
+		return c.checkPublish(p, table.ChecksRoutingKey()) == nil
+	}
+	if version := c.rights.version; ch.cleared != route || ch.clearedVersion != version {
+		ch.cleared, ch.viaWriter = nil, route.NeedsWriter() || !c.hasGrant(route)
+		if c.checkWrite(route.Queue.Layout().Exchange()) != nil {
+			return false
+		}
+		ch.cleared, ch.clearedVersion = route, version
+	}
+	return true
+}
+
+// hasGrant reports whether the user may write to the shards' exchanges, so that its
+// publishes can stay on its own channel. The others take the sidecar's writer.
+func (c *connection) hasGrant(route *publish.Route) bool {
+	q := route.Queue
+	had, asked := c.rights.onShards[q]
+	if asked && !had || !asked && time.Since(time.UnixMilli(q.UngrantedAt.Load())) < ungrantedMemory {
+		remember(&c.rights.onShards, q, false)
+		return false
+	}
+	// A shard that is missing closes the channel.
+	has := !wire.HasCode(c.checkWrite(q.Layout().Exchange(), route.Exchange(0)), wire.AccessRefused)
+	if !has {
+		q.UngrantedAt.Store(time.Now().UnixMilli())
+	}
+	if had && !has {
+		// The writer must not overtake what the app's channels still have on its way.
+		c.await(0, func() bool { return !c.hasUnconfirmed() })
+	}
+	remember(&c.rights.onShards, q, has)
+	return has
 }
 
 func isExpiration(property []byte) bool {
@@ -54,45 +93,6 @@ func (ch *publisher) takeRoom(q *publish.Queue, body int) bool {
 	return taken
 }
 
-// keepToBindings keeps a channel's order when it publishes to an exchange. Bindings
-// may take that message to any sharded queue's inlet, so the earlier publishes
-// arrive first, and the later ones take the inlets too.
-func (ch *publisher) keepToBindings() {
-	if !ch.usedBindings {
-		ch.usedBindings = true
-		ch.conn.await(0, func() bool { return ch.confirms.holding == 0 || !ch.isOpen() })
-	}
-}
-
-// keepToInlet keeps a channel's order when one of its publishes must take the
-// inlet: the earlier ones arrive first, and the later ones go the same way.
-func (ch *publisher) keepToInlet(q *publish.Queue) {
-	if !ch.viaInlet[q] {
-		remember(&ch.viaInlet, q, true)
-		ch.conn.await(0, func() bool { return ch.confirms.holding == 0 || !ch.isOpen() })
-	}
-}
-
-// mayUse checks the user's right to the logical name and, where the publish
-// stays on the user's own channel, to the shards' exchanges.
-func (c *connection) mayUse(route *publish.Route) bool {
-	if c.rights.slowPath[route.Queue] || c.checkWrite(route.Queue.Layout().Exchange()) != nil {
-		return false
-	}
-	if route.NeedsWriter() {
-		return true
-	}
-	err := c.checkWrite(route.Exchange(0))
-	if wire.HasCode(err, wire.AccessRefused) {
-		remember(&c.rights.slowPath, route.Queue, true)
-		route.Queue.NoGrant(c.ctx)
-		return false
-	}
-	// A shard that is missing closes the channel, rather than have the inlet take
-	// publishes that later ones would overtake.
-	return true
-}
-
 // brokerWouldAccept makes the broker's checks of a message that it will not see,
 // or not yet.
 func (ch *publisher) brokerWouldAccept(p *publishing) bool {
@@ -106,11 +106,11 @@ func (ch *publisher) brokerWouldAccept(p *publishing) bool {
 	if user := properties[wire.UserID]; user != nil && c.checkUserID(p, user) != nil {
 		return false
 	}
-	return len(p.Body) <= max(alwaysAccepted, c.rights.largestBody) || c.acceptsSize(p)
+	return len(p.Body) <= max(alwaysAccepted, c.host.largestBody()) || c.acceptsSize(p)
 }
 
 func (c *connection) checkUserID(p *publishing, user []byte) error {
-	return c.check(right{claimUserID, string(user)}, func(spare *channel) error {
+	return c.check(right{kind: claimUserID, name: string(user)}, func(spare *channel) error {
 		claimed := wire.Properties{wire.UserID: user}
 		return tryPublish(&wire.Message{Exchange: p.Exchange, RoutingKey: p.RoutingKey, Properties: claimed.Append(nil)})(spare)
 	})
@@ -125,7 +125,7 @@ func (c *connection) acceptsSize(p *publishing) bool {
 		if c.onSpareChannel(tryPublish(&probe)) != nil {
 			return false
 		}
-		c.rights.largestBody = len(body)
+		c.host.accepted.Store(&acceptedSize{len(body), time.Now()})
 		return true
 	}
 	if size := 2 * len(p.Body); size <= worthRoundingUp && !c.rights.nearSizeLimit {
@@ -143,7 +143,7 @@ func (ch *publisher) vet(p *publishing) error {
 	c, probe := ch.conn, p.Message
 	defer func() { ch.properties = wire.Properties{} }()
 	if wire.ParseProperties(p.Properties, &ch.properties) == nil {
-		if c.checkWrite(p.Exchange) == nil && ch.brokerWouldAccept(p) {
+		if c.checkPublish(p, c.vhost.Bindings.Exchange(p.Exchange) != nil) == nil && ch.brokerWouldAccept(p) {
 			return nil
 		}
 		// The spare channel has no consumer of direct replies.

@@ -53,11 +53,14 @@ func (f *fifo[T]) pop() {
 // publication is one publish that awaits its confirm.
 type publication struct {
 	verdict verdict
+	// answered counts the targets that have a verdict, and refused says that one was a nack.
+	refused  bool
+	answered int32
 	// hold is set on a publish to a sharded name.
 	hold routeHold
 }
 
-// confirms merges the broker's confirms and the streams' into the one sequence
+// confirms merges the broker's confirms and the writers' into the one sequence
 // that the app counts. Each publish has a token, its number on the channel.
 type confirms struct {
 	pending fifo[publication]
@@ -97,13 +100,17 @@ func (c *confirms) resolve(token uint64, stored bool) {
 	if p == nil || p.verdict != unconfirmed {
 		return
 	}
+	p.refused, p.answered = p.refused || !stored, p.answered+1
+	if int(p.answered) <= len(p.hold.others) {
+		return
+	}
 	p.verdict = acked
-	if !stored {
+	if p.refused {
 		p.verdict, c.failed = nacked, true
 	}
 	if p.hold.route != nil {
 		c.holding--
-		p.hold.end(stored)
+		p.hold.end(!p.refused)
 	}
 }
 
@@ -131,6 +138,25 @@ func (c *confirms) fromBroker(settle wire.Settle, tell func(wire.Settle)) {
 		c.pending.at(token).verdict = told
 		tell(wire.Settle{Method: wire.BasicAckID, Tag: token - c.hidden})
 	}
+}
+
+// hasStraight reports whether any unconfirmed publish to a shard meets a condition.
+func (c *confirms) hasStraight(meets func(*routeHold) bool) bool {
+	for token := c.pending.last(); token > c.pending.popped && c.holding > 0; token-- {
+		p := c.pending.at(token)
+		if p.verdict != unconfirmed || !p.hold.straight {
+			continue
+		}
+		for i := range p.hold.others {
+			if meets(&p.hold.others[i]) {
+				return true
+			}
+		}
+		if meets(&p.hold) {
+			return true
+		}
+	}
+	return false
 }
 
 func (c *confirms) knows(token uint64) bool { return c.visible && token > c.hidden }

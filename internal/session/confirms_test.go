@@ -29,7 +29,7 @@ func (w *confirmWorld) publish() {
 	token, relayed := w.confirms.pending.last()+1, w.random.IntN(2) == 0
 	if !relayed || w.random.IntN(2) == 0 {
 		w.holds++
-		c = routeHold{&publish.Route{}, func(stored bool) {
+		c = routeHold{route: &publish.Route{}, observer: func(stored bool) {
 			if _, twice := w.claimEnded[token]; twice || stored != w.stored[token] {
 				w.Fatalf("the routeHold of %d ended with %t, again: %t", token, stored, twice)
 			}
@@ -108,7 +108,7 @@ func TestAClosedChannelEndsOnlyTheBrokersClaims(t *testing.T) {
 	var c confirms
 	var ended []bool
 	for _, relayed := range []bool{true, false, true} {
-		c.add(routeHold{&publish.Route{}, func(stored bool) { ended = append(ended, stored) }}, relayed)
+		c.add(routeHold{route: &publish.Route{}, observer: func(stored bool) { ended = append(ended, stored) }}, relayed)
 	}
 	if c.abandonRelayed(); c.holding != 1 || !slices.Equal(ended, []bool{false, false}) {
 		t.Errorf("%d holds stand, and the others ended with %v", c.holding, ended)

@@ -58,6 +58,7 @@ const (
 // never takes mu: it leaves messages in mailboxes. And no queue's lock is taken under
 // mu: such calls go through callUnlocked or later.
 type connection struct {
+	host   *Host
 	logger *slog.Logger
 	vhost  *control.VHost
 	hooks  observe.Hooks
@@ -81,6 +82,11 @@ type connection struct {
 	state       connectionState
 	rights      rights
 	held        held
+	// tallies is what gets have found in each queue. disturbances counts all else that may have changed it.
+	tallies      map[*control.Queue]*tally
+	disturbances uint64
+	// hasMessaged is set once the app has published, or had a sharded delivery.
+	hasMessaged bool
 	// seconds is the clock for ack timeouts, which runs from the first sharded consumer on.
 	seconds   int64
 	stopClock func() bool
@@ -99,7 +105,7 @@ type connection struct {
 	// autoAcked are settled once they are written to the app.
 	autoAcked []consumerpool.Settlement
 	spareMail []*consumerpool.Message
-	// unflushed lists the stream writers with publishes from this read batch.
+	// unflushed lists the writers with publishes from this read batch.
 	unflushed []backend.Writer
 }
 

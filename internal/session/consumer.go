@@ -144,6 +144,7 @@ func (k *consumer) emptyMailbox() {
 func (k *consumer) deliver(m *consumerpool.Message) {
 	ch, c := k.receiver, k.receiver.conn
 	tag, out := ch.deliveries.number(true), ch.out()
+	c.hasMessaged = true
 	if k.poll != nil {
 		*out = wire.AppendMethod(*out, ch.id, &wire.BasicGetOK{
 			Tag: tag, Redelivered: m.Redelivered, Exchange: m.Exchange, RoutingKey: m.RoutingKey, Messages: k.poll.remaining,
@@ -151,6 +152,7 @@ func (k *consumer) deliver(m *consumerpool.Message) {
 		k.poll.waiting = false
 		c.progress.Broadcast()
 	} else {
+		c.disturbances++
 		*out = wire.AppendDeliver(*out, ch.id, k.tag, tag, m.Redelivered, &m.Message)
 	}
 	properties := m.Properties

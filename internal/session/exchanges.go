@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 
+	"github.com/shardproxy/shardproxy/internal/bindings"
 	"github.com/shardproxy/shardproxy/internal/declare"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
@@ -54,7 +55,49 @@ func (ch *declarer) declareExchange(frame wire.Frame, m *wire.ExchangeDeclare) e
 // as a queue does when its exchange goes.
 func (ch *declarer) deleteExchange(frame wire.Frame, m *wire.ExchangeDelete) error {
 	ch.conn.rights.forget()
-	return ch.relay(frame, m.NoWait)
+	noWait := m.NoWait
+	m.NoWait = false
+	return ch.changeBindings(frame, m, noWait, wire.ExchangeDeleteOKID, bindings.Change{Exchange: m.Exchange})
+}
+
+// bindExchange handles exchange.bind.
+func (ch *declarer) bindExchange(frame wire.Frame, m *wire.ExchangeBind) error {
+	noWait := m.NoWait
+	m.NoWait = false
+	return ch.changeBindings(frame, m, noWait, wire.ExchangeBindOKID, bindings.Change{
+		Exchange: m.Source, Destination: m.Destination, ToExchange: true, Key: m.RoutingKey, HasArguments: len(m.Arguments) > 0, Added: true,
+	})
+}
+
+// unbindExchange handles exchange.unbind.
+func (ch *declarer) unbindExchange(frame wire.Frame, m *wire.ExchangeUnbind) error {
+	noWait := m.NoWait
+	m.NoWait = false
+	return ch.changeBindings(frame, m, noWait, wire.ExchangeUnbindOKID, bindings.Change{
+		Exchange: m.Source, Destination: m.Destination, ToExchange: true, Key: m.RoutingKey, HasArguments: len(m.Arguments) > 0,
+	})
+}
+
+// changeBindings passes on a request, given as the app's frame and as a method that waits for its reply.
+// Where sidecars route by bindings, the app gets that reply only when they all know.
+func (ch *declarer) changeBindings(frame wire.Frame, request wire.Method, noWait bool, reply wire.Method, change bindings.Change) error {
+	if !ch.conn.vhost.Bindings.MustAnnounce() {
+		return ch.relay(frame, noWait)
+	}
+	if err := ch.call(request, nil); err != nil {
+		return err
+	}
+	ch.conn.announce(change)
+	ch.answer(noWait, reply)
+	return nil
+}
+
+func (c *connection) announce(change bindings.Change) {
+	change.Exchange, change.Destination = plainName(change.Exchange), plainName(change.Destination)
+	_ = c.callUnlocked(func(ctx context.Context) error {
+		c.vhost.Bindings.Announce(ctx, change)
+		return nil
+	})
 }
 
 // bindQueue handles queue.bind.
@@ -64,13 +107,14 @@ func (ch *declarer) bindQueue(frame wire.Frame, m *wire.QueueBind) error {
 	if err != nil {
 		return err
 	}
-	if q == nil || q.Layout().Kind != routing.KindExchange || q.Layout().Unsharded() {
-		return ch.relay(frame, noWait)
-	}
 	if m.Queue == "" && m.RoutingKey == "" {
 		m.RoutingKey = name
 	}
 	m.Queue, m.Exchange, m.NoWait = name, plainName(m.Exchange), false
+	change := bindings.Change{Exchange: m.Exchange, Destination: name, Key: m.RoutingKey, HasArguments: len(m.Arguments) > 0, Added: true}
+	if q == nil || q.Layout().Kind != routing.KindExchange || q.Layout().Unsharded() {
+		return ch.changeBindings(frame, m, noWait, wire.QueueBindOKID, change)
+	}
 	c, binding := ch.conn, rabbit.Binding{Exchange: m.Exchange, Key: m.RoutingKey, Arguments: m.Arguments}
 	if !q.Layout().HasRealQueue() {
 		if err := c.checkBinding(m); err != nil {
@@ -89,6 +133,7 @@ func (ch *declarer) bindQueue(frame wire.Frame, m *wire.QueueBind) error {
 		err = c.callUnlocked(func(ctx context.Context) error { return declare.Bound(ctx, q, binding) })
 	}
 	if err == nil {
+		c.announce(change)
 		ch.answer(noWait, wire.QueueBindOKID)
 	}
 	return err
@@ -96,13 +141,18 @@ func (ch *declarer) bindQueue(frame wire.Frame, m *wire.QueueBind) error {
 
 // unbindQueue handles queue.unbind.
 func (ch *declarer) unbindQueue(frame wire.Frame, m *wire.QueueUnbind) error {
-	m.Queue = ch.queueName(m.Queue)
-	q, err := ch.existing(m.Queue)
+	name := ch.queueName(m.Queue)
+	if m.Queue == "" && m.RoutingKey == "" {
+		m.RoutingKey = name
+	}
+	m.Queue = name
+	q, err := ch.existing(name)
 	if err != nil {
 		return err
 	}
 	if q == nil || q.Layout().HasRealQueue() {
-		return ch.relay(frame, false)
+		change := bindings.Change{Exchange: m.Exchange, Destination: name, Key: m.RoutingKey, HasArguments: len(m.Arguments) > 0}
+		return ch.changeBindings(frame, m, false, wire.QueueUnbindOKID, change)
 	}
 	err = ch.conn.checkBinding(m)
 	if err == nil {

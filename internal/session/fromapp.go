@@ -78,8 +78,13 @@ func (c *connection) connectionFrameFromApp(frame wire.Frame) {
 }
 
 func (ch *channel) methodFromApp(frame wire.Frame) {
-	switch frame.Method() {
+	method := frame.Method()
+	if method != wire.BasicGetID && method != wire.BasicAckID {
+		ch.conn.disturbances++
+	}
+	switch method {
 	case wire.BasicPublishID:
+		ch.conn.hasMessaged = true
 		ch.publisher.publish(frame)
 		ch.conn.gatherer.note(ch.publisher.confirms.pending.len())
 	case wire.BasicAckID, wire.BasicNackID, wire.BasicRejectID:
@@ -118,9 +123,9 @@ func (ch *channel) requestFromApp(frame wire.Frame) {
 	case wire.ExchangeDeleteID:
 		handle(ch, frame, ch.declarer.deleteExchange)
 	case wire.ExchangeBindID:
-		handle(ch, frame, func(frame wire.Frame, m *wire.ExchangeBind) error { return ch.relay(frame, m.NoWait) })
+		handle(ch, frame, ch.declarer.bindExchange)
 	case wire.ExchangeUnbindID:
-		handle(ch, frame, func(frame wire.Frame, m *wire.ExchangeUnbind) error { return ch.relay(frame, m.NoWait) })
+		handle(ch, frame, ch.declarer.unbindExchange)
 	case wire.ConfirmSelectID:
 		handle(ch, frame, ch.publisher.selectConfirms)
 	case wire.TxSelectID:

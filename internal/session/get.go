@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/backlog"
 	"github.com/shardproxy/shardproxy/internal/consume"
 	"github.com/shardproxy/shardproxy/internal/control"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
@@ -12,11 +13,24 @@ import (
 
 const (
 	// getTimeout is how long a get waits for a message that is known to exist.
-	// It may be with another member, or behind its key.
+	// It may be on its way, or with a member that has yet to hear of this poller.
 	getTimeout = 3 * time.Second
 	// getterLifetime is how long a channel counts as a consumer after a get.
 	getterLifetime = 2 * time.Second
+	firstGetPause  = 5 * time.Millisecond
+	// A count of the queue serves a connection's gets for tallyLifetime. One of fewer
+	// than smallTally messages serves only until the app does anything but get and ack.
+	tallyLifetime = time.Second
+	smallTally    = 100
 )
+
+// tally is a queue's count, less what the connection has got since. Counting
+// asks every shard, which takes far longer than the rest of a get.
+type tally struct {
+	messages     int
+	at           time.Time
+	disturbances uint64
+}
 
 // poll is the state of a channel's gets from one queue.
 type poll struct {
@@ -25,8 +39,9 @@ type poll struct {
 	credit    atomic.Bool
 	waiting   bool
 	remaining uint32
-	// idle takes the consumer out of the pool.
-	idle *time.Timer
+	// idle takes the consumer out of the pool. joinedAt is when it came in, or zero.
+	idle     *time.Timer
+	joinedAt time.Time
 }
 
 // get handles basic.get, as a consumer that takes one message at a time. One
@@ -46,39 +61,97 @@ func (ch *receiver) get(frame wire.Frame, m *wire.BasicGet) error {
 		ch.requests.push(&request{noAck: m.NoAck})
 		return nil
 	}
-	ch.publisher.awaitArrivals(q)
-	var count int
-	err = c.callUnlocked(func(ctx context.Context) (err error) {
-		count, err = q.Backlog.Messages(ctx)
-		return err
-	})
-	if err != nil {
-		return err
+	got, answered := ch.getWithoutCount(q, m.NoAck)
+	if !answered {
+		got, err = ch.getAfterCount(q, m.NoAck)
 	}
-	if count > 0 {
-		k, err := ch.getter(q)
-		if err != nil || k.pull(m.NoAck, count) {
-			return err
-		}
+	if !got && err == nil {
+		ch.answer(false, &wire.BasicGetEmpty{})
 	}
-	ch.answer(false, &wire.BasicGetEmpty{})
-	return nil
+	return err
 }
 
-// pull reports whether it has answered the get with a message.
-func (k *consumer) pull(autoAck bool, count int) bool {
+// getWithoutCount answers from what this sidecar has read ahead, or from a count that was made a moment ago.
+func (ch *receiver) getWithoutCount(q *control.Queue, autoAck bool) (got, answered bool) {
+	c, k, t := ch.conn, ch.getters[q], ch.conn.tallies[q]
+	if t == nil {
+		return false, false
+	}
+	undisturbed := t.disturbances == c.disturbances
+	if k != nil && time.Since(t.at) < tallyLifetime && (undisturbed || t.messages >= smallTally) {
+		if t.messages == 0 {
+			c.unlocked(func() { t.messages = k.subscriber.Buffered() })
+		}
+		if k.pull(autoAck, t, 0) {
+			return true, true
+		}
+	}
+	count, known := q.Backlog.Unchanged()
+	return false, known && undisturbed && (count.Messages == 0 || k != nil && k.poll.isLeftOut(count))
+}
+
+// isLeftOut reports whether the queue's messages are all with other members, or behind their keys.
+func (p *poll) isLeftOut(count backlog.Count) bool {
+	return count.Coming == 0 && !p.joinedAt.IsZero() && time.Since(p.joinedAt) > getTimeout
+}
+
+func (ch *receiver) getAfterCount(q *control.Queue, autoAck bool) (got bool, err error) {
+	c, began := ch.conn, time.Now()
+	ch.publisher.awaitArrivals(q)
+	for pause := firstGetPause; ch.isOpen() && time.Since(began) < getTimeout; pause *= 2 {
+		var count backlog.Count
+		err = c.callUnlocked(func(ctx context.Context) (err error) {
+			count, err = q.Backlog.Count(ctx)
+			return err
+		})
+		if err != nil {
+			return false, err
+		}
+		t := &tally{count.Messages, time.Now(), c.disturbances}
+		remember(&c.tallies, q, t)
+		if count.Messages == 0 {
+			return false, nil
+		}
+		k, err := ch.getter(q)
+		if err != nil {
+			return false, err
+		}
+		if k.poll.isLeftOut(count) {
+			return k.pull(autoAck, t, 0), nil
+		}
+		if k.pull(autoAck, t, min(pause, getTimeout-time.Since(began))) {
+			return true, nil
+		}
+	}
+	return false, nil
+}
+
+// pull reports whether it has answered the get with a message. With no patience, it takes only one that is at hand.
+func (k *consumer) pull(autoAck bool, t *tally, patience time.Duration) (got bool) {
 	c, p := k.receiver.conn, k.poll
-	k.autoAck, p.remaining, p.waiting = autoAck, uint32(count-1), true
+	if k.hasEnded() {
+		return false
+	}
+	k.autoAck, p.remaining, p.waiting = autoAck, uint32(max(0, t.messages-1)), true
+	if p.joinedAt.IsZero() {
+		p.joinedAt = time.Now()
+	}
 	p.credit.Store(true)
 	k.start()
+	c.catchUp()
 	answered := func() bool { return !p.waiting || k.hasEnded() }
-	if !c.await(getTimeout, answered) && !p.credit.Swap(false) {
+	if patience > 0 {
+		c.await(patience, answered)
+	}
+	if !p.credit.Swap(false) {
 		// The message is in the mailbox.
 		c.await(0, answered)
 	}
 	p.idle.Reset(getterLifetime)
-	got := !p.waiting
-	p.waiting = false
+	got, p.waiting = !p.waiting, false
+	if got {
+		t.messages = int(p.remaining)
+	}
 	return got
 }
 
@@ -99,6 +172,7 @@ func (ch *receiver) getter(q *control.Queue) (*consumer, error) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if !k.poll.waiting && !k.hasEnded() {
+			k.poll.joinedAt = time.Time{}
 			c.later(k.subscriber.Pause)
 			c.doChores()
 		}

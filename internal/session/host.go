@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/control"
@@ -18,9 +19,23 @@ type Host struct {
 	logger *slog.Logger
 	hooks  observe.Hooks
 	held   *heldLimit
+	// accepted is the largest body that the broker is known to take from anyone.
+	accepted atomic.Pointer[acceptedSize]
 	// connections holds each open *connection as a key.
 	connections sync.Map
 	pulse       wait.Pulse
+}
+
+type acceptedSize struct {
+	bytes int
+	at    time.Time
+}
+
+func (h *Host) largestBody() int {
+	if accepted := h.accepted.Load(); accepted != nil && time.Since(accepted.at) < rightsLifetime {
+		return accepted.bytes
+	}
+	return 0
 }
 
 // NewHost takes the sidecar's memory setting.
@@ -31,7 +46,7 @@ func NewHost(logger *slog.Logger, hooks observe.Hooks, memory int64) *Host {
 // Serve returns when the connection has ended. When ctx ends, the app is sent away.
 func (h *Host) Serve(ctx context.Context, vhost *control.VHost, app, broker Socket, terms Terms) {
 	c := &connection{
-		logger: h.logger, vhost: vhost, hooks: h.hooks, terms: terms, app: newPeer(app), broker: newPeer(broker),
+		host: h, logger: h.logger, vhost: vhost, hooks: h.hooks, terms: terms, app: newPeer(app), broker: newPeer(broker),
 		channels: map[uint16]*channel{}, held: held{shared: h.held}, inbox: inbox{arrived: wait.NewSignal()},
 	}
 	c.progress.L = &c.mu

@@ -24,9 +24,6 @@ type incoming struct {
 
 	// held is what the connection is charged for it.
 	held int
-	// cleared is the route that the user's rights were last checked for.
-	cleared        *publish.Route
-	clearedVersion uint64
 }
 
 // publishing is a whole publish.
@@ -56,6 +53,15 @@ func (c *connection) route(exchange, routingKey []byte) *publish.Route {
 	return c.vhost.Route(kind, name, func() bool { return c.hasPolicy(kind, name) })
 }
 
+// isOurs reports whether a publish must be seen whole, since it may go straight to a shard.
+func (c *connection) isOurs(exchange, routingKey []byte) bool {
+	return c.route(exchange, routingKey) != nil || c.vhost.Bindings.Exchange(textOf(exchange)) != nil
+}
+
+// These two share the memory of their argument.
+func bytesOf(text string) []byte { return unsafe.Slice(unsafe.StringData(text), len(text)) }
+func textOf(data []byte) string  { return unsafe.String(unsafe.SliceData(data), len(data)) }
+
 // publish handles basic.publish.
 func (ch *publisher) publish(frame wire.Frame) {
 	c := ch.conn
@@ -69,9 +75,9 @@ func (ch *publisher) publish(frame wire.Frame) {
 	// A publish to an exchange must not get ahead of those that wait for the commit.
 	tx, bound := ch.transaction, len(method.Exchange) > 0
 	waits := tx != nil && (tx.emulated || bound && len(tx.publishes) > 0)
-	if err != nil || method.Immediate || !waits && c.route(method.Exchange, method.RoutingKey) == nil {
+	if err != nil || method.Immediate || !waits && !c.isOurs(method.Exchange, method.RoutingKey) {
 		if bound {
-			ch.keepToBindings()
+			ch.leaveToBindings()
 		}
 		if !ch.isOpen() {
 			return
@@ -110,7 +116,7 @@ func (ch *publisher) assemble(frame wire.Frame) {
 	}
 	// The strings share the buffer, which stays as it is until the next publish.
 	data := in.data
-	text := unsafe.String(unsafe.SliceData(data), in.keyEnd)
+	text := textOf(data[:in.keyEnd])
 	ch.current = publishing{mandatory: in.mandatory, Message: wire.Message{
 		Exchange: text[:in.exchangeEnd], RoutingKey: text[in.exchangeEnd:],
 		Properties: data[in.keyEnd:in.propertiesEnd], Body: data[in.propertiesEnd:],

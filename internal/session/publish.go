@@ -4,11 +4,10 @@ import (
 	"errors"
 	"slices"
 	"time"
-	"unsafe"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/bindings"
 	"github.com/shardproxy/shardproxy/internal/control"
-	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/publish"
@@ -20,8 +19,6 @@ const (
 	maxUnconfirmed = 1 << 16
 	// One in this many sharded publishes has its confirm timed.
 	latencySample = 16
-	// movePoll is how often a publish looks whether the move that it waits for has ended.
-	movePoll = 20 * time.Millisecond
 )
 
 // publisher is the part of a channel that takes the app's publishes.
@@ -36,10 +33,16 @@ type publisher struct {
 	// brokerConfirms is set once the broker's channel is in confirm mode.
 	brokerConfirms bool
 	transaction    *transaction
-	// viaInlet lists the queues that the channel's publishes reach by the inlet.
-	viaInlet map[*publish.Queue]bool
-	// usedBindings is set once the broker has routed one of its publishes by bindings.
-	usedBindings bool
+
+	// targets lists the sharded queues of the publish in hand.
+	targets []target
+	router  bindings.Router
+	ways    ways
+	// cleared is the route that the user's rights were last checked for. With viaWriter,
+	// straight publishes take the sidecar's writer, and not the app's own channel.
+	cleared        *publish.Route
+	clearedVersion uint64
+	viaWriter      bool
 }
 
 func (ch *publisher) discardAll() {
@@ -59,6 +62,11 @@ func (ch *publisher) tellConfirm(settle wire.Settle) {
 // routeHold keeps a route from being reported as left until a publish is confirmed.
 type routeHold struct {
 	route *publish.Route
+	// straight is set for a publish to a shard, and key is then its target's hash.
+	straight bool
+	key      uint64
+	// others are the holds of the same publish on further queues.
+	others []routeHold
 	// observer is nil unless telemetry follows this publish.
 	observer func(stored bool)
 }
@@ -68,9 +76,10 @@ func (h routeHold) end(stored bool) {
 	if h.observer != nil {
 		h.observer(stored)
 	}
+	for _, other := range h.others {
+		other.end(stored)
+	}
 }
-
-func bytesOf(text string) []byte { return unsafe.Slice(unsafe.StringData(text), len(text)) }
 
 // forward sends a whole publish on its way.
 func (ch *publisher) forward(p *publishing) {
@@ -79,79 +88,32 @@ func (ch *publisher) forward(p *publishing) {
 	if readable && origin.Strip(properties) {
 		p.Properties = properties.Append(nil)
 	}
-	route, direct := ch.takeRoute(p, readable)
-	switch {
+	switch plan := ch.planPublish(p, readable); {
 	case !ch.isOpen():
-		if route != nil {
-			route.Release()
-		}
-	case !direct:
-		if route != nil && route.Generation != nil {
-			route.Queue.Counters.Bypassed.Add(1)
-		}
-		if route != nil && readable {
-			if key := route.InletKey(p.Exchange); key != "" {
-				addBlindCopy(p, properties, key)
-			}
-		}
-		ch.relayPublish(p.Exchange, p, routeHold{route: route})
-	case route.NeedsWriter():
-		ch.writeToStream(route, p)
+	case plan.way != publish.Straight:
+		ch.sendToBroker(p, plan, readable)
+	case ch.viaWriter:
+		ch.sendByWriters(p)
 	default:
-		shard := ch.place(route, p)
-		ch.relayPublish(route.Exchange(shard), p, ch.observed(route, shard, p))
+		t := &ch.targets[0]
+		shard := t.route.Shard(t.key)
+		t.route.Pack(&p.Message, properties, false)
+		ch.relayPublish(t.route.Exchange(shard), p, ch.straightHold(t, shard, p))
 	}
+	clear(ch.targets)
 	*properties = wire.Properties{}
 }
 
-// place picks the shard of a publish, and starts the clock of one that can expire.
-func (ch *publisher) place(route *publish.Route, p *publishing) (shard int) {
-	shard = route.Shard(&p.Message, &ch.properties)
-	if route.StartClock(&ch.properties) {
-		p.Properties = ch.properties.Append(nil)
-	}
-	return shard
-}
-
-// takeRoute holds the publish's route, if it has one. Unless direct is set, the
-// publish goes to the exchange that the app named, and the broker takes it into
-// the inlet or refuses it in its own words.
-func (ch *publisher) takeRoute(p *publishing, readable bool) (route *publish.Route, direct bool) {
-	c := ch.conn
-	for ch.isOpen() {
-		route = c.route(bytesOf(p.Exchange), bytesOf(p.RoutingKey))
-		straight := route != nil && route.IsStraight(p.Exchange)
-		if !straight && p.Exchange != "" && (route == nil || !route.IsHashed()) {
-			ch.keepToBindings()
-		}
-		if route == nil {
-			return nil, false
-		}
-		if route.Paused() {
-			c.await(movePoll, func() bool { return !ch.isOpen() })
-			continue
-		}
-		direct = straight && readable && ch.mayGoDirect(route, p)
-		if route.Generation != nil && !direct {
-			ch.keepToInlet(route.Queue)
-		}
-		if route.Hold() {
-			return route, direct
-		}
-		c.watchForAlarm()
-		c.registering = true
-		err := c.callUnlocked(route.Await)
-		c.registering = false
-		switch {
-		case err == nil, c.vhost.Blocked():
-		case route.Queue == nil && controllog.IsPermanent(err):
-			// The sidecar's account has no say in this vhost, so nothing is sharded here.
-			return nil, false
-		default:
-			ch.fail(wire.BasicPublishID, err)
+// sendToBroker leaves a publish to the exchange that the app named. The broker
+// takes it into the inlets of its targets, or refuses it in its own words.
+func (ch *publisher) sendToBroker(p *publishing, plan plan, readable bool) {
+	ch.noteInlet(p, plan)
+	if plan.named != nil && readable {
+		if key := plan.named.InletKey(p.Exchange); key != "" {
+			addBlindCopy(p, &ch.properties, key)
 		}
 	}
-	return nil, false
+	ch.relayPublish(p.Exchange, p, routeHold{route: plan.named})
 }
 
 // relayPublish publishes on the app's own channel of the broker.
@@ -159,6 +121,7 @@ func (ch *publisher) relayPublish(exchange string, p *publishing, hold routeHold
 	switch tx := ch.transaction; {
 	case tx != nil && !tx.emulated:
 		// The commit is the proof of arrival.
+		tx.uncommitted = true
 		if hold.route != nil {
 			tx.holds = append(tx.holds, hold)
 		}
@@ -183,19 +146,36 @@ func (ch *publisher) writePublish(exchange string, m *wire.Message, mandatory bo
 	*out = wire.AppendContent(*out, ch.id, m.Properties, m.Body, ch.conn.terms.FrameMax)
 }
 
-func (ch *publisher) writeToStream(route *publish.Route, p *publishing) {
+// sendByWriters publishes with the sidecar's account. The app gets one confirm, when every target has the message.
+func (ch *publisher) sendByWriters(p *publishing) {
 	c := ch.conn
-	shard, writer := ch.place(route, p), route.Writer()
-	token := ch.confirms.add(ch.observed(route, shard, p), false)
-	if !slices.Contains(c.unflushed, writer) {
-		c.unflushed = append(c.unflushed, writer)
+	var hold routeHold
+	for i := range ch.targets {
+		t := &ch.targets[i]
+		t.shard = t.route.Shard(t.key)
+		if own := ch.straightHold(t, t.shard, p); i == 0 {
+			hold = own
+		} else {
+			hold.others = append(hold.others, own)
+		}
 	}
+	token := ch.confirms.add(hold, false)
 	c.watchForAlarm()
-	c.mu.Unlock()
-	err := writer.Write(c.ctx, shard, &p.Message, &ch.properties, ch, token)
-	c.mu.Lock()
-	if err != nil {
-		ch.confirmed([]uint64{token}, err)
+	for i, t := range ch.targets {
+		message, properties, writer := &p.Message, &ch.properties, t.route.Writer()
+		if i < len(ch.targets)-1 {
+			message, properties = new(*message), new(*properties)
+		}
+		if !slices.Contains(c.unflushed, writer) {
+			c.unflushed = append(c.unflushed, writer)
+		}
+		c.mu.Unlock()
+		t.route.Pack(message, properties, true)
+		err := writer.Write(c.ctx, t.shard, message, properties, ch, token)
+		c.mu.Lock()
+		if err != nil {
+			ch.confirmed([]uint64{token}, err)
+		}
 	}
 }
 
@@ -209,23 +189,28 @@ func (ch *publisher) Confirmed(tokens []uint64, err error) {
 func (ch *publisher) confirmed(tokens []uint64, err error) {
 	c := ch.conn
 	for _, token := range tokens {
-		if errors.Is(err, backend.ErrGone) && ch.confirms.pending.at(token) != nil {
-			ch.confirms.pending.at(token).hold.route.Queue.Repair()
+		if p := ch.confirms.pending.at(token); p != nil && (errors.Is(err, backend.ErrGone) || errors.Is(err, backend.ErrUnroutable)) {
+			for _, hold := range append(p.hold.others, p.hold) {
+				hold.route.Queue.Repair()
+			}
 		}
 		ch.confirms.resolve(token, err == nil)
 	}
 	if err != nil && len(tokens) > 0 && !ch.confirms.knows(tokens[0]) && ch.transaction == nil {
 		// An app without confirms has no other way to learn of the loss.
-		c.abort(wire.Errorf(wire.InternalError, "shardproxy could not write to a stream: %v", err))
+		c.abort(wire.Errorf(wire.InternalError, "shardproxy could not write to a shard: %v", err))
 	}
 	ch.confirms.report(ch.tellConfirm)
 	c.kick(&c.app)
 	c.progress.Broadcast()
 }
 
-// observed makes the hold of a publish to a shard.
-func (ch *publisher) observed(route *publish.Route, shard int, p *publishing) routeHold {
-	c := ch.conn
+// straightHold makes the hold of a publish to a shard.
+func (ch *publisher) straightHold(t *target, shard int, p *publishing) routeHold {
+	c, route := ch.conn, t.route
+	hold := routeHold{route: route, straight: true, key: t.hash}
+	t.order.straightBy, ch.ways.wentStraight = route, true
+	route.Queue.Counters.Straight.Add(1)
 	var span observe.Span
 	if tracer := c.hooks.Tracer; tracer != nil {
 		span = tracer.Publish(observe.Place{VHost: c.vhost.Name, Queue: route.Queue.Name, Shard: shard}, &p.Message)
@@ -233,17 +218,18 @@ func (ch *publisher) observed(route *publish.Route, shard int, p *publishing) ro
 	timed := c.hooks.ConfirmLatency != nil && ch.published%latencySample == 0
 	ch.published++
 	if span == nil && !timed {
-		return routeHold{route: route}
+		return hold
 	}
 	started := time.Now()
-	return routeHold{route, func(stored bool) {
+	hold.observer = func(stored bool) {
 		if timed && stored {
 			c.hooks.ConfirmLatency(c.vhost.Name, route.Queue.Name, time.Since(started))
 		}
 		if span != nil {
 			span.End(map[bool]string{true: "ack", false: "nack"}[stored])
 		}
-	}}
+	}
+	return hold
 }
 
 // selectConfirms handles confirm.select.
@@ -267,7 +253,7 @@ func (ch *publisher) awaitPublishes() {
 // that bindings route has no confirm to wait for, but the real queue takes it before it answers.
 func (ch *publisher) awaitArrivals(q *control.Queue) {
 	ch.awaitPublishes()
-	if l := q.Layout(); ch.usedBindings && l.HasRealQueue() {
+	if l := q.Layout(); ch.ways.viaBroker > 0 && l.HasRealQueue() {
 		// A refusal closes the channel, as it would over the request itself.
 		_ = ch.call(&wire.QueueDeclare{Queue: l.Name, Passive: true}, nil)
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/shardproxy/shardproxy/internal/backlog"
 	"github.com/shardproxy/shardproxy/internal/control"
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/declare"
@@ -228,6 +229,11 @@ func (ch *declarer) finishDeclare(q *control.Queue, use declare.Use, noWait bool
 	c := ch.conn
 	use.Policy = c.vhost.Policy(q.Layout().Kind, use.Name)
 	ch.publisher.awaitPublishes()
+	count := q.Backlog.Count
+	if use.Declared != nil && !c.hasMessaged {
+		// Apps that connect for each publish declare each time, and have no use for the count.
+		count = q.Backlog.Estimate
+	}
 	return c.callUnlocked(func(ctx context.Context) error {
 		if use.Declared != nil {
 			if err := declare.Queue(ctx, q, use); err != nil {
@@ -238,8 +244,8 @@ func (ch *declarer) finishDeclare(q *control.Queue, use declare.Use, noWait bool
 			return nil
 		}
 		// The queue exists even while one of its shards cannot be counted.
-		messages, _ := q.Backlog.Messages(ctx)
-		*reply = wire.QueueDeclareOK{Queue: use.Name, Messages: uint32(messages), Consumers: uint32(q.Consumers.Consumers())}
+		counted, _ := count(ctx)
+		*reply = wire.QueueDeclareOK{Queue: use.Name, Messages: uint32(counted.Messages), Consumers: uint32(q.Consumers.Consumers())}
 		return nil
 	})
 }
@@ -281,9 +287,10 @@ func (ch *declarer) deleteQueue(frame wire.Frame, m *wire.QueueDelete) error {
 		return ch.relay(frame, m.NoWait)
 	}
 	ch.publisher.awaitPublishes()
-	var messages, consumers int
+	var count backlog.Count
+	var consumers int
 	err := c.callUnlocked(func(ctx context.Context) (err error) {
-		messages, err = q.Backlog.Messages(ctx)
+		count, err = q.Backlog.Count(ctx)
 		if !m.IfEmpty {
 			err = nil
 		}
@@ -291,13 +298,13 @@ func (ch *declarer) deleteQueue(frame wire.Frame, m *wire.QueueDelete) error {
 		return err
 	})
 	if err == nil {
-		err = ch.deleteRealQueue(m, q, messages, consumers)
+		err = ch.deleteRealQueue(m, q, count.Messages, consumers)
 	}
 	if err == nil {
 		err = c.callUnlocked(q.Delete)
 	}
 	if err == nil {
-		ch.answer(m.NoWait, &wire.QueueDeleteOK{Messages: uint32(messages)})
+		ch.answer(m.NoWait, &wire.QueueDeleteOK{Messages: uint32(count.Messages)})
 	}
 	return err
 }

@@ -1,6 +1,8 @@
 package session
 
 import (
+	"slices"
+	"strings"
 	"time"
 	"unicode/utf8"
 
@@ -29,6 +31,8 @@ const (
 type right struct {
 	kind rightKind
 	name string
+	// key is the routing key, which a topic exchange's permissions go by.
+	key string
 }
 
 // rights remembers what the broker lets this connection's user do. The sidecar
@@ -37,11 +41,10 @@ type rights struct {
 	granted map[right]time.Time
 	// version changes whenever what was granted may no longer hold.
 	version uint64
-	// slowPath lists the queues whose shards the user may not write to. That is
-	// never asked again: a publish by the fast path would overtake earlier ones.
-	slowPath map[*publish.Queue]bool
-	// largestBody is the largest that the broker is known to accept.
-	largestBody   int
+	// onShards says whether the user may write to a queue's shards. A refusal is never
+	// asked about again, since a publish on the app's channel could overtake the writer's.
+	onShards map[*publish.Queue]bool
+	// nearSizeLimit says that the broker has refused a body of twice the app's size.
 	nearSizeLimit bool
 	// policies remembers which names match a policy, by kind.
 	policies [2]map[string]bool
@@ -59,10 +62,15 @@ func (r *rights) forget() {
 	r.version++
 }
 
+func (r *rights) has(wanted right) bool {
+	at, known := r.granted[wanted]
+	return known && time.Since(at) < rightsLifetime
+}
+
 // check returns nil when the user has a right, running the probe unless the
 // broker said so lately.
 func (c *connection) check(wanted right, probe func(*channel) error) error {
-	if at, known := c.rights.granted[wanted]; known && time.Since(at) < rightsLifetime {
+	if c.rights.has(wanted) {
 		return nil
 	}
 	err := c.onSpareChannel(probe)
@@ -72,19 +80,74 @@ func (c *connection) check(wanted right, probe func(*channel) error) error {
 	return err
 }
 
-// tryPublish probes with a publish that is rolled back.
-func tryPublish(m *wire.Message) func(*channel) error {
+// tryPublish probes with publishes that are rolled back.
+func tryPublish(messages ...*wire.Message) func(*channel) error {
 	return func(spare *channel) error {
 		spare.send(wire.TxSelectID)
-		if spare.isOpen() {
-			spare.publisher.writePublish(m.Exchange, m, false)
+		for i := 0; i < len(messages) && spare.isOpen(); i++ {
+			spare.publisher.writePublish(messages[i].Exchange, messages[i], false)
 		}
 		return spare.call(wire.TxRollbackID, nil)
 	}
 }
 
-func (c *connection) checkWrite(exchange string) error {
-	return c.check(right{writeExchange, exchange}, tryPublish(&wire.Message{Exchange: exchange, Properties: wire.NoProperties}))
+// checkWrites asks in one probe about all those rights to write that are not known.
+func (c *connection) checkWrites(wanted []right) error {
+	var probes []*wire.Message
+	for _, r := range wanted {
+		if !c.rights.has(r) {
+			probes = append(probes, &wire.Message{Exchange: strings.Clone(r.name), RoutingKey: strings.Clone(r.key), Properties: wire.NoProperties})
+		}
+	}
+	if probes == nil {
+		return nil
+	}
+	if err := c.onSpareChannel(tryPublish(probes...)); err != nil {
+		return err
+	}
+	for _, m := range slices.Backward(probes) {
+		remember(&c.rights.granted, right{writeExchange, m.Exchange, m.RoutingKey}, time.Now())
+	}
+	return nil
+}
+
+func (c *connection) checkWrite(exchanges ...string) error {
+	var wanted []right
+	for _, exchange := range exchanges {
+		wanted = append(wanted, right{kind: writeExchange, name: exchange})
+	}
+	return c.checkWrites(wanted)
+}
+
+// checkPublish checks the right to a publish's exchange and, with byKey, to its routing key. Only
+// the broker can tell the second, and keys may never repeat. So one probe asks about all the publishes
+// that the app has sent so far, unless one of those is refused.
+func (c *connection) checkPublish(p *publishing, byKey bool) error {
+	wanted := right{kind: writeExchange, name: p.Exchange}
+	if byKey {
+		wanted.key = p.RoutingKey
+	}
+	if c.rights.has(wanted) {
+		return nil
+	}
+	batch, listed := []right{wanted}, map[string]bool{wanted.key: true}
+	for frame := range c.app.socket.Reader.Ahead {
+		if !byKey || len(batch) == maxRemembered/2 {
+			break
+		}
+		if frame.Method() != wire.BasicPublishID {
+			continue
+		}
+		if next, err := wire.ParsePublish(frame); err == nil && string(next.Exchange) == p.Exchange && !listed[string(next.RoutingKey)] {
+			key := string(next.RoutingKey)
+			batch, listed[key] = append(batch, right{writeExchange, p.Exchange, key}), true
+		}
+	}
+	err := c.checkWrites(batch)
+	if err != nil && len(batch) > 1 {
+		err = c.checkWrites(batch[:1])
+	}
+	return err
 }
 
 // pastAccessCheck reads the refusal of a probe that is made to fail, at a later
@@ -104,7 +167,7 @@ func tryPriority(queue string, priority wire.Value) func(*channel) error {
 }
 
 func (c *connection) checkRead(queue string) error {
-	return c.check(right{readQueue, queue}, func(spare *channel) error {
+	return c.check(right{kind: readQueue, name: queue}, func(spare *channel) error {
 		if !fitsARefusal(queue) {
 			// This takes the right to write as well, and removes no binding that exists.
 			return spare.call(&wire.QueueUnbind{Queue: queue, Exchange: queue, RoutingKey: routing.Prefix + "checks-the-right-to-read"}, nil)

@@ -18,7 +18,9 @@ type transaction struct {
 	// settles are the frames that an emulated transaction has yet to send the broker.
 	settles []byte
 	bytes   int
-	holds   []routeHold
+	// uncommitted says that the broker has publishes of the commit under way, and holds are theirs.
+	uncommitted bool
+	holds       []routeHold
 }
 
 // hold takes over the bytes that the connection was charged for the publish.
@@ -81,8 +83,8 @@ func (ch *publisher) commit(frame wire.Frame) {
 	ch.confirms.failed = false
 	if tx.emulated {
 		ch.barrier()
-	} else if slices.ContainsFunc(publishes, c.goesToStream) {
-		// A stream cannot roll back, so the broker must first have had its chance to
+	} else if len(publishes) > 0 {
+		// A writer cannot roll back, so the broker must first have had its chance to
 		// refuse the plain publishes. Selecting again changes nothing.
 		_ = ch.call(wire.TxSelectID, nil)
 	}
@@ -106,11 +108,6 @@ func (ch *publisher) commit(frame wire.Frame) {
 	ch.reply(wire.TxCommitOKID)
 }
 
-func (c *connection) goesToStream(p publishing) bool {
-	route := c.route(bytesOf(p.Exchange), bytesOf(p.RoutingKey))
-	return route != nil && route.NeedsWriter()
-}
-
 func (ch *publisher) commitOnBroker() {
 	tx := ch.transaction
 	if tx.emulated {
@@ -120,5 +117,5 @@ func (ch *publisher) commitOnBroker() {
 	for _, hold := range tx.holds {
 		hold.end(err == nil)
 	}
-	tx.holds = slices.Delete(tx.holds, 0, len(tx.holds))
+	tx.holds, tx.uncommitted = slices.Delete(tx.holds, 0, len(tx.holds)), false
 }

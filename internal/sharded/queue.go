@@ -18,11 +18,13 @@ import (
 type Queue struct {
 	VHost *VHost
 	Name  string
+	// From lists the exchanges whose publishes this member routes straight to the shards.
+	From []string
 	// Ctx ends when the queue is deleted, or its vhost closes.
 	Ctx context.Context
 
 	Counters struct {
-		Keyless, Late, Parked, DeadLettered, Forwarded, Bypassed, Overtaken atomic.Uint64
+		Keyless, Late, Parked, DeadLettered, Straight, Forwarded, Bypassed, Overtaken atomic.Uint64
 	}
 	// ShardPolicies is never nil.
 	ShardPolicies atomic.Pointer[ShardPolicies]
@@ -51,6 +53,9 @@ type ShardPolicies struct {
 func NewQueue(v *VHost, l *layout.Layout) *Queue {
 	q := &Queue{VHost: v, Name: l.Name}
 	q.Ctx, q.cancel = context.WithCancel(v.Ctx)
+	if policy := v.Policy(l.Kind, l.Name); policy != nil {
+		q.From = policy.From
+	}
 	q.Adopt(l)
 	return q
 }

@@ -14,6 +14,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 
@@ -70,7 +72,8 @@ type VHost struct {
 	Log      *controllog.Log
 	Topology *rabbit.Topology
 	// Queues also serves the queues that are not shards, and publishes to any exchange.
-	Queues *queuebackend.Backend
+	Queues  *queuebackend.Backend
+	Notices *Notices
 	// Ctx ends when the vhost closes, which then waits for the Tasks.
 	Ctx   context.Context
 	Tasks sync.WaitGroup
@@ -100,8 +103,9 @@ func NewVHost(m *Member, name string, adopt func(*layout.State), withdrawn func(
 	v.Ctx, v.cancel = context.WithCancel(context.Background())
 	v.policies = slices.DeleteFunc(slices.Clone(m.Config.Policies), func(p routing.Policy) bool { return !p.AppliesTo(name) })
 	v.latest.Store(&version{&layout.State{}, make(chan struct{})})
+	v.Notices = &Notices{Asked: func(string) {}, vhost: v, sending: semaphore.NewWeighted(maxUnsentAnswers)}
 	v.Log = controllog.New(controllog.Options{
-		Dialer: m.Dialer, VHost: name, Member: m.ID, Logger: m.Logger,
+		Dialer: m.Dialer, VHost: name, Member: m.ID, Logger: m.Logger, Notified: v.Notices.receive,
 		Outdated: func(outdated bool) {
 			v.outdated.Store(outdated)
 			withdrawn()
@@ -137,7 +141,7 @@ func (v *VHost) Positions(s backend.Shards) backend.Positions {
 }
 
 // Blocked reports whether an alarm on the broker holds back what the sidecar publishes on an app's behalf.
-func (v *VHost) Blocked() bool { return v.Log.Blocked() || v.streams.Blocked() }
+func (v *VHost) Blocked() bool { return v.Log.Blocked() || v.streams.Blocked() || v.Queues.Blocked() }
 
 // Withdrawn reports whether this member must leave the vhost's shards to the others.
 func (v *VHost) Withdrawn() bool { return v.Stopping.Load() || v.outdated.Load() }
@@ -161,6 +165,14 @@ func (v *VHost) DeadWriters(ctx context.Context, writers []string) (dead []strin
 // Policy returns the policy for a name, or nil.
 func (v *VHost) Policy(kind routing.Kind, name string) *routing.Policy {
 	return v.policies.Match(v.Name, kind, name)
+}
+
+// FromExchanges lists the exchanges that the vhost's policies name under `from`.
+func (v *VHost) FromExchanges() (names []string) {
+	for _, policy := range v.policies {
+		names = append(names, policy.From...)
+	}
+	return names
 }
 
 // HasPolicies reports whether any policy holds in the vhost.

@@ -12,7 +12,7 @@ const (
 // keyFreeProblems are the codes whose texts never come from a message. Any other
 // text may wrap a broker's error, and those quote routing keys.
 var keyFreeProblems = []string{
-	NoControlLog, NotSharded, SettingsUnknown, PolicyDiffers, PluginNodesUnknown, RetentionNear, SlowPath, DirectConsumers, StrictOrderWaits, DiskGrows,
+	NoControlLog, NotSharded, SettingsUnknown, PolicyDiffers, PluginNodesUnknown, RetentionNear, BindingsUnknown, DirectConsumers, StrictOrderWaits, DiskGrows,
 }
 
 // MergeWithoutKeys is Merge for a reader who may see no key and no part of a

@@ -60,7 +60,7 @@ func TestOnlyNamesAreOpenToAll(t *testing.T) {
 
 func TestHiddenKeysKeepTheirCountsAndAdvice(t *testing.T) {
 	lagging := member("a", 1, 0, ShardReport{Role: RoleActive, Backlog: 5000})
-	lagging.Problems = []Problem{{Code: "slow-path", Cause: "no grant"}, {Code: "inlet-stalled", Cause: "access to topic 'ann@example.com' refused"}}
+	lagging.Problems = []Problem{{Code: "bindings-unknown", Cause: "no grant"}, {Code: "inlet-stalled", Cause: "access to topic 'ann@example.com' refused"}}
 	pool := MergeWithoutKeys([]Report{
 		withKeys(lagging, 100, HotKey{Key: "ann@example.com", Count: 80}, HotKey{Key: "bob@example.com", Count: 20}),
 		withKeys(member("b", 1, 0, ShardReport{}), 100, HotKey{Key: "ann@example.com", Count: 100}),

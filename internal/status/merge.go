@@ -104,7 +104,7 @@ func mergeQueue(parts []part, hideKeys bool) Queue {
 		q.addCounts(p.QueueReport)
 		blockers = append(blockers, p.Blockers...)
 	}
-	q.Generations = mergeGenerations(parts)
+	q.Generations, q.Inflow = mergeGenerations(parts), mergeInflows(parts)
 	for _, generation := range q.Generations {
 		for i := range generation.Shards {
 			shard := &generation.Shards[i]

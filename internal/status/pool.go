@@ -60,6 +60,7 @@ type Queue struct {
 	HotKeys       []HotKey `json:"hot_keys,omitempty"`
 	KeyedMessages uint64   `json:"keyed_messages"`
 	Advice        *Advice  `json:"advice,omitempty"`
+	Inflow        Inflow   `json:"inflow,omitzero"`
 
 	Keyless        uint64 `json:"keyless"`
 	Late           uint64 `json:"late"`

@@ -22,7 +22,7 @@ const (
 	InletStalled         = "inlet-stalled"
 	DeadLetteringStalled = "dead-lettering-stalled"
 	RetentionNear        = "retention-near"
-	SlowPath             = "slow-path"
+	BindingsUnknown      = "bindings-unknown"
 	ShardingRefused      = "sharding-refused"
 	PolicyConflict       = "policy-conflict"
 	DirectConsumers      = "direct-consumers"

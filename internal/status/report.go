@@ -48,6 +48,8 @@ type QueueReport struct {
 	HotKeys       []HotKey `json:"hot_keys,omitempty"`
 	KeyedMessages uint64   `json:"keyed_messages"`
 
+	Inflow Inflow `json:"inflow,omitzero"`
+
 	Keyless        uint64 `json:"keyless"`
 	Late           uint64 `json:"late"`
 	Parked         uint64 `json:"parked"`

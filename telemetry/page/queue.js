@@ -72,6 +72,12 @@ function layoutChange({ change }) {
     ...(change.blockers ?? []).map((blocker) => el("p", "Waiting: ", name(blocker))));
 }
 
+/** @param {{straight: number, via_inlet: number, remedy?: string}} inflow */
+function inletShare({ straight, via_inlet, remedy }) {
+  return el("p.soft", `${Math.ceil((100 * via_inlet) / (straight + via_inlet))}% of the last minute's messages took the inlet. `,
+    remedy && el("span", "To send them straight to the shards, add to the publishers' policy: ", el("code", name(remedy))));
+}
+
 /** @param {Queue} queue @param {import("./plot.js").Sample[]} samples @param {Colours} colours */
 export function queueCard(queue, samples, colours) {
   const { advice, generations } = queue;
@@ -90,5 +96,6 @@ export function queueCard(queue, samples, colours) {
     el("div.panels", plot("Messages a second", samples, ["published", "settled"]), plot("Lag in messages", samples, ["lag"]), hotKeys(queue)),
     advice && el("div.note.advice", el("b", REMEDIES[advice.remedy] ?? advice.remedy), el("p", name(advice.reason)),
       advice.command && el("code", advice.command)),
+    queue.inflow?.via_inlet > 0 && inletShare(queue.inflow),
     counters.length > 0 && el("p.soft", counters.join(" · ")));
 }

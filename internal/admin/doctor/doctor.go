@@ -78,7 +78,7 @@ func (v *visit) run(ctx context.Context) bool {
 	v.readLog(ctx)
 	v.readDefinitions(ctx)
 	for _, check := range []func(context.Context) error{
-		v.checkStreamFlag, v.findSubjects, v.checkSettingsKnown, v.checkOwnGrants, v.checkAppGrants, v.checkStreams,
+		v.checkStreamFlag, v.findSubjects, v.checkSettingsKnown, v.checkOwnGrants, v.checkStreams,
 		v.checkLayouts, v.checkOrphans, v.checkBrokerPolicies, v.checkBindings, v.checkBypass,
 	} {
 		if err := check(ctx); err != nil {

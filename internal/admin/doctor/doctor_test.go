@@ -209,17 +209,6 @@ func TestThePrintedGrantIsAllThatASidecarNeeds(t *testing.T) {
 	}
 }
 
-func TestAppGrant(t *testing.T) {
-	p := newPatient(t, orders, "classic")
-	p.shardOrders(nil)
-	publisher := p.NewUser(t, "^orders$", `^amq\.default$`, "")
-	p.NewUser(t, "", "", "^orders$")
-	report := p.examine()
-	expect(t, report, "warning app-grant: "+publisher.Name)
-	p.applyGrant(report.Findings[0].Fix)
-	expect(t, p.examine())
-}
-
 func TestOnlyOurOwnPolicyCanBeAtOddsWithALayout(t *testing.T) {
 	p := newPatient(t, orders, "classic")
 	p.shardOrders(nil)

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"regexp"
@@ -110,29 +109,4 @@ func (v *visit) grants(ctx context.Context) ([]management.Grant, error) {
 		return nil, nil
 	}
 	return v.api.Grants(ctx, v.vhost)
-}
-
-// checkAppGrants finds the publishers that must take the slow way, through the inlet.
-func (v *visit) checkAppGrants(ctx context.Context) error {
-	grants, err := v.grants(ctx)
-	for _, grant := range grants {
-		var names, patterns []string
-		for _, s := range v.subjects {
-			g := &s.layout.Generation
-			if g.Traits().Positions || g.Traits().External || !s.straight || grant.User == v.cfg.Brokers[0].User {
-				continue
-			}
-			publishes, first := grant.MayWrite(s.layout.Exchange())
-			direct, second := grant.MayWrite(g.ShardName(0))
-			err = cmp.Or(err, first, second)
-			if publishes && !direct {
-				names, patterns = append(names, s.name), append(patterns, routing.GrantPattern(s.name))
-			}
-		}
-		if len(names) > 0 {
-			v.find(Warning, "app-grant", "", fmt.Sprintf("user %q may publish to %q but not to the shards, so its messages take the slower way through the inlet", grant.User, names),
-				v.setPermissions(widen(grant, map[rabbit.Permission][]string{rabbit.Write: patterns})))
-		}
-	}
-	return err
 }

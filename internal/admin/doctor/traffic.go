@@ -69,11 +69,8 @@ func (v *visit) checkBypass(ctx context.Context) error {
 			continue
 		}
 		v.checkConsumers(s, connections)
-		// Where the broker routes, the sidecars' publishes take the inlet too.
-		if publishers != "" && s.straight {
-			if err := v.checkInlets(ctx, s, publishers); err != nil {
-				return err
-			}
+		if err := v.checkInlet(ctx, s, publishers); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -106,25 +103,6 @@ func (v *visit) checkConsumers(s *subject, connections []*management.Connection)
 		v.find(Warning, "direct-consumers", s.name, "it stays an ordinary queue, with no order by key, while these consume with no sidecar: "+consumers,
 			fix+"; it is sharded when they have left, and nothing is lost meanwhile")
 	}
-}
-
-// checkInlets can only name suspects: by default the broker does not record who publishes where.
-func (v *visit) checkInlets(ctx context.Context, s *subject, publishers string) error {
-	forwarded := s.layout.Inlet()
-	if forwarded == nil {
-		return nil
-	}
-	for _, inlet := range forwarded.Queues {
-		rate, err := v.api.PublishRate(ctx, v.vhost, inlet)
-		if err != nil {
-			return err
-		}
-		if rate > 0 {
-			v.find(Warning, "publisher-bypass", s.name, "messages take the slower way through the inlet, while these publish with no sidecar: "+publishers,
-				"point those that publish to this queue at a sidecar; nothing is lost meanwhile")
-		}
-	}
-	return nil
 }
 
 func describe(connections []*management.Connection, wanted func(*management.Connection) bool) string {

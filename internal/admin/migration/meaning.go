@@ -28,11 +28,7 @@ func grants(l *layout.Layout, to *routing.Generation) []Grant {
 	if to.Base != routing.Stem(l.Name)+to.ID {
 		pattern = "^" + regexp.QuoteMeta(to.Base) + "(-.+)?$"
 	}
-	needed := []Grant{{"sidecar", allRights, pattern}}
-	if !to.Traits().Positions {
-		needed = append(needed, Grant{"publishers", []string{"write"}, pattern})
-	}
-	return needed
+	return []Grant{{"sidecar", allRights, pattern}}
 }
 
 // meaning lists what a change makes different for apps and their messages.

@@ -65,7 +65,7 @@ type Shape struct {
 
 // Grant is a permission that the new layout needs.
 type Grant struct {
-	// Account is "sidecar" or "publishers".
+	// Account is "sidecar".
 	Account string   `json:"account"`
 	Rights  []string `json:"rights"`
 	Pattern string   `json:"pattern"`

@@ -134,6 +134,15 @@ func (c Carrier) Unwrap(m *wire.Message, properties *wire.Properties, fromInlet 
 	return redelivered, changed
 }
 
+// HasDied reports whether a message was ever dead-lettered.
+func HasDied(properties *wire.Properties) bool {
+	_, died := properties.Headers().Get(deathsHeader)
+	return died
+}
+
+// ReceiptHeader asks whoever forwards a message from the inlet to say when a shard has it.
+const ReceiptHeader = routing.HeaderPrefix + "receipt"
+
 // MayNeedUnwrap is false for the many messages that Unwrap would leave as they are.
 func MayNeedUnwrap(properties *wire.Properties) bool {
 	return bytes.Contains(properties.Headers(), []byte("x-")) || properties[wire.ClusterID] != nil

@@ -198,6 +198,9 @@ func (m *QueueUnbind) visit(c *codec) {
 const (
 	Direct = "direct"
 	Fanout = "fanout"
+	Topic  = "topic"
+	// HeadersType routes by headers.
+	HeadersType = "headers"
 )
 
 // Persistent is the delivery mode of a message that survives a restart.

@@ -56,6 +56,16 @@ func (r *Reader) Next() (Frame, error) {
 	return Frame(data[:total:total]), nil
 }
 
+// Ahead yields the whole frames that Next has yet to return, and leaves them there.
+func (r *Reader) Ahead(yield func(Frame) bool) {
+	ahead := *r
+	for {
+		if frame, _ := ahead.Next(); frame == nil || !yield(frame) {
+			return
+		}
+	}
+}
+
 // Fill reads once from the source. Call it only after Next returned nil.
 func (r *Reader) Fill() error {
 	r.makeRoom()

@@ -1,7 +1,6 @@
 package management
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net/url"
@@ -29,14 +28,6 @@ type Grant struct{ User, Configure, Write, Read string }
 // Grants needs an administrator.
 func (c *Client) Grants(ctx context.Context, vhost string) ([]Grant, error) {
 	return get[[]Grant](ctx, c, fmt.Sprintf("the permissions of vhost %q", vhost), "vhosts/"+url.PathEscape(vhost)+"/permissions")
-}
-
-// MayWrite reports whether the grant lets its user publish to an exchange.
-func (g Grant) MayWrite(exchange string) (bool, error) {
-	if g.Write == "" {
-		return false, nil
-	}
-	return match(g.Write, cmp.Or(exchange, DefaultExchange))
 }
 
 // HasStatistics reports whether the broker serves the statistics that Connections
@@ -110,9 +101,17 @@ func (c *Client) Connections(ctx context.Context, vhost string) ([]*Connection, 
 
 // PublishRate is how many messages a second have lately reached a queue.
 func (c *Client) PublishRate(ctx context.Context, vhost, queue string) (float64, error) {
-	answer, err := get[rates](ctx, c, fmt.Sprintf("the rates of %q", queue), "queues/"+url.PathEscape(vhost)+"/"+url.PathEscape(queue))
+	answer, err := get[struct {
+		rates
+		Type   string
+		Length struct{ Rate float64 } `json:"messages_details"`
+	}](ctx, c, fmt.Sprintf("the rates of %q", queue), "queues/"+url.PathEscape(vhost)+"/"+url.PathEscape(queue))
 	if notFound(err) {
 		return 0, nil
+	}
+	if answer.Type == stream {
+		// The broker counts no publishes over the stream protocol, but nothing that is read leaves a stream.
+		return max(answer.Stats.Publish.Rate, answer.Length.Rate), err
 	}
 	return answer.Stats.Publish.Rate, err
 }

@@ -2,6 +2,7 @@ package management
 
 import (
 	"encoding/binary"
+	"encoding/json"
 	"maps"
 	"math"
 	"slices"
@@ -103,6 +104,12 @@ func encodeValue(decoded any) wire.Value {
 		return wire.Bool(value)
 	case float64:
 		return encodeNumber(value)
+	case json.Number:
+		if n, err := value.Int64(); err == nil {
+			return wire.Long(n)
+		}
+		number, _ := value.Float64()
+		return encodeFloat(number)
 	case map[string]any:
 		return wire.Nested(encodeTable(value))
 	case []any:
@@ -119,9 +126,13 @@ func encodeValue(decoded any) wire.Value {
 func encodeNumber(number float64) wire.Value {
 	switch {
 	case number != math.Trunc(number):
-		return wire.Value{Type: 'd', Data: binary.BigEndian.AppendUint64(nil, math.Float64bits(number))}
+		return encodeFloat(number)
 	case number >= math.MaxInt64:
 		return wire.Long(math.MaxInt64)
 	}
 	return wire.Long(int64(number))
+}
+
+func encodeFloat(number float64) wire.Value {
+	return wire.Value{Type: 'd', Data: binary.BigEndian.AppendUint64(nil, math.Float64bits(number))}
 }

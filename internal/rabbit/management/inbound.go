@@ -3,7 +3,6 @@ package management
 import (
 	"context"
 	"fmt"
-	"net/url"
 	"slices"
 
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
@@ -46,8 +45,7 @@ func (c *Client) inbound(ctx context.Context, name string, list func(*rabbithole
 // AppliedPolicy returns the policy that an exchange has by now, which lags a
 // moment behind the list of policies. It is the zero Policy when there is none.
 func (c *Client) AppliedPolicy(ctx context.Context, vhost, name string) (Policy, error) {
-	info, err := get[struct{ Policy string }](ctx, c, fmt.Sprintf("exchange %q", name),
-		"exchanges/"+url.PathEscape(vhost)+"/"+url.PathEscape(name)+"?disable_stats=true")
+	info, err := get[struct{ Policy string }](ctx, c, fmt.Sprintf("exchange %q", name), exchangePath(vhost, name)+"?disable_stats=true")
 	if err != nil || info.Policy == "" {
 		return Policy{}, err
 	}

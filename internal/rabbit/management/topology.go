@@ -89,31 +89,6 @@ func (c *Client) Exchange(ctx context.Context, vhost, name string) (Exchange, er
 // DefaultExchange is the name, in the API and in permissions, of the exchange that has none.
 const DefaultExchange = "amq.default"
 
-// Binding leads from an exchange to a queue or to another exchange.
-type Binding struct {
-	Destination string
-	ToExchange  bool
-	RoutingKey  string
-	Arguments   wire.Table
-}
-
-// BindingsFrom lists an exchange's bindings; a missing exchange has none.
-func (c *Client) BindingsFrom(ctx context.Context, vhost, exchange string) ([]Binding, error) {
-	infos, err := ask(ctx, c, fmt.Sprintf("the bindings of %q", exchange), func(api *rabbithole.Client) ([]rabbithole.BindingInfo, error) {
-		return api.ListExchangeBindingsWithSource(vhost, cmp.Or(exchange, DefaultExchange))
-	})
-	if notFound(err) {
-		return nil, c.checkVHost(ctx, vhost)
-	} else if err != nil {
-		return nil, err
-	}
-	var bindings []Binding
-	for _, info := range infos {
-		bindings = append(bindings, Binding{info.Destination, info.DestinationType == "exchange", info.RoutingKey, encodeTable(info.Arguments)})
-	}
-	return bindings, nil
-}
-
 // PluginShards lists the sharding plugin's queues for an exchange on all nodes,
 // bound or not, sorted as text.
 func (c *Client) PluginShards(ctx context.Context, vhost, exchange string) ([]string, error) {

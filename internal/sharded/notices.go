@@ -1,0 +1,109 @@
+package sharded
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"sync"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
+)
+
+// maxUnsentAnswers bounds the answers on their way. One that is dropped only keeps its asker waiting.
+const maxUnsentAnswers = 1024
+
+// notice is a question or an answer. Anyone who may use the default exchange can send one,
+// so an answer counts only with its question's random token, and a question must be harmless.
+type notice struct {
+	Token string `json:"token"`
+	// Asker is the writer that waits for the answer. It is "" in the answer itself.
+	Asker string `json:"asker,omitempty"`
+	Text  string `json:"text,omitempty"`
+}
+
+// Notices carries small messages between writers. They pass through the broker to
+// each writer's life queue, so they need no gossip.
+type Notices struct {
+	// Asked gets each question, which is answered when it returns. It must be set before the log starts, and not block.
+	Asked func(question string)
+
+	vhost   *VHost
+	sending *semaphore.Weighted
+	// expected holds a func(answer string) for each token.
+	expected sync.Map
+}
+
+// Expect calls answered, which must not block, when an answer with this token comes, unless forget was called first.
+func (n *Notices) Expect(token string, answered func(answer string)) (forget func()) {
+	n.expected.Store(token, answered)
+	return func() { n.expected.Delete(token) }
+}
+
+// Ask returns when a writer has answered, or has turned out to be dead.
+func (n *Notices) Ask(ctx context.Context, writer, question string) error {
+	log := n.vhost.Log
+	if err := log.Register(ctx); err != nil {
+		return err
+	}
+	token, answered := rand.Text(), wait.NewSignal()
+	defer n.Expect(token, func(string) { answered.Raise() })()
+	err := n.send(ctx, writer, notice{Token: token, Asker: log.Writer(), Text: question})
+	if errors.Is(err, backend.ErrUnroutable) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	select {
+	case <-answered:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Answer never blocks, and may fail unnoticed.
+func (n *Notices) Answer(asker, token, answer string) {
+	v := n.vhost
+	if asker == v.Log.Writer() {
+		n.take(notice{Token: token, Text: answer})
+		return
+	}
+	if !n.sending.TryAcquire(1) {
+		return
+	}
+	v.Tasks.Go(func() {
+		defer n.sending.Release(1)
+		ctx, cancel := context.WithTimeout(v.Ctx, CallTimeout)
+		defer cancel()
+		_ = n.send(ctx, asker, notice{Token: token, Text: answer})
+	})
+}
+
+func (n *Notices) send(ctx context.Context, writer string, content notice) error {
+	// Nothing in a notice can fail to encode.
+	body, _ := json.Marshal(content)
+	return n.vhost.Queues.Publisher.PublishAndWait(ctx, "", &wire.Message{RoutingKey: controllog.LifeQueue(writer), Properties: wire.NoProperties, Body: body})
+}
+
+func (n *Notices) receive(body []byte) {
+	var received notice
+	if json.Unmarshal(body, &received) == nil {
+		n.take(received)
+	}
+}
+
+func (n *Notices) take(received notice) {
+	if received.Asker != "" {
+		n.Asked(received.Text)
+		n.Answer(received.Asker, received.Token, "")
+	} else if answered, expected := n.expected.LoadAndDelete(received.Token); expected {
+		answered.(func(string))(received.Text)
+	}
+}
