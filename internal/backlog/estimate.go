@@ -9,12 +9,13 @@ import (
 )
 
 const (
-	// A queue is busy while it is asked for more counts than this in a second.
-	busyAsks = 10
-	// A busy queue's count is made again in the background after refreshAfter, and is of no use after estimateLifetime.
-	refreshAfter     = 50 * time.Millisecond
-	estimateLifetime = time.Second
-	quickSamples     = 2
+	// A queue is busy while busyAsks counts are asked for within as many periods. Its count is then made
+	// in the background, once a period, and is of no use after periodsKnown.
+	busyAsks, periodsKnown = 10, 10
+	// A period is at least minPeriod, and so many times as long as the last count took.
+	minPeriod, countsInPeriod = 100 * time.Millisecond, 10
+	maxPeriod                 = time.Second
+	quickSamples              = 2
 )
 
 // recent is the last count. It stands in for a new one where apps ask all the time.
@@ -22,6 +23,7 @@ type recent struct {
 	mu    sync.Mutex
 	count Count
 	at    time.Time
+	took  time.Duration
 	// published is what this member had put into the queue when that count began.
 	published uint64
 	// asks holds the times of the latest ones, the oldest at next.
@@ -30,11 +32,13 @@ type recent struct {
 	refreshing bool
 }
 
+func (r *recent) period() time.Duration { return min(max(minPeriod, countsInPeriod*r.took), maxPeriod) }
+
 func (r *recent) noteAsked() (busy bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	now := time.Now()
-	busy = now.Sub(r.asks[r.next]) < time.Second
+	busy = now.Sub(r.asks[r.next]) < busyAsks*r.period()
 	r.asks[r.next], r.next = now, (r.next+1)%busyAsks
 	return busy
 }
@@ -50,7 +54,7 @@ func (q *Queue) countAndRemember(ctx context.Context, samples int) (Count, error
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err == nil && began.After(r.at) {
-		r.count, r.at, r.published = count, began, published
+		r.count, r.at, r.took, r.published = count, began, time.Since(began), published
 	}
 	return count, err
 }
@@ -62,8 +66,8 @@ func (q *Queue) last() (count Count, published uint64, known bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	age := time.Since(r.at)
-	known = age < estimateLifetime && (busy || r.count.moving)
-	if known && age > refreshAfter && !r.refreshing && q.Ctx.Err() == nil {
+	known = age < periodsKnown*r.period() && (busy || r.count.moving)
+	if known && age > r.period() && !r.refreshing && q.Ctx.Err() == nil {
 		r.refreshing = true
 		q.VHost.Tasks.Go(q.refresh)
 	}

@@ -51,6 +51,18 @@ func shardArguments(app wire.Table, kind routing.Backend) wire.Table {
 	return append(inherited, storeArguments(kind)...).Append("x-single-active-consumer", wire.Bool(true))
 }
 
+// spreadOverNodes keeps the broker from putting every shard on the node that the sidecar is connected to.
+func spreadOverNodes(arguments wire.Table, kind routing.Backend, version rabbit.Version) wire.Table {
+	locator, rule := "x-queue-leader-locator", "balanced"
+	if kind == routing.Classic && !version.AtLeast(4, 0) {
+		locator, rule = "x-queue-master-locator", "min-masters"
+	}
+	if _, chosen := arguments.Get(locator); chosen {
+		return arguments
+	}
+	return arguments.Append(locator, wire.String(rule))
+}
+
 // readerArguments lift the consumer timeout of a quorum queue from RabbitMQ 4.3,
 // whatever its policy says. Older brokers ignore them, and other queues refuse them.
 func readerArguments(quorum bool) wire.Table {

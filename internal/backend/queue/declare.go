@@ -32,11 +32,16 @@ func (b *Backend) declareShards(ctx context.Context, g *routing.Generation, argu
 	if err := b.DeclareDeadQueue(ctx); err != nil {
 		return err
 	}
-	arguments = shardArguments(arguments, g.Backend)
+	version, err := b.Topology.Version(ctx)
+	if err != nil {
+		return err
+	}
+	arguments = spreadOverNodes(shardArguments(arguments, g.Backend), g.Backend, version)
 	// A failure must not cancel the others, since that drops the connection that all calls share.
 	var declares errgroup.Group
 	var failed atomic.Bool
-	declares.SetLimit(rabbit.ParallelChannels)
+	// Shards that are declared together all go to the node that had the fewest queues before them.
+	declares.SetLimit(min(max(1, g.Shards/rabbit.ParallelChannels), rabbit.ParallelChannels))
 	for shard := 0; shard < g.Shards && !failed.Load(); shard++ {
 		declares.Go(func() error {
 			err := b.declareWithExchange(ctx, g.ShardName(shard), arguments, inUse)

@@ -114,24 +114,34 @@ func (a *app) flood(p *publisher, over *atomic.Bool, total *atomic.Int64) error 
 
 // consume takes and acks count messages.
 func (a *app) consume(t rig.T, count int) {
-	var acked atomic.Int64
-	done := make(chan struct{})
+	a.startConsumers(t, func(i int) *amqp.Connection { return a.publishers[i%a.connections].connection })(count)
+}
+
+// startConsumers acks all that comes. Its result waits until so many are acked in all.
+func (a *app) startConsumers(t rig.T, connection func(consumer int) *amqp.Connection) (await func(count int)) {
+	var acked, goal atomic.Int64
+	reached := make(chan struct{}, 1)
 	for i := range a.consumers {
-		channel := rig.Channel(t, a.publishers[i%a.connections].connection)
+		channel := rig.Channel(t, connection(i))
 		rig.Check(t, "set the prefetch", channel.Qos(prefetch, 0, false))
 		deliveries, err := channel.Consume(name, "", false, false, false, false, a.consumeArgs)
 		rig.Check(t, "consume", err)
 		go func() {
 			for delivery := range deliveries {
-				if delivery.Ack(false) == nil && acked.Add(1) == int64(count) {
-					close(done)
+				if delivery.Ack(false) == nil && acked.Add(1) == goal.Load() {
+					reached <- struct{}{}
 				}
 			}
 		}()
 	}
-	select {
-	case <-done:
-	case <-time.After(rig.Patience):
-		t.Fatalf("only %d of %d messages arrived", acked.Load(), count)
+	return func(count int) {
+		goal.Store(int64(count))
+		for acked.Load() < int64(count) {
+			select {
+			case <-reached:
+			case <-time.After(rig.Patience):
+				t.Fatalf("only %d of %d messages arrived", acked.Load(), count)
+			}
+		}
 	}
 }

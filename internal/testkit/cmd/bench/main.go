@@ -24,6 +24,9 @@ type section struct {
 
 var sections = []section{
 	{"throughput", "rates and CPU a message, publishing and then consuming", (*bench).throughput},
+	{"bound", "publishing and consuming together, through a topic exchange", (*bench).bound},
+	{"habits", "gets, a connection for each publish, and a new queue's first message", (*bench).habits},
+	{"cluster", "each queue's and each node's part of the traffic, on three nodes", (*bench).cluster},
 	{"latency", "the time for one lone publish to be confirmed", (*bench).latency},
 	{"memory", "resident memory when idle, and with a stuck consumer", (*bench).memory},
 	{"scaling", "the sidecar's CPU a message at ten times the size", (*bench).scaling},
