@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"net/url"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -379,6 +380,23 @@ func TestAppsThatBypassTheSidecar(t *testing.T) {
 
 	history.Consume(t, rig.Dial(t, p.URLAs(worker)), traffic.ConsumerOptions{Queue: "orders"})
 	await("warning direct-consumers: " + worker.Name)
+}
+
+func TestInletShareComesWithTheLineThatEndsIt(t *testing.T) {
+	t.Parallel()
+	p := newPatient(t, orders, "stream")
+	app := p.sidecar(p.URL()).Dial(t)
+	rig.DeclareQueue(t, app, "orders", nil)
+	rig.Check(t, "bind", rig.Channel(t, app).QueueBind("orders", "#", "amq.topic", false, nil))
+	var history traffic.History
+	history.NewPublisher(t, app, traffic.PublisherOptions{Exchange: "amq.topic"}).Start(t, 20)
+	history.NewPublisher(t, app, traffic.PublisherOptions{Queue: "orders"}).Start(t, 60)
+	quarter := regexp.MustCompile(`^[1-3]\d% of its messages`)
+	rig.Eventually(t, "the statistics show a quarter in the inlet", func() bool {
+		return slices.ContainsFunc(p.examine().Findings, func(f Finding) bool {
+			return f.Code == "inlet-share" && quarter.MatchString(f.Problem) && strings.HasSuffix(f.Fix, `from: ["amq.topic"]`)
+		})
+	})
 }
 
 func TestWithoutStatisticsTheRestIsChecked(t *testing.T) {

@@ -11,7 +11,10 @@ import (
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/binary"
+	"hash"
+	"slices"
 	"strings"
+	"sync"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/routing"
@@ -48,15 +51,29 @@ var sealedProperties = []wire.Property{
 	wire.ContentType, wire.ContentEncoding, wire.CorrelationID, wire.ReplyTo, wire.MessageID, wire.Type, wire.AppID,
 }
 
-func (c Carrier) seal(fields wire.Table, properties *wire.Properties, body []byte) []byte {
-	text := append(binary.BigEndian.AppendUint32([]byte(Header), uint32(len(fields))), fields...)
-	for _, property := range sealedProperties {
-		text = append(append(text, byte(len(properties[property]))), properties[property]...)
+// sealer keeps a keyed hash between messages, since keying one costs more than sealing a small message.
+type sealer struct {
+	secret, text []byte
+	mac          hash.Hash
+}
+
+var sealers = sync.Pool{New: func() any { return new(sealer) }}
+
+func (c Carrier) seal(fields wire.Table, properties *wire.Properties, body []byte) [sealSize]byte {
+	s := sealers.Get().(*sealer)
+	defer sealers.Put(s)
+	if s.mac == nil || !bytes.Equal(s.secret, c.Secret) {
+		s.secret, s.mac = c.Secret, hmac.New(sha256.New, c.Secret)
 	}
-	mac := hmac.New(sha256.New, c.Secret)
-	mac.Write(text)
-	mac.Write(body)
-	return mac.Sum(nil)[:sealSize]
+	s.text = append(binary.BigEndian.AppendUint32(append(s.text[:0], Header...), uint32(len(fields))), fields...)
+	for _, property := range sealedProperties {
+		s.text = append(append(s.text, byte(len(properties[property]))), properties[property]...)
+	}
+	s.mac.Reset()
+	s.mac.Write(s.text)
+	s.mac.Write(body)
+	s.text = s.mac.Sum(s.text[:0])
+	return [sealSize]byte(s.text)
 }
 
 func (c Carrier) open(properties *wire.Properties, body []byte) wire.Table {
@@ -65,7 +82,7 @@ func (c Carrier) open(properties *wire.Properties, body []byte) wire.Table {
 		return nil
 	}
 	fields := wire.Table(sealed[1+sealSize:])
-	if !hmac.Equal(sealed[1:1+sealSize], c.seal(fields, properties, body)) {
+	if seal := c.seal(fields, properties, body); !hmac.Equal(sealed[1:1+sealSize], seal[:]) {
 		return nil
 	}
 	return fields
@@ -89,7 +106,8 @@ func Strip(properties *wire.Properties) bool {
 // Wrap changes the properties so that a sidecar can republish the message, and
 // Unwrap can restore it.
 func (c Carrier) Wrap(m *wire.Message, properties *wire.Properties, redelivered bool) {
-	c.wrap(m, properties, wire.Table{}.Append(fieldRedelivered, wire.Bool(redelivered)))
+	const usualSize = 64
+	c.wrap(m, properties, make(wire.Table, 0, usualSize).Append(fieldRedelivered, wire.Bool(redelivered)))
 }
 
 func (c Carrier) wrap(m *wire.Message, properties *wire.Properties, fields wire.Table) {
@@ -106,9 +124,10 @@ func (c Carrier) wrap(m *wire.Message, properties *wire.Properties, fields wire.
 	if len(history) > 0 {
 		fields = fields.Append(fieldHistory, wire.Nested(history))
 	}
-	sealed := append(append([]byte{version}, c.seal(fields, properties, m.Body)...), fields...)
+	seal := c.seal(fields, properties, m.Body)
+	sealed := slices.Concat([]byte{version}, seal[:], fields)
 	headers := properties.Headers().Filter(func(name []byte) bool { return !isHistory(name) && !isReserved(name) })
-	properties[wire.Headers] = headers.Append(Header, wire.Bytes(sealed))
+	properties[wire.Headers] = slices.Grow(headers, 2*len(Header)+len(sealed)).Append(Header, wire.Bytes(sealed))
 }
 
 // Unwrap restores a message that was read from a shard or an inlet, and drops

@@ -1,6 +1,9 @@
 package wire
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"slices"
+)
 
 // DeliveryCountHeader is where a quorum queue counts a message's earlier deliveries.
 const DeliveryCountHeader = "x-delivery-count"
@@ -85,8 +88,12 @@ func (p *Properties) SetHeaders(headers Table) {
 
 // Append encodes the properties.
 func (p *Properties) Append(dst []byte) []byte {
-	start := len(dst)
-	dst = append(dst, 0, 0)
+	// The flags, the headers' length and the other lengths fit in this.
+	start, size := len(dst), 16
+	for _, value := range p {
+		size += len(value)
+	}
+	dst = append(slices.Grow(dst, size), 0, 0)
 	var flags uint16
 	for property := range propertyCount {
 		value := p[property]
