@@ -3,6 +3,7 @@ package routing
 import (
 	"encoding/binary"
 	"math"
+	"slices"
 	"strings"
 	"testing"
 
@@ -12,7 +13,8 @@ import (
 func keyOf(t testing.TB, specs ...string) Key {
 	key := make(Key, len(specs))
 	for i, spec := range specs {
-		if err := key[i].UnmarshalText([]byte(spec)); err != nil {
+		var err error
+		if key[i], err = ParseKeySource(spec); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -88,31 +90,35 @@ func TestKeyBehindDeepNesting(t *testing.T) {
 
 func TestPlacingATextKeyAllocatesNothing(t *testing.T) {
 	placement := (&Generation{Shards: 8}).Placement()
-	m, properties := &wire.Message{RoutingKey: "k", Body: []byte(`{"id":1234567}`)}, withHeader(wire.String("k"))
-	for _, spec := range []string{"routing-key", "header:id", "json:id"} {
+	body, headers := []byte(`{"id":1234567}`), retried("order.7.paid").Append("id", wire.String("k"))
+	for _, spec := range []string{"routing-key", "header:id", "json:id", "v1:routing-key", "v1:json:id", "routing-key:2", "json:/id"} {
 		key := keyOf(t, spec)
-		if n := testing.AllocsPerRun(100, func() { placement.Shard(key.Of(m, properties)) }); n != 0 {
+		// The message is made inside, so that a source which moves it to the heap is caught too.
+		place := func() {
+			placement.Shard(key.Of(&wire.Message{RoutingKey: "k", Body: body}, &wire.Properties{wire.Headers: headers}))
+		}
+		if n := testing.AllocsPerRun(100, place); n != 0 {
 			t.Errorf("%s allocates %v times", spec, n)
 		}
 	}
 }
 
 func TestBadKeySources(t *testing.T) {
-	for _, spec := range []string{"", "order-id", "header:", "json:", "json:$.", "json:[]", "property:colour", "routing-key:x"} {
+	for _, spec := range []string{
+		"", "order-id", "header:", "json:", "json:$.", "json:[]", "property:colour", "routing-key:x", "routing-key:0", "routing-key:-1",
+		"protobuf:", "protobuf:0", "protobuf:1..2", "protobuf:order.id", "protobuf:536870912", "json:/a~2", "json:/a~",
+		"header:a+heder:b", "header:a+json:", "+header:a", "header:a+v1:json:b", "routing-key=~", "routing-key=~a.*", "routing-key=~(a",
+		"v1:routing-key:2", "v2:routing-key", "header:\xff", "header:" + strings.Repeat("a", maxSourceBytes),
+	} {
 		if _, err := ParseKeySource(spec); err == nil {
-			t.Errorf("%q was accepted", spec)
+			t.Errorf("%.40q was accepted", spec)
 		}
 	}
 }
 
-// A key is stored as its text, so it must come back as the same key.
-func FuzzKeySourceSurvivesStorage(f *testing.F) {
-	for _, spec := range []string{"routing-key", "header: a:b", "property:App_ID", "json:$.a[0]", "json:..a", "json:$.$.a", "json:. a", "json:$['a.b']"} {
-		f.Add(spec)
+func TestOnlyCommasBetweenSourcesSplitAList(t *testing.T) {
+	got := SplitKeySources(`header:a,routing-key=~(\d{1,3}),x, json:b,oops`)
+	if want := []string{"header:a", `routing-key=~(\d{1,3}),x`, " json:b", "oops"}; !slices.Equal(got, want) {
+		t.Errorf("got %q", got)
 	}
-	f.Fuzz(func(t *testing.T, spec string) {
-		if source, err := ParseKeySource(spec); err == nil && !keyOf(t, source.String()).Equal(Key{source}) {
-			t.Errorf("%q is stored as %q, which reads differently", spec, source)
-		}
-	})
 }

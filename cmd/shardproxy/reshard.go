@@ -13,6 +13,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/rabbit/management"
 	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/internal/support/display"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 func newReshardCommand() *cobra.Command {
@@ -40,7 +41,7 @@ If the command is interrupted the sidecars finish the change; run it again to fo
 var shapeFlags = map[string]string{
 	"shards":         "new `NUMBER` of shards",
 	"weights":        "each shard's share of the keys, as `N,N,...`; not for streams",
-	"key":            "`SOURCE` of the new key: routing-key, header:NAME, property:NAME or json:PATH; of several, the first present",
+	"key":            "`SOURCE` of the new key: " + routing.KeySourceForms + "; A+B joins two, A=~REGEXP takes a group; of several, the first present",
 	"prefetch":       "`NUMBER` of messages that each shard's reader holds",
 	"max-deliveries": "dead-letter a message after this `NUMBER` of deliveries",
 	"order":          "new `ORDER`: key, strict or none",

@@ -25,7 +25,7 @@ var queueSettings = []setting[policy]{
 		apply: into(func(p *policy) *string { return &p.VHost }, shortName)},
 	{key: "priority", help: "of the policies that match, the highest `NUMBER` wins (default 0)",
 		apply: into(func(p *policy) *int { return &p.Priority }, integer(math.MinInt32, math.MaxInt32))},
-	{key: "key", help: "`SOURCE` of the key: routing-key, header:NAME, property:NAME or json:PATH; of several, the first present", list: true,
+	{key: "key", help: "`SOURCE` of the key: " + routing.KeySourceForms + "; A+B joins two, A=~REGEXP takes a group; of several, the first present", list: true,
 		apply: into(func(p *policy) *routing.Key { return &p.Key }, keySources)},
 	{key: "from", help: "exchanges that the queue is bound to, as `NAME,NAME,...`, whose publishes are to skip the inlet", list: true,
 		apply: into(func(p *policy) *[]string { return &p.From }, listOf(fromExchange))},
@@ -75,7 +75,9 @@ var (
 	policyKeys     = keysOf(policySettings)
 )
 
-func keySources(v value) (routing.Key, error) { return listOf(fromText(routing.ParseKeySource))(v) }
+func keySources(v value) (routing.Key, error) {
+	return parseEach(v.items(routing.SplitKeySources), fromText(routing.ParseKeySource))
+}
 
 func fromExchange(v value) (string, error) {
 	name, err := shortName(v)
@@ -85,12 +87,12 @@ func fromExchange(v value) (string, error) {
 	return name, err
 }
 
-// A bare name means itself, so that orders leaves orders.dlq alone.
-func isBareName(text string) bool { return !strings.ContainsAny(text, `\+*?()|[]{}^$`) }
+// IsBareName reports whether a policy's text means only itself, so that orders leaves orders.dlq alone.
+func IsBareName(text string) bool { return !strings.ContainsAny(text, `\+*?()|[]{}^$`) }
 
 // AsPattern writes a regular expression so that it is not read as a bare name.
 func AsPattern(expression string) string {
-	if isBareName(expression) {
+	if IsBareName(expression) {
 		return ".*" + expression
 	}
 	return expression
@@ -105,7 +107,7 @@ func pattern(kind routing.Kind) func(*policy, value) error {
 		if err != nil {
 			return err
 		}
-		if isBareName(text) {
+		if IsBareName(text) {
 			text = "^" + regexp.QuoteMeta(text) + "$"
 		}
 		p.Kind = kind

@@ -67,6 +67,9 @@ func FirstUse(ctx context.Context, v *control.VHost, use Use) (*control.Queue, e
 		return nil, nil
 	}
 	if err == nil {
+		use.Policy, err = v.FitPolicy(ctx, *use.Policy)
+	}
+	if err == nil {
 		err = v.Reshape(ctx, reconcile.First(use.Name, use.Policy, spec, found, sharded.NewID()))
 	}
 	if q := v.Queue(use.Name); q != nil {

@@ -51,7 +51,10 @@ func findOrphans(ctx context.Context, v *control.VHost, use Use) (*routing.Gener
 			found = g
 		}
 	}
-	return found, nil
+	if found != nil {
+		found.Key, err = v.FitKey(ctx, found.Key)
+	}
+	return found, err
 }
 
 // generationsAmong rebuilds generations from their shards' names and types.

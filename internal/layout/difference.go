@@ -22,7 +22,7 @@ func (l *Layout) Difference(policy *routing.Policy) string {
 		return differs("shards", policy.Shards, g.Shards)
 	case !slices.Equal(policy.Weights, g.Weights):
 		return differs("weights", policy.Weights, g.Weights)
-	case !policy.Key.Equal(g.Key):
+	case !policy.Key.IsMetBy(g.Key):
 		return differs("key", policy.Key, g.Key)
 	case policy.Order != l.Order && (policy.OrderGiven || l.Order == routing.OrderNone):
 		return differs("order", policy.Order, l.Order)

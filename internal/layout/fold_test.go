@@ -89,7 +89,7 @@ func TestNewerRecordStopsTheFold(t *testing.T) {
 		"backend":           {seed, `"classic"`, `"tape"`},
 		"kind":              {seed, `"kind":"queue"`, `"kind":"topic"`},
 		"order":             {seed, `"order":"key"`, `"order":"causal"`},
-		"key source":        {seed, `"routing-key"`, `"xml:id"`},
+		"key source":        {seed, `"v2:routing-key"`, `"xml:id"`},
 		"raised limit":      {seed, `"shards":1`, `"shards":5000`},
 		"round":             {string(encode(t, readOf("a", "", Emptied, 0))), `"round":2`, `"round":3`},
 		"field of a state":  {snapshot, `"name"`, `"paused":true,"name"`},

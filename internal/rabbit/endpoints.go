@@ -139,6 +139,7 @@ func (d *Dialer) Connect(ctx context.Context, vhost, role string) (*Connection, 
 		defer context.AfterFunc(handshake, func() { _ = socket.Close() })()
 		properties := amqp.NewConnectionProperties()
 		properties.SetClientConnectionName(d.Name + " " + role)
+		properties[KeyVersionProperty] = int32(2)
 		opened, err := amqp.Open(socket, amqp.Config{
 			SASL:  []amqp.Authentication{&amqp.PlainAuth{Username: endpoint.User, Password: endpoint.Password()}},
 			Vhost: vhost, Heartbeat: d.Heartbeat, Properties: properties, Locale: "en_US",
@@ -152,3 +153,6 @@ func (d *Dialer) Connect(ctx context.Context, vhost, role string) (*Connection, 
 	})
 	return connection, err
 }
+
+// KeyVersionProperty is the client property with the newest version of key sources that this build reads.
+const KeyVersionProperty = "shardproxy_key_version"

@@ -42,6 +42,7 @@ func meaning(l *layout.Layout, r *Request, next *layout.Spec) []string {
 	}
 	note(r.Force, forcedMeaning)
 	note(r.Finer, "order: the backlog is dispatched by %s at once; messages that share it but differ in %s may be reordered", to.Key, from.Key)
+	note(!from.Key.Equal(to.Key) && to.Key.IsMetBy(from.Key), "key: it now also reads gzip bodies, and a retried message's first routing key")
 	note(!r.Finer && !from.Key.Equal(to.Key), "order: no new message is delivered until the whole backlog is acked, as the key changes")
 	note(len(from.Weights) > 0 && len(to.Weights) == 0 && !to.Traits().External, "weights: the new shards are all equal")
 	note(to.Attached, "stream: %q exists, and what it holds is delivered too", to.Base)

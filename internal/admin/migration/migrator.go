@@ -46,6 +46,12 @@ func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
 	l := m.Queue.Layout()
 	policy := m.VHost.Policy(l.Kind, l.Name)
 	shape, err := r.shape(l, policy)
+	if err == nil && !shape.Key.Equal(l.Generation.Key) {
+		shape.Key, err = m.VHost.FitKey(ctx, shape.Key)
+	}
+	if err == nil && !l.Generation.Traits().Positions {
+		shape.Stream.Filter, err = m.VHost.FitKey(ctx, shape.Stream.Filter)
+	}
 	if err != nil {
 		return nil, err
 	}

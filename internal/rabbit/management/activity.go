@@ -71,10 +71,15 @@ func detail(mapping any, key string) string {
 	return text
 }
 
+// Clients lists a vhost's connections without what they do. All but a monitoring account see only their own.
+func (c *Client) Clients(ctx context.Context, vhost string) ([]*Connection, error) {
+	return get[[]*Connection](ctx, c, "the connections", "vhosts/"+url.PathEscape(vhost)+"/connections?columns=name,user,client_properties")
+}
+
 // Connections lists a vhost's connections with what they do.
 func (c *Client) Connections(ctx context.Context, vhost string) ([]*Connection, error) {
 	escaped := url.PathEscape(vhost)
-	connections, err := get[[]*Connection](ctx, c, "the connections", "vhosts/"+escaped+"/connections?columns=name,user,client_properties")
+	connections, err := c.Clients(ctx, vhost)
 	if err != nil {
 		return nil, err
 	}
@@ -114,4 +119,12 @@ func (c *Client) PublishRate(ctx context.Context, vhost, queue string) (float64,
 		return max(answer.Stats.Publish.Rate, answer.Length.Rate), err
 	}
 	return answer.Stats.Publish.Rate, err
+}
+
+// Unacked is how many of a queue's messages its consumers held some seconds ago. It is nil with no statistics.
+func (c *Client) Unacked(ctx context.Context, vhost, queue string) (*int, error) {
+	answer, err := get[struct {
+		Unacked *int `json:"messages_unacknowledged"`
+	}](ctx, c, fmt.Sprintf("the counts of %q", queue), "queues/"+url.PathEscape(vhost)+"/"+url.PathEscape(queue))
+	return answer.Unacked, err
 }
