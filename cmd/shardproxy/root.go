@@ -46,6 +46,7 @@ a queue that a policy names becomes several shards, in order by key, and all els
 	})
 	root.AddCommand(
 		newRunCommand(sidecar.Run),
+		newAdviseCommand(),
 		newDoctorCommand(),
 		newReshardCommand(), newMigrateCommand(), newUnshardCommand(),
 		newDLQCommand(), newOffsetsCommand(),

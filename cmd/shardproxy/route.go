@@ -14,6 +14,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/support/display"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -37,14 +38,18 @@ type routeReport struct {
 	// LogError says why the broker's control log could not be asked.
 	LogError string        `json:"log_error,omitempty"`
 	Keys     []routeKey    `json:"keys,omitempty"`
+	Samples  []routeSample `json:"samples,omitempty"`
 	Policies []routePolicy `json:"policies"`
+
+	// generation is the one that Layout describes.
+	generation *routing.Generation
 }
 
 type routeLayout struct {
 	Backend routing.Backend `json:"backend,omitempty"`
 	Shards  int             `json:"shards"`
 	Weights []int           `json:"weights,omitempty"`
-	Key     routing.Key     `json:"key"`
+	Key     []string        `json:"key"`
 	Order   routing.Order   `json:"order"`
 }
 
@@ -64,18 +69,20 @@ type routePolicy struct {
 }
 
 func newRouteCommand() *cobra.Command {
-	var vhost, kind string
+	var vhost, kind, sample string
 	var asJSON, offline bool
 	kinds := []string{string(routing.KindQueue), string(routing.KindExchange)}
 	cmd := &cobra.Command{
 		Use:   "route NAME [KEY...]",
 		Short: "Say which policy a name gets, and which shard a key",
 		Long: `Say which policy applies to a queue or an exchange, why each other policy does not, and
-on which shard each key lands. It also checks the settings, and needs no broker. With one,
+on which shard each key lands. With --sample, show the key that each source finds in a message.
+It also checks the settings, and needs no broker. With one,
 it shows the layout in the control log, which rules over the policies; it changes nothing there.`,
 		Example: `  shardproxy route orders 1042 1043 --config shardproxy.yaml
   shardproxy route sharding_exchange --vhost /mirror --config shardproxy.yaml
-  shardproxy route orders 1042 --queue orders --key header:order-id --shards 8 --json`,
+  shardproxy route orders 1042 --queue orders --key header:order-id --shards 8 --json
+  shardproxy route orders --queue orders --key routing-key:2 --sample '{"routing_key": "order.1042.paid"}'`,
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -83,6 +90,13 @@ it shows the layout in the control log, which rules over the policies; it change
 				return usageErrorf("--kind is queue or exchange, not %q", kind)
 			}
 			cfg, err := loadOfflineConfig(cmd)
+			if err != nil {
+				return err
+			}
+			var samples []wire.Message
+			if sample != "" {
+				samples, _, err = readSamples(cmd, sample, maxRouteSamples)
+			}
 			if err != nil {
 				return err
 			}
@@ -98,6 +112,7 @@ it shows the layout in the control log, which rules over the policies; it change
 			if err != nil {
 				report.LogError = err.Error()
 			}
+			report.placeSamples(samples)
 			if asJSON {
 				return printJSON(cmd.OutOrStdout(), report)
 			}
@@ -106,6 +121,7 @@ it shows the layout in the control log, which rules over the policies; it change
 	}
 	cmd.Flags().StringVar(&vhost, "vhost", "", "`VHOST` in which to look the name up (default: that of the broker's URL, else /)")
 	cmd.Flags().StringVar(&kind, "kind", "", "`KIND` of the name: queue or exchange (default: whichever has a policy)")
+	cmd.Flags().StringVar(&sample, "sample", "", sampleHelp)
 	cmd.Flags().BoolVar(&offline, "offline", false, "go by the policies alone, even when a broker is set")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("kind", cobra.FixedCompletions(kinds, cobra.ShellCompDirectiveNoFileComp)))
@@ -151,7 +167,8 @@ func explainRoute(policies routing.Policies, logged *layout.Layout, vhost string
 
 // place reports where the keys land in a generation.
 func (r *routeReport) place(source string, g *routing.Generation, order routing.Order, keys []string) {
-	r.Source, r.Layout, r.Keys = source, &routeLayout{g.Backend, g.Shards, g.Weights, g.Key, order}, nil
+	r.Source, r.Layout, r.Keys = source, &routeLayout{g.Backend, g.Shards, g.Weights, g.Key.Strings(), order}, nil
+	r.generation = g
 	// The sharding plugin places keys by a hash of its own.
 	r.Sharded = !g.Traits().RealQueue
 	if g.Traits().External {
@@ -189,6 +206,9 @@ func (r *routeReport) print(out io.Writer) error {
 			fmt.Fprintf(&text, "  key %q lands on shard %d\n", key.Key, *key.Shard)
 		}
 	}
+	for i, sample := range r.Samples {
+		sample.print(&text, i+1)
+	}
 	if len(r.Policies) == 0 {
 		text.WriteString("\nNo policies are set; give --config, --policies, --queue or --exchange.\n")
 	} else {
@@ -205,7 +225,7 @@ func (r *routeReport) print(out io.Writer) error {
 }
 
 func (l *routeLayout) String() string {
-	text := fmt.Sprintf("%d shards by %s, order %s, backend %s", l.Shards, display.Text(l.Key.String()), l.Order, cmp.Or(l.Backend, "as declared"))
+	text := fmt.Sprintf("%d shards by %s, order %s, backend %s", l.Shards, display.Text(strings.Join(l.Key, ",")), l.Order, cmp.Or(l.Backend, "as declared"))
 	if len(l.Weights) > 0 {
 		text += fmt.Sprint(", weights ", l.Weights)
 	}
