@@ -3,7 +3,6 @@ package mainjob_test
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -110,7 +109,7 @@ func TestAdviseLeavesTrafficAloneAndItsAdviceWorks(t *testing.T) {
 
 // A binding to a hashing exchange would take a share of the messages, and none can be made to the default exchange.
 func TestAdviseSeesOtherTrafficByTheFirehose(t *testing.T) {
-	if os.Getenv("TEST_LONG") != "1" {
+	if !rig.Long() {
 		t.Skip("this needs a private broker; set TEST_LONG=1")
 	}
 	t.Parallel()

@@ -121,7 +121,7 @@ func TestKEDASeesTheBacklogWithNoWorker(t *testing.T) {
 			}
 			backlog := kedaScaler(t, trigger, vhost, user, counter)
 			rig.Eventually(t, "the scaler sees 500", func() bool { return backlog() == 500 })
-			if counter == nil && os.Getenv("TEST_LONG") != "1" {
+			if counter == nil && !rig.Long() {
 				// Each further step waits about five seconds for the broker's statistics.
 				return
 			}

@@ -60,9 +60,8 @@ type Report struct {
 	Key []string `json:"key,omitempty"`
 	// Policy is YAML for a sidecar's configuration.
 	Policy string `json:"policy,omitempty"`
-	// SidecarGrant is a command. PublisherGrant is a pattern to add to the write permission of publishers.
-	SidecarGrant   string `json:"sidecar_grant,omitempty"`
-	PublisherGrant string `json:"publisher_grant,omitempty"`
+	// SidecarGrant is a rabbitmqctl command.
+	SidecarGrant string `json:"sidecar_grant,omitempty"`
 }
 
 // Advise rates the keys in traffic that has at least one message. It does no I/O.
@@ -126,7 +125,7 @@ func (r *Report) judge(c Candidate, usersChoice bool) {
 		r.Notes = append(r.Notes, "If the queue has a dead-letter exchange, the sidecar must also write to that; `shardproxy doctor` checks the grant.")
 	}
 	r.Key, r.Policy = c.Key, r.policy(c.Key)
-	r.SidecarGrant, r.PublisherGrant = doctor.GrantCommand(r.VHost, sidecarUser, r.Queue, arguments), routing.GrantPattern(r.Queue)
+	r.SidecarGrant = doctor.GrantCommand(r.VHost, sidecarUser, r.Queue, arguments)
 }
 
 func (l *Live) oneConsumerKeepsUp() bool {

@@ -39,7 +39,7 @@ func (r *Report) Print(out io.Writer) error {
 		}
 		fmt.Fprintf(&text, "# The sidecar's own account. These commands replace the tags and permissions that it has:\n"+
 			"rabbitmqctl set_user_tags %s management\n%s\n", sidecarUser, r.SidecarGrant)
-		fmt.Fprintf(&text, "# Apps need no new grant. Publishers to the default exchange are faster with write permission on %s\n", display.ShellWord(r.PublisherGrant))
+		text.WriteString("# Apps need no new grant.\n")
 	}
 	_, err := io.WriteString(out, text.String())
 	return err
