@@ -36,11 +36,6 @@ func TestAdviseLeavesTrafficAloneAndItsAdviceWorks(t *testing.T) {
 	vhost := rig.Shared(t).NewVHost(t)
 	direct := vhost.Dial(t)
 	channel := rig.Channel(t, direct)
-	// Under this policy a careless temporary queue would nack publishers, or dead-letter its copies.
-	rig.Check(t, "set a policy", rig.Done(vhost.Management.PutPolicy(vhost.Name, "all", rabbithole.Policy{
-		Pattern: `^shardproxy\.advise`, ApplyTo: "queues",
-		Definition: map[string]any{"max-length": 5, "overflow": "reject-publish", "dead-letter-exchange": "amq.fanout"},
-	})))
 	rig.DeclareQueue(t, direct, "dead", nil)
 	rig.DeclareQueue(t, direct, "orders", amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": int32(1), "x-dead-letter-exchange": "amq.fanout"})
 	rig.Check(t, "bind", channel.QueueBind("dead", "", "amq.fanout", false, nil))
@@ -57,6 +52,11 @@ func TestAdviseLeavesTrafficAloneAndItsAdviceWorks(t *testing.T) {
 		t.Fatalf("got %s", command.Log())
 	}
 
+	// Under this policy a careless temporary queue would nack publishers, or dead-letter its copies.
+	rig.Check(t, "set a policy", rig.Done(vhost.Management.PutPolicy(vhost.Name, "all", rabbithole.Policy{
+		Pattern: `^shardproxy\.advise`, ApplyTo: "queues",
+		Definition: map[string]any{"max-length": 5, "overflow": "reject-publish", "dead-letter-exchange": "amq.fanout"},
+	})))
 	// A command that hangs holds up nobody. These bodies outgrow every buffer between it and the broker.
 	// The queue is unbound meanwhile, so that only the temporary one gets them.
 	command = startAdvise(t, vhost, observer, 300)
