@@ -16,6 +16,9 @@ const (
 	usualBodySize = 1024
 	// recordOverhead is about what a stream stores beside a body, and counts toward a limit in bytes.
 	recordOverhead = 256
+	// A count that finds room for fewer than scarceRoom publishes is not made again for a publish within recountDelay.
+	scarceRoom   = 16
+	recountDelay = 250 * time.Millisecond
 )
 
 // Room follows how many more messages this sidecar may put into a queue's shards.
@@ -30,6 +33,8 @@ type Room struct {
 	// inletBehind says that the last count found a backlog in the inlet, which a
 	// publish must not overtake.
 	inletBehind atomic.Bool
+	// recountAt is when a publish may next wait for a count, in Unix milliseconds.
+	recountAt atomic.Int64
 	// bodySize is a running mean, since the broker counts messages but not their bytes.
 	bodySize atomic.Int64
 }
@@ -73,7 +78,7 @@ func (r *Room) Take(body int) (taken, worthCounting bool) {
 		return false, false
 	}
 	taken = !r.inletBehind.Load() && r.left.Add(-1) >= 0
-	return taken, !taken
+	return taken, !taken && time.Now().UnixMilli() >= r.recountAt.Load()
 }
 
 // TakeForInlet is Take for a message that the forwarder has in hand.
@@ -101,6 +106,10 @@ func (r *Room) Count(ctx context.Context) error {
 		}
 		r.inletBehind.Store(inlets.Messages > layout.ExternalPrefetch)
 		left = max(1, left/int64(q.VHost.Peers.Size()))
+	}
+	r.recountAt.Store(0)
+	if left < scarceRoom || r.inletBehind.Load() {
+		r.recountAt.Store(time.Now().Add(recountDelay).UnixMilli())
 	}
 	r.left.Store(left)
 	r.full.Store(left <= 0 && allowance != layout.Unlimited)

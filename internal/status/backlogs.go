@@ -25,7 +25,8 @@ func TrustOwnPoll(reports []Report) []Report {
 			if own == nil {
 				return
 			}
-			if shard.Backlog = -1; routing.Backend(g.Backend).Traits().Positions && shard.Role.Reads() {
+			shard.Backlog = -1
+			if routing.Backend(g.Backend).Traits().Positions && shard.Role.Reads() {
 				own.Backlog = max(0, own.Backlog-int64(shard.Buffered+shard.Unacked))
 			}
 		})

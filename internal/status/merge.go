@@ -116,7 +116,8 @@ func mergeQueue(parts []part, hideKeys bool) Queue {
 		}
 	}
 	// Keys are hidden once they are counted, and before the advice quotes one.
-	if q.HotKeys = mergeHotKeys(parts); hideKeys {
+	q.HotKeys = mergeHotKeys(parts)
+	if hideKeys {
 		for i := range q.HotKeys {
 			q.HotKeys[i].Key = HiddenKey
 		}

@@ -116,7 +116,8 @@ func (t *tap) keep(m wire.Message) {
 	if m.Exchange == firehose {
 		t.firehoseOn = true
 		var ours bool
-		if m, ours = t.untrace(m); !ours {
+		m, ours = t.untrace(m)
+		if !ours {
 			return
 		}
 	}

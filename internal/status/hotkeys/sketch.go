@@ -44,7 +44,7 @@ type entry struct {
 // New returns an empty sketch.
 func New() *Sketch { return &Sketch{gap: 1, due: 1, random: *rand.NewPCG(1, 1)} }
 
-// Add counts one message. Keys with one hash count as one. The key is only borrowed.
+// Add counts one message. Keys with one hash count as one. The key is copied if it is kept.
 func (s *Sketch) Add(hash uint64, key string, shard int) {
 	if s.total++; s.total >= s.due {
 		s.sample(hash, key, shard)
@@ -54,7 +54,8 @@ func (s *Sketch) Add(hash uint64, key string, shard int) {
 func (s *Sketch) sample(hash uint64, key string, shard int) {
 	slot := slices.Index(s.hashes[:s.used], hash)
 	if slot < 0 {
-		if slot = s.used; slot < slots {
+		slot = s.used
+		if slot < slots {
 			s.used++
 		} else {
 			slot = slices.Index(s.counts[:], slices.Min(s.counts[:]))
