@@ -19,15 +19,6 @@ func TestDocumentedDifferences(t *testing.T) {
 			show(s, s.app(), "orders-"+name)
 		})
 	}
-	row("window", func(s *site, app *client, queue string) {
-		s.declareSharded(app, queue, nil)
-		app.consume(queue)
-		for number := range 8 {
-			app.publish(keyed("", queue, "k", number))
-		}
-		app.take(5)
-		app.awaitCounts(queue, 3, 1)
-	})
 	row("global-qos", func(s *site, app *client, queue string) {
 		s.declareSharded(app, queue, nil)
 		app.declare("plain", nil)

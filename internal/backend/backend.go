@@ -118,6 +118,8 @@ type SourceOptions struct {
 	// Overtaken is told when retention removed what was not read. It must not block.
 	Overtaken func(shard int)
 
+	// OlderPeers says whether readers with a fixed window may follow these. It may be nil.
+	OlderPeers func() bool
 	// WantsFront says whether a reader that closes now should use its front queue.
 	WantsFront func() bool
 	// Repack makes the copy of a message for a front queue, as the next reader must get it.

@@ -43,8 +43,8 @@ type Sink interface {
 	// Subscribed says that the reader has its place in line, active or not.
 	Subscribed()
 	// Deliver hands over messages in shard order, and says that the reader is
-	// active. The batch may be empty, and the slice is reused. At most the
-	// generation's Prefetch messages are unsettled at a time.
+	// active. The batch may be empty, and the slice is reused. About the
+	// generation's Prefetch messages are unsettled at most, unless a Demand asks for more.
 	Deliver(batch []Delivery)
 	// ReachedEnd answers FindEnd: all that the shard held then was delivered.
 	ReachedEnd()

@@ -14,7 +14,7 @@ type Shards struct {
 	Names []string
 	// Backend holds the messages. For an app's own stream, that is the stream backend.
 	Backend routing.Backend
-	// Prefetch is each reader's window.
+	// Prefetch is how many messages a reader reads ahead at most.
 	Prefetch int
 	// Filter gives a message's filter value.
 	Filter routing.Key

@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"cmp"
 	"iter"
 	"slices"
 	"sort"
@@ -27,6 +28,15 @@ func (u *Unsettled[T]) Add(id uint64) *T {
 	u.entries = append(u.entries, entry[T]{id: id})
 	u.count++
 	return &u.entries[len(u.entries)-1].value
+}
+
+// Find returns the value of a delivery, or nil. The pointer is good until the next Add or Settle.
+func (u *Unsettled[T]) Find(id uint64) *T {
+	at, found := slices.BinarySearchFunc(u.entries, id, func(e entry[T], id uint64) int { return cmp.Compare(e.id, id) })
+	if !found || u.entries[at].settled {
+		return nil
+	}
+	return &u.entries[at].value
 }
 
 // Len counts the deliveries.

@@ -35,7 +35,7 @@ var queueSettings = []setting[policy]{
 		apply: into(func(p *policy) *[]int { return &p.Weights }, listOf(integer(1, routing.MaxWeight)))},
 	choice("backend", "`TYPE` of the shards: classic, quorum or stream (default: the type that the app declares, else classic)", "",
 		func(p *policy) *routing.Backend { return &p.Backend }, "classic", "quorum", "stream"),
-	{key: "prefetch", help: "`NUMBER` of messages that each shard's reader holds (default: from the shard count)",
+	{key: "prefetch", help: "`NUMBER` of messages that each shard's reader reads ahead at most (default: from the shard count)",
 		apply: into(func(p *policy) *int { return &p.Prefetch }, integer(1, routing.MaxPrefetch))},
 	choice("order", "`ORDER`: strict has one message of a key in flight, key pipelines a key to one consumer, none is a work queue (default: strict if a key is named, else key)", "",
 		func(p *policy) *routing.Order { return &p.Order }, "key", "strict", "none"),

@@ -94,6 +94,7 @@ func (r *Readers) Tick(now time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.pool.Tick(now)
+	r.adaptReaders()
 	if now.Sub(r.meteredAt) >= meterInterval && r.spec.role != forForwarder {
 		r.meteredAt = now
 		for _, set := range r.pool.Sets() {

@@ -31,6 +31,7 @@ func (v *VHost) view(q *Queue) reconcile.View {
 	share := v.Peers.Share(view.Layout)
 	view.Consumers, view.PeerConsumers = q.Consumers.Attached(), share.Consumers
 	view.ForwardsHere, view.ForwardsElsewhere = q.Forwarder.IsActive(), share.Forwards
+	view.Forwarded = q.Counters.Forwarded.Load()
 	view.Polled = view.Now.Sub(time.UnixMilli(q.PolledAt.Load())) < pollerMemory
 	view.DefaultGroup, view.OnShards = q.DefaultGroupName(), q.ShardPolicies.Load().Settings
 	return view

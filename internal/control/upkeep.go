@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -26,6 +27,8 @@ const (
 	SurveyInterval = 30 * time.Second
 	// A survey checks this many writers, so that dead ones do not pile up.
 	writersPerSurvey = 8
+	// It asks the broker about this many queues, in rotation, so that its cost does not grow with their number.
+	queuesPerSurvey = 16
 )
 
 // advanceChanges works on the queues that are damaged, driven, or due for this member to step in.
@@ -80,6 +83,8 @@ func (v *VHost) Serve() {
 type upkeep struct {
 	*VHost
 	stepInAt, surveyAt time.Time
+	// surveyed names the last queue that a survey asked the broker about.
+	surveyed string
 }
 
 func (u *upkeep) step() {
@@ -121,7 +126,7 @@ func (q *Queue) watch() {
 func (u *upkeep) survey(ctx context.Context) error {
 	var failures []error
 	catchUp := sync.OnceValue(func() error { return u.Log.Sync(ctx) })
-	for _, q := range u.All() {
+	for _, q := range u.nextToSurvey() {
 		q.Consumers.PlanVisit()
 		if q.Layout().Kind == routing.KindExchange && catchUp() == nil {
 			failures = append(failures, inlet.Rebind(ctx, q.Queue), q.addPluginShards(ctx))
@@ -135,6 +140,21 @@ func (u *upkeep) survey(ctx context.Context) error {
 			u.run(ctx, nil, reconcile.DropDead(suspects[:min(len(suspects), writersPerSurvey)])))
 	}
 	return errors.Join(failures...)
+}
+
+// nextToSurvey leaves out the queues about which there is nothing to ask.
+func (u *upkeep) nextToSurvey() []*Queue {
+	queues := slices.DeleteFunc(u.All(), func(q *Queue) bool {
+		l := q.Layout()
+		return l.Kind != routing.KindExchange && !l.HasStream() && len(l.Streams()) == 0
+	})
+	slices.SortFunc(queues, func(a, b *Queue) int { return cmp.Compare(a.Name, b.Name) })
+	first := max(0, slices.IndexFunc(queues, func(q *Queue) bool { return q.Name > u.surveyed }))
+	queues = slices.Concat(queues[first:], queues[:first])[:min(len(queues), queuesPerSurvey)]
+	if len(queues) > 0 {
+		u.surveyed = queues[len(queues)-1].Name
+	}
+	return queues
 }
 
 // addPluginShards follows the sharding plugin, which makes queues when a node

@@ -27,7 +27,7 @@ func findOrphans(ctx context.Context, v *control.VHost, use Use) (*routing.Gener
 	if client == nil || !strings.Contains(stem, use.Name) {
 		return nil, nil
 	}
-	queues, err := client.QueuesContaining(ctx, v.Name, stem)
+	queues, err := v.Settings.PossibleOrphans(ctx, client, stem)
 	if err != nil || len(queues) == 0 {
 		// The API is down, and the policy's arguments have stood in for it.
 		return nil, nil

@@ -13,13 +13,10 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// messageOverhead is about what a held message costs beside its own bytes.
-const messageOverhead = 384
-
 // Weight is what the memory budget is charged for holding deliveries.
 func Weight(batch ...backend.Delivery) (weight int) {
 	for i := range batch {
-		weight += batch[i].Size() + messageOverhead
+		weight += batch[i].Size() + backend.MessageOverhead
 	}
 	return weight
 }
@@ -27,6 +24,7 @@ func Weight(batch ...backend.Delivery) (weight int) {
 // NewSource adds to the options what every reader of a queue needs.
 func NewSource(q *sharded.Queue, s backend.Shards, options backend.SourceOptions) backend.Source {
 	options.Overtaken = func(int) { q.Counters.Overtaken.Add(1) }
+	options.OlderPeers = q.VHost.Peers.HasOlderPeers
 	options.WantsFront = func() bool { return wantsFront(q, &s) }
 	options.Repack = func(shard int, d backend.Delivery) wire.Message { return repack(q, &s, shard, d) }
 	return q.VHost.Backend(s.Backend).NewSource(s, options)

@@ -37,6 +37,8 @@ type Member struct {
 	Consumers, PeerConsumers        int
 	ForwardsHere, ForwardsElsewhere bool
 	DefaultGroup                    string
+	// Forwarded counts the messages that this member has moved from the inlet.
+	Forwarded uint64
 	// Polled says that an app has lately asked this member for a message with basic.get.
 	Polled bool
 	// OnShards is what broker policies set on the shards themselves.

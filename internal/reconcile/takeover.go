@@ -12,6 +12,8 @@ import (
 
 const (
 	realQueueInterval = 500 * time.Millisecond
+	// While nothing changes, the looks become rarer, up to this much time for each queue of the vhost.
+	quietIntervalPerQueue = 100 * time.Millisecond
 	// looksToBeSure in a row rule out a count that caught a reader coming or going.
 	looksToBeSure = 2
 	// fenceCheckInterval limits the errors that looking at a fence leaves in the broker's log.
@@ -27,6 +29,24 @@ type TakeOver struct {
 	generation       string
 	lookAt, fencedAt time.Time
 	agreeingLooks    int
+	// interval is the time to the next look. It starts over when the signs or the count change.
+	interval time.Duration
+	signs    signs
+	counted  RealQueueCounted
+}
+
+// signs is what a member can tell of the real queue without asking. A consumer that bypasses
+// the sidecars takes messages only while some pass, and then the forwarder gets its share.
+type signs struct {
+	forwarded                             uint64
+	consumes, forwards, forwardsElsewhere bool
+}
+
+// lookSoon brings the next look forward to the shortest interval after the last.
+func (t *TakeOver) lookSoon() {
+	if t.interval > realQueueInterval {
+		t.lookAt, t.interval = t.lookAt.Add(realQueueInterval-t.interval), realQueueInterval
+	}
 }
 
 // Step implements Planner.
@@ -42,6 +62,10 @@ func (t *TakeOver) Step(v View, seen Observation) []Action {
 	case nil:
 		return t.look(v)
 	case RealQueueCounted:
+		if seen != t.counted || t.agreeingLooks > 0 {
+			t.counted = seen
+			t.lookSoon()
+		}
 		switch {
 		case seen.Generation != t.generation:
 		case l.AwaitsTakeOver():
@@ -59,10 +83,15 @@ func (t *TakeOver) Step(v View, seen Observation) []Action {
 }
 
 func (t *TakeOver) look(v View) []Action {
+	if now := (signs{v.Forwarded, v.Consumers > 0 || v.Polled, v.ForwardsHere, v.ForwardsElsewhere}); now != t.signs {
+		t.signs = now
+		t.lookSoon()
+	}
 	if v.Now.Before(t.lookAt) {
 		return nil
 	}
-	t.lookAt = v.Now.Add(realQueueInterval)
+	t.interval = max(realQueueInterval, min(2*t.interval, time.Duration(len(v.State.Layouts))*quietIntervalPerQueue))
+	t.lookAt = v.Now.Add(t.interval)
 	switch awaits := v.Layout.AwaitsTakeOver(); {
 	case awaits && v.Consumers == 0 && !v.Polled:
 		return nil
@@ -93,7 +122,7 @@ func (t *TakeOver) takeOverIfFree(v View, counted RealQueueCounted) []Action {
 	if json.Unmarshal(v.State.Notes[layout.NoteKey(l.Generation.ID, shapeNote)], &shape) != nil {
 		shape = Shape{Generation: routing.Generation{Backend: l.QueueType().Backend(), Shards: routing.DefaultShards, Key: l.Generation.Key}}
 	}
-	t.lookAt = v.Now.Add(takeOverPause)
+	t.lookAt, t.interval = v.Now.Add(takeOverPause), 0
 	return []Action{Reshape{Proposal: successor(l), Shape: shape, Mark: routing.MarkBare}}
 }
 

@@ -32,6 +32,7 @@ type Reader struct {
 	exchangeTypes   recent[bool]
 	claimable       recent[bool]
 	deadLetters     recent[*layout.DeadLetters]
+	strays          strays
 }
 
 // NewReader asks the broker nothing yet.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -20,6 +21,17 @@ type Backend struct {
 	Topology  *rabbit.Topology
 	Publisher *Publisher
 	Logger    *slog.Logger
+
+	links    linkPool
+	standbys standbys
+	// fences holds the names of the queues whose fence a reader here has, or is trying.
+	// An exclusive queue does not keep out its own connection.
+	fences sync.Map
+	// upgraded caches the answer of isUpgraded, once the broker has given it.
+	upgraded struct {
+		sync.Mutex
+		answer *bool
+	}
 
 	// turnPatience replaces the constant in tests.
 	turnPatience time.Duration

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
-	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
@@ -60,7 +59,9 @@ func (m *marker) probeExternal(now search) {
 	m.report("")
 	if b.enough == 0 {
 		// The count leaves out a window of messages that may be on their way.
-		b.enough = m.receivedSoFar() + shown.Messages + shards.Prefetch
+		m.mu.Lock()
+		b.enough = m.search.received + shown.Messages + m.ahead.prefetch
+		m.mu.Unlock()
 	}
 	// The real queue may never run empty, since bindings go on filling it.
 	if shown.Messages == 0 || isPlain && now.received >= b.enough {
@@ -94,7 +95,11 @@ func (r *reader) awaitQuiet(patience time.Duration, settled func(rabbit.Queue) b
 // reachEnd answers a search, unless messages were shed and must come again first.
 func (m *marker) reachEnd(nonce string, seal bool) {
 	m.mu.Lock()
-	reached := m.shed == 0 && m.search.arrived(nonce)
+	if m.search.stop && m.returns.state == gathering {
+		// The reader has no consumer left with which to get the rest.
+		m.dropReturns()
+	}
+	reached := m.shed == 0 && m.returns.state != gathering && m.search.arrived(nonce)
 	m.search.sealed = reached && seal
 	m.mu.Unlock()
 	// The reply comes in a later read than the last delivery, so the sink has had that.
@@ -109,21 +114,13 @@ func (r *reader) cancel() error {
 	if !r.consuming {
 		return nil
 	}
-	r.mu.Lock()
-	r.withheld = []wire.Settle{}
-	windowFullAt := r.search.received + r.source.shards.Prefetch - r.window.Len()
-	r.mu.Unlock()
-	r.awaitQuiet(cancelPatience, func(shown rabbit.Queue) bool { return shown.Messages == 0 || r.receivedSoFar() >= windowFullAt })
+	defer r.withholdAcks()()
+	r.awaitFullWindow()
 	r.consuming = false
-	err := r.channel.Call(&wire.BasicCancel{Tag: readerTag}, wire.BasicCancelOKID)
+	err := r.cancelConsumer(r.ahead.consumer)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if len(r.withheld) > 0 {
-		r.settledAt = time.Now()
-		r.channel.Settle(r.withheld)
-		r.noteSettled()
-	}
-	r.withheld = nil
+	r.ahead.consumer = ""
 	return err
 }
 
@@ -145,7 +142,7 @@ func (m *marker) resumeIfLate() (waiting bool) {
 	if time.Since(m.external.stoppedAt) < backend.StopTime {
 		return true
 	}
-	if err := m.consume(); err != nil {
+	if err := m.consume(1); err != nil {
 		m.stop(err)
 	}
 	return false

@@ -8,8 +8,6 @@ import (
 	"strconv"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
@@ -22,7 +20,7 @@ import (
 // fence: an exclusive queue that a reader must declare before it consumes.
 
 const (
-	// fencePoll is how often a standby counts the queue's consumers.
+	// fencePoll is how often a standby counts the queue's consumers, unless there are many standbys.
 	fencePoll = 200 * time.Millisecond
 	// firstFencePoll starts the pauses short, since a reader often comes just as the last one leaves.
 	firstFencePoll = 5 * time.Millisecond
@@ -31,13 +29,6 @@ const (
 )
 
 var errFenceLost = errors.New("the reader's fence was deleted")
-
-// turn lets one reader of a source at a time at a shard's fence, since an
-// exclusive queue does not keep out its own connection.
-type turn struct {
-	taken    *semaphore.Weighted
-	released time.Time
-}
 
 func fencePauses() wait.Backoff { return wait.Backoff{First: firstFencePoll, Most: fencePoll} }
 
@@ -53,11 +44,11 @@ func fenceName(queue string, slot int) string {
 
 func (r *reader) readFenced() error {
 	r.tell(nil)
-	if r.turn.taken.Acquire(r.ctx, 1) != nil {
+	if r.history.turn.Acquire(r.ctx, 1) != nil {
 		return context.Cause(r.ctx)
 	}
-	defer r.turn.taken.Release(1)
-	if !wait.Sleep(r.ctx, fenceYield-time.Since(r.turn.released)) {
+	defer r.history.turn.Release(1)
+	if !wait.Sleep(r.ctx, fenceYield-time.Since(r.history.released)) {
 		return context.Cause(r.ctx)
 	}
 	fence, contested, err := r.takeFence()
@@ -103,7 +94,7 @@ func (r *reader) guardFence(fence string) (*amqpconn.Channel, error) {
 // takeFence waits for a fence, and says whether the queue had consumers then.
 func (r *reader) takeFence() (fence string, contested bool, err error) {
 	watch := fenceWatch{leakAfter: r.source.leakAfter}
-	pace := fencePauses()
+	pace := wait.Backoff{First: firstFencePoll, Most: time.Hour}
 	for {
 		contested, err = r.awaitChance(&watch, &pace)
 		if err != nil {
@@ -119,7 +110,7 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 				return fenceName(r.queue, slot), contested, err
 			}
 		}
-		if !pace.Sleep(r.ctx) {
+		if !wait.Sleep(r.ctx, min(pace.Next(), fencePoll)) {
 			return "", false, context.Cause(r.ctx)
 		}
 	}
@@ -129,6 +120,14 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 // have taken that one while this slot's fence was leaked, and would still be reading.
 func (r *reader) tryFence(slot int, contested bool) (taken bool, err error) {
 	fence := fenceName(r.queue, slot)
+	if _, heldHere := r.source.fences.LoadOrStore(r.queue, r); heldHere {
+		return false, nil
+	}
+	defer func() {
+		if !taken {
+			r.source.fences.CompareAndDelete(r.queue, r)
+		}
+	}()
 	err = r.declareFence(&wire.QueueDeclare{Queue: fence, Exclusive: true, Arguments: classicQueue()})
 	if isTaken(err, fence) {
 		return false, nil
@@ -154,12 +153,16 @@ func (r *reader) declareFence(declare *wire.QueueDeclare) error {
 func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested bool, err error) {
 	err = r.onSideChannel(func(channel *amqpconn.Channel) error {
 		for {
+			stirred := r.source.standbys.stirred()
 			shown, err := r.countReaders(channel)
 			contested = shown.Consumers > 0
+			if err == nil && !contested && watch.consumers > 0 {
+				r.source.standbys.stir()
+			}
 			if err != nil || watch.worthTrying(shown, time.Now()) {
 				return err
 			}
-			if !pace.Sleep(r.ctx) {
+			if !r.awaitNextLook(pace, stirred) {
 				return context.Cause(r.ctx)
 			}
 		}
@@ -186,7 +189,8 @@ func (r *reader) dropFence(fence string) {
 	if err != nil {
 		r.link.cancel(err)
 	}
-	r.turn.released = time.Now()
+	r.history.released = time.Now()
+	r.source.fences.CompareAndDelete(r.queue, r)
 }
 
 func (r *reader) onSideChannel(work func(*amqpconn.Channel) error) error {

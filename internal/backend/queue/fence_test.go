@@ -72,8 +72,8 @@ func TestALeakedFenceStrandsNothingAndAdmitsOneReader(t *testing.T) {
 	holder.ackUpTo(5)
 	holder.awaitDeliveries(10)
 	waiting := standby.Reader.(*reader)
-	<-waiting.link.ready
-	rival := newReader(waiting.source, waiting.link, 0, &turn{}, nil)
+	rival := newReader(waiting.source, 0, &history{}, nil)
+	rival.link = &link{conn: waiting.conn.Load()}
 	if taken, err := rival.tryFence(0, true); taken || err != nil || standby.now().active {
 		t.Fatalf("a second reader got a fence: %v", err)
 	}

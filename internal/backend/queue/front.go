@@ -60,12 +60,18 @@ func (r *reader) readFront() error {
 	if err := r.takeFront(); err != nil {
 		return err
 	}
-	for r.unsettled() > r.source.shards.Prefetch || !r.front.drained() {
+	for r.holdsTooMany() || !r.front.drained() {
 		if !wait.Sleep(r.ctx, fencePoll) {
 			break
 		}
 	}
 	return nil
+}
+
+func (r *reader) holdsTooMany() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.window.Len() > max(r.source.shards.Prefetch, r.ahead.wanted)
 }
 
 func (r *reader) takeFront() error {
@@ -91,9 +97,9 @@ func (r *reader) takeFront() error {
 		if left.Messages == 0 && left.Consumers > 0 && (received >= before.Messages || time.Since(movedAt) > frontQuiet) {
 			break
 		}
-		// A reader that is asked to close needs the rest too, so only its link ends this wait.
-		if !wait.Sleep(r.link.ctx, frontPoll) {
-			return context.Cause(r.link.ctx)
+		// A reader that is asked to close needs the rest too, so only the loss of its link or its source ends this wait.
+		if !wait.Sleep(r.life, frontPoll) {
+			return context.Cause(r.life)
 		}
 	}
 	r.mu.Lock()
@@ -109,7 +115,10 @@ func (r *reader) copyToFront() {
 	if r.frontName == "" || !r.front.drained() || r.channel.Err() != nil || !r.source.WantsFront() || r.source.Publisher.Blocked() {
 		return
 	}
-	ctx, cancel := context.WithTimeout(r.link.ctx, backend.StopTime)
+	if r.life.Err() != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(r.life, backend.StopTime)
 	defer cancel()
 	if err := r.copyUnsettled(ctx); err != nil {
 		r.source.logger().Warn("could not set aside what was read ahead, so the broker counts a delivery of it", "queue", r.queue, "cause", err)
@@ -121,7 +130,7 @@ func (r *reader) copyUnsettled(ctx context.Context) error {
 		return err
 	}
 	if r.front == frontReceived {
-		if err := r.channel.Call(&wire.BasicCancel{Tag: frontTag}, wire.BasicCancelOKID); err != nil {
+		if err := r.cancelConsumer(frontTag); err != nil {
 			return err
 		}
 	}
@@ -150,7 +159,6 @@ func (r *reader) copyUnsettled(ctx context.Context) error {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.settledAt = time.Now()
-	r.channel.Settle(r.window.ack(nil, tags))
+	r.settle(r.window.ack(nil, tags))
 	return nil
 }

@@ -28,6 +28,8 @@ type bed struct {
 	backend   *Backend
 	topology  *rabbit.Topology
 	publisher *Publisher
+	// plainType is the type of an app's own queue.
+	plainType routing.Backend
 }
 
 func generation(kind routing.Backend, shards, prefetch int) routing.Generation {
@@ -49,7 +51,11 @@ func (b *bed) newBackend(dialer *rabbit.Dialer) *Backend {
 	return &Backend{Dialer: dialer, VHost: b.vhost.Name, Topology: topology, Publisher: b.publisher}
 }
 
-func (b *bed) shards() backend.Shards { return backend.ShardsOf(&b.g) }
+func (b *bed) shards() backend.Shards {
+	s := backend.ShardsOf(&b.g)
+	s.Quorum = s.Quorum || b.plainType == routing.Quorum
+	return s
+}
 
 func (b *bed) expectBacklogs(want []backend.Backlog) {
 	b.Helper()
@@ -81,6 +87,7 @@ func limitedBed(t *testing.T, kind routing.Backend, limits wire.Table) *bed {
 // plainBed has an app's own queue, which is not single-active.
 func plainBed(t *testing.T, queueType routing.Backend, prefetch int) *bed {
 	b := emptyBed(t, rig.Shared(t), routing.Generation{Backend: routing.Plain, Shards: 1, Prefetch: prefetch, Queues: []string{"orders"}})
+	b.plainType = queueType
 	arguments := wire.Table{}.Append("x-queue-type", wire.String(string(queueType)))
 	rig.Check(t, "declare", b.backend.declareWithExchange(t.Context(), "orders", arguments, false))
 	return b

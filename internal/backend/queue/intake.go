@@ -1,15 +1,20 @@
 package queue
 
 import (
+	"context"
 	"errors"
+	"sync"
 	"time"
 )
 
-// The broker sends a whole prefetch window, whatever its size in bytes, and
-// drops a connection on which one write has waited for 30 s. That would take
-// from the apps what they hold. So a link that is out of budget pauses only for
-// a while, and then sheds: it reads on and forgets what it has no room for. The
-// broker still has those messages, and sends them again to the next reader.
+// Readers size their windows to fit the memory budget, but a window counts messages, and
+// those can turn out larger than the ones before. A shared link must never pause, so there a
+// reader sheds what does not fit: it reads on and forgets. The broker still has those
+// messages, and sends them again to the next reader.
+//
+// From then on the source has a link of its own, which pauses instead. The broker drops a
+// connection on which one write has waited for 30 s, and that would take from the apps
+// what they hold. So even that link pauses only for a while, and then sheds.
 const (
 	// A link sheds once its pauses add up to stallLimit with less than
 	// minProgress read, which is about what the sockets' buffers hold back.
@@ -23,7 +28,7 @@ const (
 )
 
 var errShed = errors.New("prefetched messages did not fit the memory budget, so the broker must send them again; " +
-	"lower the policy's prefetch or raise memory")
+	"raise memory")
 
 // intake decides how long a link may pause, and which messages it keeps.
 type intake struct {
@@ -31,6 +36,45 @@ type intake struct {
 	stalled    time.Duration
 	progress   int
 	overdraft  int
+
+	// The fields above belong to the reading goroutine.
+	mu       sync.Mutex
+	hurrying int
+	endPause context.CancelFunc
+}
+
+// hurry counts the readers that need the broker's replies. The link does not pause while there are any.
+func (in *intake) hurry(change int) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.hurrying += change
+	if in.endPause != nil {
+		in.endPause()
+	}
+}
+
+func (in *intake) hurried() bool {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.hurrying > 0
+}
+
+func (l *link) pause(ctx context.Context) {
+	in, account := &l.intake, l.pauser.Account
+	for !account.HasRoom() && in.patience() > 0 && ctx.Err() == nil {
+		began := time.Now()
+		wait, cancel := context.WithTimeout(ctx, in.patience())
+		in.mu.Lock()
+		in.endPause = cancel
+		in.mu.Unlock()
+		if in.hurried() {
+			cancel()
+			return
+		}
+		account.Wait(wait.Done())
+		cancel()
+		in.stalled += time.Since(began)
+	}
 }
 
 // patience is how long the next pause may last.
@@ -54,35 +98,42 @@ func (in *intake) admit(size int, hasRoom, hurried bool) bool {
 	return true
 }
 
+// fits reports whether there is room for a message that has just been read.
+func (r *reader) fits(size int) bool {
+	account, in := r.source.Account, &r.link.intake
+	switch {
+	case r.link.pauser != nil:
+		hasRoom := account.HasRoom()
+		return in.admit(size, hasRoom, !hasRoom && in.hurried())
+	case r.source.overflowed.Load():
+		// An overdraft here would leave no room to the readers that have moved to the source's own link.
+		return account.HasRoom()
+	}
+	return account.MayOverdraw()
+}
+
 // keeps is called under the reader's lock. Once one message is shed, all that
 // follow it must be, or they would overtake it.
 func (r *reader) keeps(size int) bool {
-	if r.link.admit(size) && r.shed == 0 {
+	if r.fits(size) && r.shed == 0 {
 		return true
 	}
+	r.noteShed()
+	return false
+}
+
+func (r *reader) noteShed() {
 	r.shed++
 	if r.shed == 1 {
+		r.source.overflowed.Store(true)
 		r.source.logger().Warn(errShed.Error(), "vhost", r.source.VHost, "shard", r.queue)
 	}
 	r.noteSettled()
-	return false
 }
 
 // noteSettled is called under the reader's lock.
 func (r *reader) noteSettled() {
-	if r.shed > 0 && r.window.Len() == r.shed {
+	if r.shed > 0 && r.window.Len() == r.shed && r.returns.state != gathering {
 		r.spent.Raise()
-	}
-}
-
-// endWhenSpent ends a reader that has shed messages, once all that it passed on
-// is settled and there is room for more.
-func (r *reader) endWhenSpent() {
-	select {
-	case <-r.spent:
-		if r.link.account.Wait(r.ctx.Done()) {
-			r.stop(errShed)
-		}
-	case <-r.ctx.Done():
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/shardproxy/shardproxy/internal/support/budget"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
@@ -19,17 +18,16 @@ func shedBy(p *tap) int {
 
 func TestShedMessagesComeAgainInOrderAndHideNoEnd(t *testing.T) {
 	const size, messages = 256 << 10, 12
-	everyQueue(t, 100, func(b *bed) {
+	everyQueue(t, smallWindow, func(b *bed) {
 		b.fill(0, 0, messages, make([]byte, size))
 		b.budget = budget.New(8 * size)
 		m := b.member()
-		m.Source.(*source).stallLimit = 100 * time.Millisecond
 		first := m.open(0)
 		first.FindEnd()
 		rig.Eventually(b, "all is read", func() bool { return len(first.now().deliveries)+shedBy(first) == messages })
 		kept := len(first.now().deliveries)
 		if kept > messages/2 {
-			b.Fatalf("%d messages were kept in a budget for 4", kept)
+			b.Fatalf("%d messages were kept in a budget for 6", kept)
 		}
 		first.ackUpTo(kept - 1)
 		b.fill(0, messages, messages+1, nil)

@@ -80,27 +80,6 @@ type marker struct {
 	reason  string
 }
 
-// answerFindEnd returns when the reader ends.
-func (r *reader) answerFindEnd() {
-	m := marker{reader: r}
-	defer m.report("")
-	var poll <-chan time.Time
-	for {
-		select {
-		case <-r.ctx.Done():
-			return
-		case <-r.wake:
-		case <-poll:
-		case m.failure = <-m.pending:
-			m.pending = nil
-		}
-		poll = nil
-		if m.step() {
-			poll = time.After(markPoll)
-		}
-	}
-}
-
 func (m *marker) step() (searching bool) {
 	m.mu.Lock()
 	now := m.search

@@ -1,10 +1,11 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -16,31 +17,33 @@ import (
 )
 
 const (
-	// closeLimit bounds the end of a reader. Past it the connection is dropped.
-	closeLimit = 10 * time.Second
 	// ackGrace is how long a fenced queue gets to apply the last acks.
 	ackGrace = 500 * time.Millisecond
 	ackPoll  = 5 * time.Millisecond
-
-	readerTag = "shardproxy"
 )
 
 var (
-	errReleased      = errors.New("the reader was asked to close")
-	errCancelled     = errors.New("the broker cancelled the reader")
-	errCloseTimedOut = fmt.Errorf("the broker did not close a reader within %s", closeLimit)
+	errReleased  = errors.New("the reader was asked to close")
+	errCancelled = errors.New("the broker cancelled the reader")
 )
 
 // reader is one subscription. Its own goroutine makes all requests to the
 // broker; deliveries come from the connection's goroutine.
 type reader struct {
 	source *source
-	link   *link
-	shard  int
-	queue  string
+	// link is set before the reader's own goroutine starts. Other goroutines use conn.
+	link  *link
+	conn  atomic.Pointer[amqpconn.Conn]
+	shard int
+	queue string
 	// frontName is "" unless the shards have front queues.
 	frontName string
-	turn      *turn
+	history   *history
+	// life ends when the reader can do nothing more, not even close in order.
+	life    context.Context
+	endLife context.CancelCauseFunc
+	// standby is from the last backend.Demand.
+	standby atomic.Bool
 	// ctx ends when the reader should; its cause says why.
 	ctx  context.Context
 	stop context.CancelCauseFunc
@@ -57,13 +60,19 @@ type reader struct {
 	batch   []backend.Delivery
 	marks   []uint64
 	reached bool
+	// handing keeps batches in order, since the reader's own goroutine hands over the returns. It comes before mu.
+	handing sync.Mutex
 
 	mu        sync.Mutex
 	channel   *amqpconn.Channel
 	window    window
+	ahead     readAhead
+	returns   returns
 	settles   []wire.Settle
 	settledAt time.Time
-	search    search
+	// refills says that the broker answers the last acks with deliveries, if it has any.
+	refills bool
+	search  search
 	// flagged says that the reader has had a message that an earlier one had too.
 	flagged bool
 	// shed counts the deliveries that were read and forgotten.
@@ -74,17 +83,19 @@ type reader struct {
 	// These belong to the reader's own goroutine.
 	consuming bool
 	front     frontState
+	retry     resizeRetry
 }
 
-func newReader(s *source, l *link, shard int, turn *turn, sink backend.Sink) *reader {
+func newReader(s *source, shard int, h *history, sink backend.Sink) *reader {
 	r := &reader{
-		source: s, link: l, shard: shard, queue: s.shards.Names[shard], turn: turn, front: frontUnread,
+		source: s, shard: shard, queue: s.shards.Names[shard], history: h, front: frontUnread,
 		sink: sink, wake: wait.NewSignal(), spent: wait.NewSignal(),
 	}
 	if s.shards.Fronts != nil {
 		r.frontName = s.shards.Fronts[shard]
 	}
-	r.ctx, r.stop = context.WithCancelCause(l.ctx)
+	r.life, r.endLife = context.WithCancelCause(s.ctx)
+	r.ctx, r.stop = context.WithCancelCause(r.life)
 	return r
 }
 
@@ -105,62 +116,45 @@ func (r *reader) send(settles []wire.Settle) {
 	if r.withheld != nil {
 		r.withheld = append(r.withheld, settles...)
 	} else if len(settles) > 0 && r.ctx.Err() == nil {
-		r.settledAt = time.Now()
+		r.settle(settles)
+	}
+}
+
+// settle sends acks, and gives the broker the room that they have made. It needs the lock.
+func (r *reader) settle(settles []wire.Settle) {
+	if len(settles) > 0 {
+		r.settledAt, r.refills = time.Now(), r.window.freed > 0 && r.ahead.method != byCredit
 		r.channel.Settle(settles)
-		r.noteSettled()
+	}
+	r.ahead.credit += r.window.takeFreed()
+	r.noteSettled()
+	r.reviewWindow()
+}
+
+// withholdAcks keeps acks from bringing more deliveries, until the result is called.
+func (r *reader) withholdAcks() (release func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.withheld = []wire.Settle{}
+	return func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		withheld := r.withheld
+		r.withheld = nil
+		r.settle(withheld)
 	}
 }
 
 func (r *reader) Fresh() bool {
-	if r.ctx.Err() != nil {
-		return false
-	}
-	select {
-	case <-r.link.ready:
-		return r.link.conn.Fresh()
-	default:
-		return true
-	}
+	conn := r.conn.Load()
+	return r.ctx.Err() == nil && (conn == nil || conn.Fresh())
 }
 
 // Close ignores which deliveries apps have seen, since the broker flags all that it takes back as redelivered.
 func (r *reader) Close(uint64) { r.stop(errReleased) }
 
-func (r *reader) run() {
-	finished := make(chan struct{})
-	var watching sync.WaitGroup
-	watching.Go(func() { r.limitClosing(finished) })
-	watching.Go(r.endWhenSpent)
-	err := r.hold()
-	r.stop(err)
-	close(finished)
-	watching.Wait()
-	r.source.leave(r.link)
-	if errors.Is(err, errReleased) {
-		err = nil
-	}
-	r.telling.Lock()
-	defer r.telling.Unlock()
-	r.sink.Closed(markGone(err))
-}
-
-func (r *reader) limitClosing(finished <-chan struct{}) {
-	<-r.ctx.Done()
-	r.link.hurry(1)
-	defer r.link.hurry(-1)
-	select {
-	case <-finished:
-	case <-time.After(closeLimit):
-		r.link.cancel(errCloseTimedOut)
-	}
-}
-
 // hold subscribes, and returns when the reader has ended. It returns errReleased after a clean end.
 func (r *reader) hold() error {
-	select {
-	case <-r.link.ready:
-	case <-r.ctx.Done():
-	}
 	if err := context.Cause(r.ctx); err != nil {
 		return err
 	}
@@ -187,7 +181,8 @@ func (r *reader) read() error {
 	if r.source.shards.Census != "" {
 		defer r.joinCensus()()
 	}
-	r.answerFindEnd()
+	r.work()
+	defer r.freeCharges()
 	return r.release()
 }
 
@@ -197,18 +192,40 @@ func (r *reader) start() error {
 			return err
 		}
 	}
-	r.channel.Cast(&wire.BasicQos{PrefetchCount: uint16(r.source.shards.Prefetch)})
-	return r.consume()
+	return r.subscribe()
 }
 
-func (r *reader) consume() error {
-	r.consuming = true
-	arguments := readerArguments(r.source.shards.Quorum && !r.source.notQuorum.Load())
-	err := r.channel.Call(&wire.BasicConsume{Queue: r.queue, Tag: readerTag, Arguments: arguments}, wire.BasicConsumeOKID)
-	if refusesTimeout(err) {
-		r.source.notQuorum.Store(true)
+// work resizes the window and answers FindEnd, until the reader ends.
+func (r *reader) work() {
+	m := marker{reader: r}
+	defer m.report("")
+	var poll <-chan time.Time
+	// A standby may have used up the signal of a FindEnd.
+	r.wake.Raise()
+	for {
+		select {
+		case <-r.ctx.Done():
+			return
+		case <-r.wake:
+		case <-poll:
+		case m.failure = <-m.pending:
+			m.pending = nil
+		}
+		poll = nil
+		if err := cmp.Or(r.gatherReturns(), r.adjustWindow()); err != nil {
+			r.stop(err)
+		} else if m.step() {
+			poll = time.After(markPoll)
+		}
 	}
-	return err
+}
+
+// freeCharges gives the account back what the reader itself has taken from it.
+func (r *reader) freeCharges() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.dropReturns()
+	r.expect(0)
 }
 
 // joinCensus counts the reader among the sidecars' own. If that fails, it passes
@@ -237,7 +254,7 @@ func (r *reader) release() error {
 	} else {
 		r.copyToFront()
 		r.flushAcks()
-		if leaver, ok := r.sink.(backend.Leaver); ok && errors.Is(reason, errReleased) && r.queueAnswers() {
+		if leaver, ok := r.sink.(backend.Leaver); ok && errors.Is(reason, errReleased) && r.queueAnswers() && r.life.Err() == nil {
 			leaver.Leaving(r.foundNoFlags())
 		}
 	}
@@ -251,15 +268,15 @@ func (r *reader) release() error {
 // that promotes a standby past the unacked messages, and reorders those in flight.
 func (r *reader) flushAcks() {
 	r.mu.Lock()
-	settledAt := r.settledAt
+	settledAt, refills := r.settledAt, r.refills
 	r.mu.Unlock()
 	switch {
 	case settledAt.IsZero():
 	case r.source.shards.Fenced, r.source.shards.External:
 		// The second consumer of FlushAcks would get messages here, and return them out of order.
 		// A window that has filled again proves that the acks arrived. Without that, we can only wait.
-		for !r.windowIsFull() && time.Since(settledAt) < ackGrace {
-			if !wait.Sleep(r.link.ctx, ackPoll) {
+		for !(refills && r.windowIsFull()) && time.Since(settledAt) < ackGrace {
+			if !wait.Sleep(r.life, ackPoll) {
 				return
 			}
 		}
@@ -297,7 +314,12 @@ func (r *reader) unsettled() int {
 	return r.window.Len()
 }
 
-func (r *reader) windowIsFull() bool { return r.unsettled() >= r.source.shards.Prefetch }
+// windowIsFull reports whether the broker has sent all that it may, so that nothing is on its way.
+func (r *reader) windowIsFull() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.ahead.credit <= 0
+}
 
 // tell calls the sink, after Subscribed if that is still due. A reader that is
 // ending says nothing but Closed.
@@ -317,8 +339,18 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	nonce, isMark := markNonce(&m)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	kept := r.window.Add(tag)
+	r.window.Add(tag)
 	r.search.received++
+	own := r.channel.Consumer() != frontTag
+	if own {
+		r.noteArrival(tag, m.Size())
+	}
+	if own && !isMark && r.gathers(backend.Delivery{Message: m, ID: tag, Redelivered: redelivered}) {
+		return
+	}
+	if own && !redelivered {
+		r.batch = r.takeReturns(r.batch)
+	}
 	r.flagged = r.flagged || redelivered || r.frontName != "" && m.Exchange == r.frontName
 	if isMark {
 		r.marks = append(r.marks, tag)
@@ -331,7 +363,7 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	}
 	copied := mayCopy && m.Exchange == r.frontName
 	if mayCopy {
-		*kept = new(m)
+		r.window.keep(tag, m)
 	}
 	if passesOn {
 		// The broker flags all that it takes back from a reader, and so do we.
@@ -340,9 +372,17 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 }
 
 func (r *reader) handOver() {
+	// The review comes last, when the sink has charged the account.
+	defer func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.reviewWindow()
+	}()
 	if len(r.batch)+len(r.marks) == 0 {
 		return
 	}
+	r.handing.Lock()
+	defer r.handing.Unlock()
 	r.Ack(r.marks)
 	r.tell(func(sink backend.Sink) { sink.Deliver(r.batch) })
 	if r.reached {

@@ -161,7 +161,9 @@ func TestSpentBudgetPausesReadsButNotHeartbeatsOrClose(t *testing.T) {
 		b.fill(0, 0, messages, make([]byte, size))
 		b.fill(1, 0, 2, nil)
 		b.budget = budget.New(limit)
+		b.g.Prefetch = smallWindow
 		m := b.member()
+		m.Source.(*source).overflowed.Store(true)
 		small := m.open(1)
 		small.awaitDeliveries(2)
 		large := m.open(0)
@@ -181,11 +183,13 @@ func TestSpentBudgetPausesReadsButNotHeartbeatsOrClose(t *testing.T) {
 
 func TestPausedReaderNoticesALostConnection(t *testing.T) {
 	t.Parallel()
-	b := newBed(t, generation(routing.Classic, 1, 100), nil)
+	b := newBed(t, generation(routing.Classic, 1, smallWindow), nil)
 	b.fill(0, 0, 4, make([]byte, 512<<10))
 	b.budget = budget.New(1)
 	dialer, relay := b.relayedDialer()
-	reader := b.memberWith(dialer).open(0)
+	m := b.memberWith(dialer)
+	m.Source.(*source).overflowed.Store(true)
+	reader := m.open(0)
 	reader.awaitDeliveries(1)
 	relay.Cut()
 	if reader.awaitClosed() == nil || reader.Fresh() {

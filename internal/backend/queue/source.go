@@ -15,22 +15,40 @@ type source struct {
 	*Backend
 	backend.SourceOptions
 	shards     backend.Shards
+	role       string
 	ctx        context.Context
 	cancel     context.CancelCauseFunc
 	running    sync.WaitGroup
 	stallLimit time.Duration
 	leakAfter  time.Duration
+	// readers counts those that are open, which share the account.
+	readers atomic.Int32
 	// notQuorum is set when an external queue has refused the consumer arguments for a quorum queue.
 	notQuorum atomic.Bool
+	// overflowed is set once a reader has shed messages.
+	overflowed atomic.Bool
 
-	mu    sync.Mutex
-	link  *link
-	turns map[int]*turn
+	mu        sync.Mutex
+	histories map[int]*history
 }
 
-// NewSource implements backend.Backend. The source reads all its queues over one connection.
+// history is what a source's readers of one shard leave to the next.
+type history struct {
+	// turn lets one reader at a time at the fence. It guards released, which is when the fence was last given up.
+	turn     *semaphore.Weighted
+	released time.Time
+	// suspect says that the queue has brought down a connection, or failed to close a reader.
+	suspect atomic.Bool
+	// longReturns counts the messages that a reader handed back in order, when they did not fit the memory budget.
+	longReturns atomic.Int64
+}
+
+// NewSource implements backend.Backend.
 func (b *Backend) NewSource(shards backend.Shards, options backend.SourceOptions) backend.Source {
-	s := &source{Backend: b, SourceOptions: options, shards: shards, stallLimit: stallLimit, turns: map[int]*turn{}}
+	s := &source{Backend: b, SourceOptions: options, shards: shards, role: inletRole, stallLimit: stallLimit, histories: map[int]*history{}}
+	if !shards.External {
+		s.role = b.links.nextRole()
+	}
 	s.leakAfter = leakHeartbeats * b.Dialer.Heartbeat
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	return s
@@ -39,37 +57,29 @@ func (b *Backend) NewSource(shards backend.Shards, options backend.SourceOptions
 func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.link == nil || s.link.ctx.Err() != nil {
-		fresh := newLink(s.ctx, s.Account, s.stallLimit)
-		s.link = fresh
-		s.spawn(func() { fresh.serve(s) })
+	if s.histories[shard] == nil {
+		s.histories[shard] = &history{turn: semaphore.NewWeighted(1)}
 	}
-	s.link.readers++
-	if s.turns[shard] == nil {
-		s.turns[shard] = &turn{taken: semaphore.NewWeighted(1)}
+	r := newReader(s, shard, s.histories[shard], sink)
+	s.readers.Add(1)
+	if s.ctx.Err() != nil {
+		// What starts after Close ends at once, and is not waited for.
+		go r.run()
+	} else {
+		s.running.Go(r.run)
 	}
-	r := newReader(s, s.link, shard, s.turns[shard], sink)
-	s.spawn(r.run)
 	return r
 }
 
-// spawn needs the lock. What starts after Close ends at once, and is not waited for.
-func (s *source) spawn(work func()) {
-	if s.ctx.Err() != nil {
-		go work()
-		return
+// channelsPerReader counts the side channel, and the one that guards the fence or joins the census.
+func (s *source) channelsPerReader() int {
+	if s.shards.Fenced || s.shards.Census != "" {
+		return 3
 	}
-	s.running.Go(work)
+	return 1
 }
 
-func (s *source) leave(l *link) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	l.readers--
-	if l.readers == 0 {
-		l.cancel(errUnused)
-	}
-}
+func (s *source) hasOlderPeers() bool { return s.OlderPeers != nil && s.OlderPeers() }
 
 func (s *source) Close() {
 	s.mu.Lock()

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"net"
 	"slices"
 	"strconv"
@@ -21,6 +22,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/backend/stream/streamwire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
 const (
@@ -49,7 +51,10 @@ type Options struct {
 // Backend serves super streams. It is safe for concurrent use. Close its writers and sources first.
 type Backend struct {
 	options Options
-	queries *linkSet
+	// A disk alarm stops a connection that publishes, and scans are slow, so each kind has its own.
+	queries, readers, writers *linkSet
+	// Standbys take turns to look for a backlog that stands still: those that are meant to have their partition, and the others.
+	dueLooks, spareLooks wait.Turns
 	// library admits one call of the stream library at a time.
 	library *semaphore.Weighted
 	// publishingID grows across writers, so that one can take over another's name.
@@ -69,12 +74,17 @@ type Backend struct {
 func New(options Options) *Backend {
 	options.Logger = cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
 	c := &Backend{options: options, library: semaphore.NewWeighted(1), reached: map[string]nodeAddress{}, lost: map[string]time.Time{}}
-	c.queries = c.newLinkSet("stream queries", readersPerLink)
+	c.queries = c.newLinkSet("stream queries", math.MaxInt)
+	c.readers, c.writers = c.newLinkSet("stream reader", readersPerLink), c.newLinkSet("stream writer", publishersPerLink)
 	return c
 }
 
-// Close drops the client's own connections.
-func (c *Backend) Close() { c.queries.close() }
+// Close drops the connections.
+func (c *Backend) Close() {
+	for _, set := range []*linkSet{c.queries, c.readers, c.writers} {
+		set.close()
+	}
+}
 
 // nodeAddress is a stream address and the account to use there.
 type nodeAddress struct {

@@ -33,7 +33,9 @@ func (s *stride) next(tick, prefetch int) uint64 {
 	return s.length
 }
 
-func (r *reader) windowFull() bool { return r.tracker.unsettled.Len() >= r.source.shards.Prefetch }
+func (r *reader) windowFull() bool {
+	return r.tracker.unsettled.Len() >= max(r.source.shards.Prefetch, int(r.wanted.Load()))
+}
 
 func (r *reader) inChunk() bool { return r.chunk.Offset < r.chunk.End() }
 

@@ -45,26 +45,35 @@ type detours struct {
 	alarmed  atomic.Bool
 }
 
-// serve returns when the link ends.
-func (d *detours) serve() {
+// serve returns when the publisher ends, or is to give up its place.
+func (d *detours) serve(publisher *streamwire.Publisher) {
 	defer d.hangUp()
+	crowding := time.NewTicker(crowdedLinger)
+	defer crowding.Stop()
 	pauses := wait.Backoff{First: minRedial, Most: maxRedial}
+	var idle <-chan time.Time
 	for {
-		var idle <-chan time.Time
-		if d.uploader != nil {
-			idle = time.After(uploaderLinger)
-		}
 		select {
 		case <-d.link.Done():
 			return
+		case <-publisher.Done():
+			return
+		case <-d.writer.ctx.Done():
+			return
+		case <-crowding.C:
+			if d.writer.shouldYield(d.outbox) {
+				return
+			}
 		case <-idle:
 			d.hangUp()
 		case <-d.outbox.detourDue:
-			if d.attempt() {
+			done := d.attempt()
+			idle = time.After(uploaderLinger)
+			if done {
 				pauses.Reset()
 				continue
 			}
-			pauses.Sleep(d.writer.links.ctx)
+			pauses.Sleep(d.writer.ctx)
 			d.outbox.detourDue.Raise()
 		}
 	}
@@ -80,7 +89,7 @@ func (d *detours) hangUp() {
 // attempt tries to store the oldest batch, and reports whether it needs no further attempt.
 func (d *detours) attempt() (done bool) {
 	w, o := d.writer, d.outbox
-	ctx, abandon := context.WithCancelCause(w.links.ctx)
+	ctx, abandon := context.WithCancelCause(w.ctx)
 	defer abandon(nil)
 	w.mu.Lock()
 	if len(o.batches) == 0 || o.batches[0].detour == nil {

@@ -13,8 +13,9 @@ import (
 
 const (
 	anyNode = ""
-	// A connection has 256 identifiers of each kind, and a reader may use two.
-	readersPerLink    = 120
+	// A connection has 256 identifiers of each kind. Some are kept for short scans.
+	readersPerLink    = 240
+	scansPerLink      = 12
 	publishersPerLink = 250
 	// linkLinger is how long an unused connection stays open.
 	linkLinger = 5 * time.Second
@@ -25,7 +26,7 @@ const (
 
 var errClosed = errors.New("the stream client was closed")
 
-// linkSet shares connections among partitions that have the same leader.
+// linkSet shares connections among the partitions, of any queue, that have the same leader.
 type linkSet struct {
 	client   *Backend
 	role     string
@@ -48,11 +49,11 @@ type link struct {
 	*streamwire.Conn
 	set *linkSet
 	// serves is the node whose streams go here. It is Conn.Node where possible.
-	serves string
-	slow   *semaphore.Weighted
-	// The link set's lock guards these.
-	users    int
-	lastUsed time.Time
+	serves      string
+	slow, scans *semaphore.Weighted
+	// The link set's lock guards these. Each of the users has a place, and the guests need none.
+	users, guests int
+	lastUsed      time.Time
 }
 
 func (c *Backend) newLinkSet(role string, capacity int) *linkSet {
@@ -68,15 +69,15 @@ func (set *linkSet) close() {
 	set.running.Wait()
 }
 
-// spawn runs work in a goroutine that close waits for, unless it came first.
-func (set *linkSet) spawn(work func()) {
+// isCrowded reports whether the users need more than two connections, wherever their leaders are.
+func (set *linkSet) isCrowded() bool {
 	set.mu.Lock()
 	defer set.mu.Unlock()
-	if set.ctx.Err() != nil {
-		go work()
-		return
+	users := 0
+	for l := range set.open {
+		users += l.users
 	}
-	set.running.Go(work)
+	return users > 2*set.capacity
 }
 
 // forStream returns a connection to the stream's leader, to be released.
@@ -90,13 +91,14 @@ func (set *linkSet) forStream(ctx context.Context, stream string) (*link, error)
 		leader, err = asked.Leader(ctx, stream)
 		return err
 	})
-	asked.release()
+	asked.releaseGuest()
 	if err != nil {
 		return nil, err
 	}
 	return set.acquire(ctx, leader)
 }
 
+// acquire makes the caller a guest with anyNode, and otherwise a user.
 func (set *linkSet) acquire(ctx context.Context, node string) (*link, error) {
 	for {
 		l, attempt := set.findOrDial(node)
@@ -124,7 +126,12 @@ func (set *linkSet) findOrDial(node string) (*link, *dialAttempt) {
 		return nil, nil
 	}
 	for l := range set.open {
-		if l.Fresh() && (node == anyNode || l.serves == node && l.users < set.capacity) {
+		switch {
+		case !l.Fresh():
+		case node == anyNode:
+			l.guests++
+			return l, nil
+		case l.serves == node && l.users < set.capacity:
 			l.users++
 			return l, nil
 		}
@@ -140,7 +147,8 @@ func (set *linkSet) findOrDial(node string) (*link, *dialAttempt) {
 // connect dials, and keeps the connection until it fails or falls idle.
 func (set *linkSet) connect(node string, attempt *dialAttempt) {
 	conn, err := set.client.dial(set.ctx, node, set.role)
-	l := &link{Conn: conn, set: set, serves: node, slow: semaphore.NewWeighted(slowRequests), lastUsed: time.Now()}
+	l := &link{Conn: conn, set: set, serves: node, lastUsed: time.Now()}
+	l.slow, l.scans = semaphore.NewWeighted(slowRequests), semaphore.NewWeighted(scansPerLink)
 	set.mu.Lock()
 	delete(set.dialing, node)
 	attempt.err = err
@@ -171,7 +179,7 @@ func (set *linkSet) connect(node string, attempt *dialAttempt) {
 func (l *link) retire(ended bool) bool {
 	l.set.mu.Lock()
 	defer l.set.mu.Unlock()
-	if !ended && (l.users > 0 || time.Since(l.lastUsed) < linkLinger) {
+	if !ended && (l.users+l.guests > 0 || time.Since(l.lastUsed) < linkLinger) {
 		return false
 	}
 	delete(l.set.open, l)
@@ -190,6 +198,24 @@ func (l *link) release() {
 	defer l.set.mu.Unlock()
 	l.users--
 	l.lastUsed = time.Now()
+}
+
+// releaseGuest does not keep a link open that has been without users for long.
+func (l *link) releaseGuest() {
+	l.set.mu.Lock()
+	defer l.set.mu.Unlock()
+	l.guests--
+	if len(l.set.open) == 1 {
+		l.lastUsed = time.Now()
+	}
+}
+
+// sibling returns a place on this link, or on another to the same node.
+func (l *link) sibling(ctx context.Context) (*link, error) {
+	l.set.mu.Lock()
+	node := l.serves
+	l.set.mu.Unlock()
+	return l.set.acquire(ctx, node)
 }
 
 // inTurn makes a costly request, once fewer than slowRequests are under way.

@@ -258,6 +258,10 @@ type headerTaker interface {
 }
 
 func (l *link) scanWith(ctx context.Context, stream string, from streamwire.From, list headerTaker, visit func([]streamwire.ChunkHeader) (more int)) error {
+	if l.scans.Acquire(ctx, 1) != nil {
+		return context.Cause(ctx)
+	}
+	defer l.scans.Release(1)
 	s, err := l.subscribe(ctx, streamwire.Request{Stream: stream, From: from, Subscriber: list})
 	if err != nil {
 		return err

@@ -14,6 +14,8 @@ const (
 	minRedial      = 20 * time.Millisecond
 	maxRedial      = time.Second
 	superviseEvery = 200 * time.Millisecond
+	// When the connections are crowded, a publisher that has been idle for this long gives up its place.
+	crowdedLinger = 200 * time.Millisecond
 )
 
 // patience is how long messages wait with no confirm before they fail.
@@ -52,23 +54,24 @@ func (w *writer) tend(o *outbox) {
 		if time.Since(began) > maxRedial {
 			pauses.Reset()
 		}
-		if !pauses.Sleep(w.links.ctx) {
+		if !pauses.Sleep(w.ctx) {
 			return
 		}
 	}
 }
 
-// publish sends all that is unconfirmed, and returns when the connection ends.
+// publish sends all that is unconfirmed, and returns when the publisher ends or gives up its place.
 func (w *writer) publish(o *outbox) error {
-	ctx := w.links.ctx
-	l, err := w.links.forStream(ctx, o.stream)
+	ctx := w.ctx
+	l, err := w.client.writers.forStream(ctx, o.stream)
 	if err != nil {
 		return err
 	}
 	defer l.release()
 	var publisher *streamwire.Publisher
 	err = l.inTurn(ctx, func() (err error) {
-		publisher, err = l.DeclarePublisher(ctx, w.name, o.stream, func(upTo uint64) { w.confirm(o, upTo) })
+		// Giving up on the request would abort the connection, which other writers share.
+		publisher, err = l.DeclarePublisher(l.set.ctx, w.name, o.stream, func(upTo uint64) { w.confirm(o, upTo) })
 		return err
 	})
 	if errors.Is(err, streamwire.PreconditionFailed) {
@@ -82,17 +85,29 @@ func (w *writer) publish(o *outbox) error {
 	o.setFault(nil)
 	w.send(o)
 	w.mu.Unlock()
-	(&detours{writer: w, outbox: o, link: l}).serve()
-	return l.Err()
+	(&detours{writer: w, outbox: o, link: l}).serve(publisher)
+	reason := cmp.Or(l.Err(), publisher.Err())
+	w.mu.Lock()
+	o.publisher = nil
+	w.mu.Unlock()
+	publisher.Delete(l.set.ctx)
+	return reason
+}
+
+func (w *writer) shouldYield(o *outbox) bool {
+	w.mu.Lock()
+	idle := len(o.batches) == 0 && time.Since(o.waiting) >= crowdedLinger
+	w.mu.Unlock()
+	return idle && w.client.writers.isCrowded()
 }
 
 func (w *writer) detach(o *outbox, fault error) (needed bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if o.publisher != nil && len(o.batches) > 0 && !w.closed {
+	if o.sent > 0 && !w.closed {
 		w.client.options.Logger.Debug("resending to a stream", "stream", o.stream, "reason", fault)
 	}
-	o.publisher, o.sent, o.inFlight = nil, 0, 0
+	o.sent, o.inFlight = 0, 0
 	// The broker does not announce the end of an alarm, so the publisher is declared until that works.
 	o.tended = !w.closed && (len(o.batches) > 0 || errors.Is(fault, errAlarm))
 	if !o.tended {
@@ -124,7 +139,7 @@ func (w *writer) confirm(o *outbox, upTo uint64) {
 func (w *writer) supervise() {
 	blocked := false
 	for running := true; running; {
-		running = wait.Sleep(w.links.ctx, superviseEvery)
+		running = wait.Sleep(w.ctx, superviseEvery)
 		overdue, alarmed := w.survey()
 		for _, o := range overdue {
 			w.settle(o, func() (int, error) { return w.giveUp(o) })

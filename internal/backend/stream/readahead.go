@@ -16,12 +16,13 @@ const (
 // readAhead holds the chunks of one subscription until they are delivered.
 //
 // Credits count chunks, whose size nobody knows beforehand. A chunk that finds
-// no room is skipped, which breaks the read-ahead, and the reader subscribes again
+// no room, even in an overdraft, is skipped, which breaks the read-ahead, and the reader subscribes again
 // when there is room. That way the socket is always read. A broker that cannot write
 // stops seeing heartbeats, and would drop every partition on the connection.
 type readAhead struct {
 	account      *budget.Account
 	wake         func()
+	link         *link
 	subscription *streamwire.Subscription
 
 	mu     sync.Mutex
@@ -33,10 +34,12 @@ type readAhead struct {
 	credits           int
 	last              streamwire.ChunkHeader
 	broken            bool
+	// invited says that the credits were granted while the account had room.
+	invited bool
 }
 
 func newReadAhead(account *budget.Account, wake func(), reserved int) *readAhead {
-	a := &readAhead{account: account, wake: wake, credits: 1, reserved: reserved}
+	a := &readAhead{account: account, wake: wake, credits: 1, reserved: reserved, invited: account.HasRoom()}
 	a.charge(reserved)
 	return a
 }
@@ -53,7 +56,7 @@ func (a *readAhead) Offer(header streamwire.ChunkHeader) bool {
 		return false
 	}
 	a.last = header
-	if a.reserved == 0 && !a.account.HasRoom() {
+	if a.reserved == 0 && !a.account.HasRoom() && !(a.invited && a.account.MayOverdraw()) {
 		a.broken = true
 		a.wake()
 		return false
@@ -135,6 +138,6 @@ func (a *readAhead) askAhead(records uint64, empty bool) (hadRoom bool) {
 		want = 1
 	}
 	a.subscription.Credit(want - a.credits)
-	a.credits = want
+	a.credits, a.invited = want, hadRoom
 	return hadRoom
 }

@@ -31,8 +31,9 @@ type reader struct {
 	source *source
 	shard  int
 	sink   backend.Sink
-	// untilClose ends early, with Close. Saving uses the link set's context.
-	untilClose context.Context
+	// life ends when the source closes or the stream fails. untilClose ends early, with Close, so saving uses life.
+	life, untilClose context.Context
+	endLife          context.CancelCauseFunc
 
 	link     *link
 	bookmark bookmark
@@ -63,7 +64,7 @@ func (r *reader) run() (err error) {
 		}
 	}()
 	r.bookmark = newBookmark(&r.source.shards, r.shard, r.source.Position)
-	r.link, err = r.source.links.forStream(r.untilClose, r.bookmark.stream)
+	r.link, err = r.source.client.readers.forStream(r.untilClose, r.bookmark.stream)
 	if err != nil {
 		return err
 	}
@@ -77,13 +78,19 @@ func (r *reader) run() (err error) {
 		return err
 	}
 	defer r.stale.Store(true)
-	ctx := r.source.links.ctx
+	ctx := r.life
 	if err := r.activate(ctx); err != nil {
 		return err
 	}
 	r.place.Begin(streamwire.FromOffset(r.tracker.next))
 	r.sink.Deliver(nil)
 	return r.read(ctx)
+}
+
+// streamEnded is called from a connection's goroutine. The broker may have promoted another reader.
+func (r *reader) streamEnded(reason error) {
+	r.endLife(reason)
+	r.stale.Store(true)
 }
 
 // leave ends the reader's subscriptions and frees what it holds.
@@ -169,8 +176,12 @@ func (r *reader) read(ctx context.Context) error {
 		asked = r.collect(asked.acks)
 		r.tracker.ack(asked.acks)
 		switch {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
 		case r.stale.Load():
-			return errDemoted
+			return cmp.Or(context.Cause(ctx), errDemoted)
+		case r.ahead.link.Err() != nil:
+			return r.ahead.link.Err()
 		case !r.link.Fresh():
 			return cmp.Or(r.link.Err(), streamwire.ErrSilent)
 		case asked.close:
@@ -185,6 +196,7 @@ func (r *reader) read(ctx context.Context) error {
 		case <-ticker.C:
 			ticked = true
 		case <-r.link.Done():
+		case <-ctx.Done():
 		}
 	}
 }

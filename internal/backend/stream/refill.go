@@ -52,11 +52,21 @@ func (r *reader) repay() {
 func (r *reader) resubscribe(ctx context.Context, reserved int) error {
 	old := r.ahead
 	r.ahead = newReadAhead(r.source.Account, r.wake, reserved)
-	err := r.cancelReadAhead(old)
-	if err == nil {
-		r.ahead.subscription, err = r.link.subscribe(ctx, streamwire.Request{
-			Stream: r.bookmark.stream, From: streamwire.FromOffset(r.tracker.next), Properties: r.source.properties(), Subscriber: r.ahead,
-		})
+	if err := r.cancelReadAhead(old); err != nil {
+		return err
+	}
+	// The reader's own link may have no place left.
+	l, err := r.link.sibling(ctx)
+	if err != nil {
+		return err
+	}
+	r.ahead.link = l
+	r.ahead.subscription, err = l.subscribe(ctx, streamwire.Request{
+		Stream: r.bookmark.stream, From: streamwire.FromOffset(r.tracker.next), Properties: r.source.properties(),
+		Subscriber: r.ahead, Ended: r.streamEnded,
+	})
+	if err != nil {
+		l.release()
 	}
 	return err
 }
@@ -72,14 +82,15 @@ func (r *reader) cancelReadAhead(f *readAhead) error {
 	if f.subscription == nil || f.subscription == r.place {
 		return nil
 	}
-	return r.link.cancel(f.subscription)
+	defer f.link.release()
+	return f.link.cancel(f.subscription)
 }
 
 // wakeOnRoom waits for acks too, since a reader with nothing unacked may overdraw.
 func (r *reader) wakeOnRoom() {
 	r.wakeOnAck()
 	if r.awaitingRoom.CompareAndSwap(false, true) {
-		r.source.links.spawn(func() {
+		r.source.spawn(func() {
 			if r.source.Account.Wait(r.untilClose.Done()) {
 				r.awaitingRoom.Store(false)
 				r.wake()

@@ -20,14 +20,19 @@ type source struct {
 	backend.SourceOptions
 	client     *Backend
 	shards     backend.Shards
-	links      *linkSet
+	ctx        context.Context
+	cancel     context.CancelCauseFunc
 	wanted     map[string]bool
 	overdrafts *semaphore.Weighted
+
+	mu      sync.Mutex
+	running sync.WaitGroup
 }
 
 // NewSource implements backend.Backend.
 func (c *Backend) NewSource(shards backend.Shards, options backend.SourceOptions) backend.Source {
-	s := &source{SourceOptions: options, client: c, shards: shards, links: c.newLinkSet("stream reader", readersPerLink)}
+	s := &source{SourceOptions: options, client: c, shards: shards}
+	s.ctx, s.cancel = context.WithCancelCause(c.readers.ctx)
 	s.overdrafts = semaphore.NewWeighted(maxOverdrafts)
 	if len(options.Filter) > 0 {
 		s.wanted = map[string]bool{"": options.MatchUnfiltered}
@@ -40,18 +45,35 @@ func (c *Backend) NewSource(shards backend.Shards, options backend.SourceOptions
 
 func (s *source) Open(shard int, sink backend.Sink) backend.Reader {
 	h := &handle{wakeup: wait.NewSignal()}
-	var ctx context.Context
-	ctx, h.interrupt = context.WithCancelCause(s.links.ctx)
-	r := &reader{source: s, handle: h, shard: shard, sink: sink, untilClose: ctx}
-	s.links.spawn(func() {
+	r := &reader{source: s, handle: h, shard: shard, sink: sink}
+	r.life, r.endLife = context.WithCancelCause(s.ctx)
+	r.untilClose, h.interrupt = context.WithCancelCause(r.life)
+	s.spawn(func() {
 		err := r.run()
 		h.end()
+		r.endLife(errClosed)
 		sink.Closed(streamError(s.shards.Names[shard], err))
 	})
 	return h
 }
 
-func (s *source) Close() { s.links.close() }
+// spawn runs work in a goroutine that Close waits for, unless it came first.
+func (s *source) spawn(work func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ctx.Err() != nil {
+		go work()
+		return
+	}
+	s.running.Go(work)
+}
+
+func (s *source) Close() {
+	s.mu.Lock()
+	s.cancel(errClosed)
+	s.mu.Unlock()
+	s.running.Wait()
+}
 
 // properties are those of a subscription that delivers.
 func (s *source) properties() map[string]string {
@@ -81,6 +103,9 @@ type handle struct {
 	// conn is nil before the reader connects.
 	conn  atomic.Pointer[streamwire.Conn]
 	stale atomic.Bool
+	// These are from the last backend.Demand.
+	wanted  atomic.Int64
+	standby atomic.Bool
 
 	mu   sync.Mutex
 	asks asks
@@ -116,6 +141,14 @@ func (h *handle) Reject(id uint64) { h.Ack([]uint64{id}) }
 func (h *handle) Fresh() bool {
 	conn := h.conn.Load()
 	return !h.stale.Load() && (conn == nil || conn.Fresh())
+}
+
+// Adapt implements backend.Adapter.
+func (h *handle) Adapt(demand backend.Demand) {
+	wanted, wasStandby := h.wanted.Swap(int64(demand.Messages)), h.standby.Swap(demand.Standby)
+	if int64(demand.Messages) > wanted || wasStandby && !demand.Standby {
+		h.wake()
+	}
 }
 
 func (h *handle) FindEnd() { h.ask(func(a *asks) { a.findEnd = true }) }

@@ -13,6 +13,8 @@ const (
 	// A standby queues up again after minStall, and then ever more rarely.
 	minStall = 2 * watchEvery
 	maxStall = 16 * watchEvery
+	// However many standbys there are, those that know of no backlog look no more often than this between them.
+	dueLookInterval, spareLookInterval = 50 * time.Millisecond, 200 * time.Millisecond
 )
 
 // join queues up as a single active consumer.
@@ -23,7 +25,7 @@ func (r *reader) join(ctx context.Context) (<-chan struct{}, error) {
 	r.ahead = newReadAhead(r.source.Account, r.wake, 0)
 	var err error
 	r.place, err = r.link.subscribe(ctx, streamwire.Request{
-		Stream: r.bookmark.stream, From: streamwire.Next, Properties: properties, Subscriber: r.ahead,
+		Stream: r.bookmark.stream, From: streamwire.Next, Properties: properties, Subscriber: r.ahead, Ended: r.streamEnded,
 		Turn: func(active bool) {
 			switch {
 			case promoted:
@@ -39,7 +41,7 @@ func (r *reader) join(ctx context.Context) (<-chan struct{}, error) {
 	if errors.Is(err, streamwire.PreconditionFailed) {
 		err = errors.New("the broker refused to add to the group; do super stream consumers use the same name?")
 	}
-	r.ahead.subscription = r.place
+	r.ahead.link, r.ahead.subscription = r.link, r.place
 	return turns, err
 }
 
@@ -54,7 +56,12 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 	}
 	r.sink.Subscribed()
 	watch := watchdog{lastChunk: -1}
-	for err == nil {
+	pause := time.After(watchEvery)
+	for rested := false; err == nil; {
+		var look <-chan time.Time
+		if rested {
+			look = r.nextLook(watch.backlog)
+		}
 		select {
 		case <-turns:
 			return nil
@@ -62,7 +69,11 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 			err = r.link.Err()
 		case <-ctx.Done():
 			err = context.Cause(ctx)
-		case <-time.After(watchEvery):
+		case <-r.wakeup:
+		case <-pause:
+			rested = true
+		case <-look:
+			pause, rested = time.After(watchEvery), false
 			err = watch.look(ctx, &r.bookmark)
 			if err != nil || !watch.due() || len(turns) > 0 {
 				continue
@@ -75,6 +86,17 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 		}
 	}
 	return err
+}
+
+func (r *reader) nextLook(backlog bool) <-chan time.Time {
+	switch c := r.source.client; {
+	case backlog:
+		return time.After(0)
+	case r.standby.Load():
+		return c.spareLooks.Next(spareLookInterval)
+	default:
+		return c.dueLooks.Next(dueLookInterval)
+	}
 }
 
 // watchdog times how long a backlog has stood at one position.

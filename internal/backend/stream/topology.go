@@ -57,7 +57,7 @@ func (c *Backend) Make(ctx context.Context, g *routing.Generation, _ wire.Table)
 	if err != nil {
 		return err
 	}
-	l.release()
+	l.releaseGuest()
 	connection, err := c.options.Dialer.Connect(ctx, c.options.VHost, "stream topology")
 	if err != nil {
 		return err

@@ -122,7 +122,7 @@ func (r *reader) locateEnd(ctx context.Context) error {
 			return nil
 		}
 		r.ahead.subscription.Credit(0)
-		if err := r.link.Sync(ctx); err != nil {
+		if err := r.ahead.link.Sync(ctx); err != nil {
 			return err
 		}
 		state = r.ahead.state()

@@ -68,7 +68,8 @@ type outbox struct {
 
 type writer struct {
 	client    *Backend
-	links     *linkSet
+	ctx       context.Context
+	cancel    context.CancelCauseFunc
 	name      string
 	filter    routing.Key
 	account   *budget.Account
@@ -108,9 +109,10 @@ func (c *Backend) Blocked() bool { return c.blockedWriters.Load() > 0 }
 // newWriter calls onBlocked, which must not block, when an alarm starts or stops holding the writer up.
 func (c *Backend) newWriter(g routing.Generation, account *budget.Account, onBlocked func(bool), patience patience) *writer {
 	w := &writer{
-		client: c, links: c.newLinkSet("stream writer", publishersPerLink), name: c.takeName(), filter: g.Stream.Filter,
+		client: c, name: c.takeName(), filter: g.Stream.Filter,
 		account: account, onBlocked: onBlocked, patience: patience, outboxes: make([]outbox, g.Shards),
 	}
+	w.ctx, w.cancel = context.WithCancelCause(c.writers.ctx)
 	for shard := range w.outboxes {
 		w.outboxes[shard] = outbox{stream: g.ShardName(shard), detourDue: wait.NewSignal()}
 	}
@@ -173,7 +175,7 @@ func (w *writer) awaitRoom(ctx context.Context) error {
 	w.mu.Lock()
 	w.sendAll()
 	w.mu.Unlock()
-	ctx, cancel := wait.Either(ctx, w.links.ctx)
+	ctx, cancel := wait.Either(ctx, w.ctx)
 	defer cancel()
 	if !w.account.Wait(ctx.Done()) {
 		return context.Cause(ctx)
@@ -322,7 +324,7 @@ func (w *writer) Close() {
 	if closed {
 		return
 	}
-	w.links.close()
+	w.cancel(errClosed)
 	w.running.Wait()
 	for shard := range w.outboxes {
 		o := &w.outboxes[shard]

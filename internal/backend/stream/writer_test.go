@@ -86,7 +86,7 @@ func TestPartitionsShareConnections(t *testing.T) {
 	const shards = 12
 	f := newFixture(t, shards)
 	p, s := f.publisher(), f.source(SourceOptions{})
-	s.(*source).links.capacity = 5
+	s.(*source).client.readers.capacity = 5
 	for shard := range shards {
 		p.numbered(shard, 2, 1)
 	}
@@ -94,12 +94,52 @@ func TestPartitionsShareConnections(t *testing.T) {
 	for shard := range shards {
 		expect(t, "partition", f.open(s, shard, true).toEnd(), run(2*shard, 2*shard+2))
 	}
-	for set, want := range map[*linkSet]int{p.Writer.(*writer).links: 1, s.(*source).links: 3} {
+	for set, want := range map[*linkSet]int{p.Writer.(*writer).client.writers: 1, s.(*source).client.readers: 3} {
 		set.mu.Lock()
 		if len(set.open) != want {
 			t.Errorf("%s: %d connections, want %d", set.role, len(set.open), want)
 		}
 		set.mu.Unlock()
+	}
+}
+
+func TestADeletedStreamLeavesItsNeighboursOnTheConnection(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, 2)
+	p, s := f.publisher(), f.source(SourceOptions{})
+	p.numbered(0, 1, 1).numbered(1, 1, 1).confirm()
+	doomed, neighbour := f.open(s, 0, false), f.open(s, 1, false)
+	doomed.got(1)
+	neighbour.got(1)
+	_, err := rig.Channel(t, f.vhost.Dial(t)).QueueDelete(f.g.ShardName(0), false, false, false)
+	rig.Check(t, "delete a partition", err)
+	if doomed.ended() == nil {
+		t.Error("the deleted partition's reader reports no fault")
+	}
+	p.numbered(1, 1, 1).confirm()
+	expect(t, "the neighbour", neighbour.got(2), []int{1, 2})
+	if !neighbour.Fresh() {
+		t.Error("the neighbour has lost its connection")
+	}
+}
+
+func TestIdlePublishersMakeRoomOnCrowdedConnections(t *testing.T) {
+	t.Parallel()
+	const shards = 6
+	f := newFixture(t, shards)
+	p := f.publisher()
+	writers := p.Writer.(*writer).client.writers
+	writers.capacity = 1
+	for range 2 {
+		for shard := range shards {
+			p.numbered(shard, 1, 1)
+		}
+		p.confirm()
+		rig.Eventually(t, "publishers give up their places", func() bool { return !writers.isCrowded() })
+	}
+	s := f.source(SourceOptions{})
+	for shard := range shards {
+		expect(t, "partition", f.open(s, shard, true).toEnd(), []int{shard, shards + shard})
 	}
 }
 

@@ -113,6 +113,20 @@ func (ch *Channel) Settle(settles []wire.Settle) {
 	c.Flush()
 }
 
+// Consumer is the consumer tag of the delivery at hand. Only Handler.Deliver may ask.
+func (ch *Channel) Consumer() string { return ch.content.consumer }
+
+// Credit sets how many more messages RabbitMQ 3 may send to a consumer that was started with x-credit.
+func (ch *Channel) Credit(consumer string, messages int) {
+	c := ch.conn
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if ch.unusable() == nil {
+		c.out = wire.AppendMethod(c.out, ch.id, &wire.BasicCredit{Tag: consumer, Credit: uint32(messages)})
+		c.Flush()
+	}
+}
+
 // FlushAcks waits for the acks that the broker's channel buffers for a busy
 // quorum queue, and would forget on closing. The queue must have a single active
 // consumer: a second consumer's start and cancel pass through the queue's log behind the acks.

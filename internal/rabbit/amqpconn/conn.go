@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/support/sockopt"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
@@ -36,6 +37,9 @@ var (
 // Conn is a connection. It is safe for concurrent use. What waits to be sent
 // has no limit here: callers bound it by their unconfirmed or unacked messages.
 type Conn struct {
+	// Version is that of the node at the other end.
+	Version rabbit.Version
+
 	socket  net.Conn
 	tuned   wire.ConnectionTuneOK
 	started time.Time
@@ -78,6 +82,9 @@ func (c *Conn) Fresh() bool { return c.ctx.Err() == nil && c.life.fresh(c.age())
 
 // Blocked reports whether the broker has stopped reading because of an alarm.
 func (c *Conn) Blocked() bool { return c.ctx.Err() == nil && c.blocked.Load() }
+
+// ChannelMax is how many channels can be open at once.
+func (c *Conn) ChannelMax() int { return int(c.tuned.ChannelMax) }
 
 // Done closes when the connection has ended.
 func (c *Conn) Done() <-chan struct{} { return c.ctx.Done() }

@@ -9,6 +9,7 @@ type content struct {
 	// expected is the type of the next frame, or 0 between messages.
 	expected    byte
 	returned    bool
+	consumer    string
 	tag         uint64
 	redelivered bool
 	message     wire.Message
@@ -25,6 +26,9 @@ func (c *content) begin(frame wire.Frame) error {
 	}
 	deliver, err := wire.ParseDeliver(frame)
 	c.tag, c.redelivered = deliver.Tag, deliver.Redelivered
+	if c.consumer != string(deliver.ConsumerTag) {
+		c.consumer = string(deliver.ConsumerTag)
+	}
 	if c.message.Exchange != string(deliver.Exchange) {
 		c.message.Exchange = string(deliver.Exchange)
 	}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
@@ -49,20 +50,24 @@ func Dial(ctx context.Context, dialer *rabbit.Dialer, options Options) (*Conn, e
 			return err
 		}
 		conn = start(socket, h.frames, tuned, options)
+		conn.Version = rabbit.ParseVersion(h.greeting.Properties.Text("version"))
 		return nil
 	})
 	return conn, err
 }
 
 type handshake struct {
-	socket net.Conn
-	frames *wire.Reader
+	socket   net.Conn
+	frames   *wire.Reader
+	greeting wire.ConnectionStart
 }
 
-func (h handshake) run(dialer *rabbit.Dialer, endpoint rabbit.Endpoint, options Options) (tuned wire.ConnectionTuneOK, err error) {
-	if err := h.exchange([]byte(wire.ProtocolHeader), &wire.ConnectionStart{}); err != nil {
+func (h *handshake) run(dialer *rabbit.Dialer, endpoint rabbit.Endpoint, options Options) (tuned wire.ConnectionTuneOK, err error) {
+	if err := h.exchange([]byte(wire.ProtocolHeader), &h.greeting); err != nil {
 		return tuned, err
 	}
+	// The next read overwrites the frame.
+	h.greeting.Properties = slices.Clone(h.greeting.Properties)
 	var offer wire.ConnectionTune
 	login := wire.AppendMethod(nil, 0, &wire.ConnectionStartOK{
 		Properties: clientProperties(dialer.Name + " " + options.Role),
@@ -80,7 +85,7 @@ func (h handshake) run(dialer *rabbit.Dialer, endpoint rabbit.Endpoint, options 
 	return tuned, h.exchange(open, wire.ConnectionOpenOKID)
 }
 
-func (h handshake) exchange(request []byte, reply wire.Method) error {
+func (h *handshake) exchange(request []byte, reply wire.Method) error {
 	if _, err := h.socket.Write(request); err != nil {
 		return err
 	}

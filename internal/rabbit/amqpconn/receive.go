@@ -124,6 +124,8 @@ func (ch *Channel) handleMethod(frame wire.Frame) error {
 		if ch.handler.Cancel != nil {
 			ch.handler.Cancel()
 		}
+	case wire.BasicCreditOKID:
+		// It comes from the queue, out of turn with the channel's own replies.
 	case wire.ChannelCloseID:
 		var closing wire.ChannelClose
 		if err := wire.Decode(frame, &closing); err != nil {

@@ -61,6 +61,22 @@ func (a *Account) HasRoom() bool {
 	return used < free-b.limit/reserveShare || used < floor && free > 0 || used < trickle
 }
 
+// Share is what the account may hold in all, as long as the others hold what they do now.
+func (a *Account) Share() int {
+	b := a.budget
+	others := b.used.Load() - a.used.Load()
+	return int(max((b.limit-b.limit/reserveShare-others)/2, min(floor, b.limit-others), trickle))
+}
+
+// Used returns the bytes that the account holds.
+func (a *Account) Used() int { return int(a.used.Load()) }
+
+// MayOverdraw reports whether the account may take in what was asked for while it had
+// room. That lets it reach half as much again as its share.
+func (a *Account) MayOverdraw() bool {
+	return a.HasRoom() || a.Used() < a.Share()*3/2 && a.budget.Used() < a.budget.limit
+}
+
 // Wait blocks until the account has room, and is false if cancel closed first.
 func (a *Account) Wait(cancel <-chan struct{}) bool {
 	b := a.budget

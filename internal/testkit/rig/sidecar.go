@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/http"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"time"
 
@@ -210,4 +211,17 @@ func (s *Sidecar) Status(t T) status.Pool {
 	var pool status.Pool
 	Check(t, "decode the status of "+s.Name, json.Unmarshal([]byte(body), &pool))
 	return pool
+}
+
+// BrokerConnections names those of the sidecar's own account, in any protocol. The broker's list lags a little.
+func (s *Sidecar) BrokerConnections(t T) (roles []string) {
+	t.Helper()
+	connections, err := s.vhost.Management.ListVhostConnections(s.vhost.Name)
+	Check(t, "list the connections", err)
+	for _, connection := range connections {
+		if role, ours := strings.CutPrefix(fmt.Sprint(connection.ClientProperties["connection_name"]), "shardproxy "+s.Name+" "); ours {
+			roles = append(roles, role)
+		}
+	}
+	return roles
 }

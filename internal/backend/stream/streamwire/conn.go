@@ -33,6 +33,7 @@ var (
 
 // Conn is one connection. It never reconnects, and any doubt about one of its
 // publishers or subscriptions ends it, so that the broker forgets them all.
+// A stream that fails ends only its own.
 type Conn struct {
 	// Node is the host:port under which the cluster knows this connection's node.
 	Node string
@@ -300,11 +301,10 @@ func (c *Conn) handle(key uint16, p parser) error {
 	case keyPublishConfirm:
 		c.confirmed(&p)
 	case keyPublishError:
-		p.take(1 + 4 + 8)
-		return fmt.Errorf("the broker refused a publish: %w", Code(p.number(2)))
+		c.refused(&p)
 	case keyMetadataUpdate:
 		p.take(2)
-		return fmt.Errorf("stream %q was deleted or lost its leader", p.text())
+		c.streamEnded(p.text())
 	case keyClose:
 		p.take(4 + 2)
 		return fmt.Errorf("the broker closed the stream connection: %q", p.text())
@@ -323,6 +323,23 @@ func (c *Conn) handle(key uint16, p parser) error {
 		}
 	}
 	return p.err
+}
+
+var errStreamEnded = errors.New("it was deleted or lost its leader")
+
+// streamEnded follows the broker, which has dropped the stream's publishers and subscriptions.
+func (c *Conn) streamEnded(stream string) {
+	c.mu.Lock()
+	publishers, subscriptions := c.publishers.held, c.subscriptions.held
+	c.mu.Unlock()
+	for id := range publishers {
+		if p := publishers[id]; p != nil && p.stream == stream {
+			p.end(errStreamEnded)
+		}
+		if s := subscriptions[id]; s != nil && s.stream == stream && s.ended != nil {
+			s.ended(errStreamEnded)
+		}
+	}
 }
 
 func (c *Conn) answered(p *parser) {

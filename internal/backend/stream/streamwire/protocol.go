@@ -14,6 +14,7 @@ const (
 	keyPublish          = 0x02
 	keyPublishConfirm   = 0x03
 	keyPublishError     = 0x04
+	keyDeletePublisher  = 0x06
 	keySubscribe        = 0x07
 	keyDeliver          = 0x08
 	keyCredit           = 0x09

@@ -3,6 +3,7 @@ package streamwire
 import (
 	"context"
 	"encoding/binary"
+	"fmt"
 )
 
 const (
@@ -98,8 +99,11 @@ func (b *Batch) appendFrame(out fields, publisher uint8) fields {
 	return append(out, b.data...)
 }
 
-// Publisher writes to one stream for as long as its connection lasts.
+// Publisher writes to one stream until that fails, or its connection ends.
 type Publisher struct {
+	stream    string
+	ctx       context.Context
+	end       context.CancelCauseFunc
 	conn      *Conn
 	id        uint8
 	confirmed func(upTo uint64)
@@ -109,7 +113,8 @@ type Publisher struct {
 // confirmed with the highest id that is stored. PreconditionFailed means that
 // the broker has a disk alarm.
 func (c *Conn) DeclarePublisher(ctx context.Context, name, stream string, confirmed func(upTo uint64)) (*Publisher, error) {
-	p := &Publisher{conn: c, confirmed: confirmed}
+	p := &Publisher{conn: c, stream: stream, confirmed: confirmed}
+	p.ctx, p.end = context.WithCancelCause(context.Background())
 	var err error
 	c.mu.Lock()
 	p.id, err = c.publishers.add(p)
@@ -119,12 +124,31 @@ func (c *Conn) DeclarePublisher(ctx context.Context, name, stream string, confir
 	}
 	if _, err := c.request(ctx, keyDeclarePublisher, fields{}.u8(p.id).text(name).text(stream)); err != nil {
 		c.abortUnlessRefused(err)
-		c.mu.Lock()
-		c.publishers.held[p.id] = nil
-		c.mu.Unlock()
+		p.forget()
 		return nil, err
 	}
 	return p, nil
+}
+
+// Done is closed when the broker takes nothing more from the publisher. The connection has a Done of its own.
+func (p *Publisher) Done() <-chan struct{} { return p.ctx.Done() }
+
+// Err says why Done is closed, or is nil.
+func (p *Publisher) Err() error { return context.Cause(p.ctx) }
+
+// Delete ends the publisher, or failing that, the connection. It frees the name for the stream.
+func (p *Publisher) Delete(ctx context.Context) {
+	defer p.forget()
+	if _, err := p.conn.request(ctx, keyDeletePublisher, fields{}.u8(p.id)); err != nil {
+		p.conn.abortUnlessRefused(err)
+	}
+}
+
+func (p *Publisher) forget() {
+	p.end(errClosed)
+	p.conn.mu.Lock()
+	defer p.conn.mu.Unlock()
+	p.conn.publishers.held[p.id] = nil
 }
 
 // Fits reports whether the broker takes a frame of the batch's size.
@@ -137,13 +161,25 @@ func (p *Publisher) Publish(b *Batch) {
 	p.conn.enqueue(func(out fields) fields { return b.appendFrame(out, p.id) })
 }
 
-func (c *Conn) confirmed(p *parser) {
-	id, highest := p.number(1), uint64(0)
-	p.each(func() { highest = max(highest, p.number(8)) })
+func (c *Conn) publisher(id uint64) *Publisher {
 	c.mu.Lock()
-	publisher := c.publishers.held[id]
-	c.mu.Unlock()
-	if publisher != nil && p.err == nil {
+	defer c.mu.Unlock()
+	return c.publishers.held[id]
+}
+
+func (c *Conn) confirmed(p *parser) {
+	publisher, highest := c.publisher(p.number(1)), uint64(0)
+	p.each(func() { highest = max(highest, p.number(8)) })
+	// After a refusal, a confirm no longer speaks for all that was sent before it.
+	if publisher != nil && p.err == nil && publisher.ctx.Err() == nil {
 		publisher.confirmed(highest)
+	}
+}
+
+func (c *Conn) refused(p *parser) {
+	publisher := c.publisher(p.number(1))
+	p.take(4 + 8)
+	if code := Code(p.number(2)); publisher != nil {
+		publisher.end(fmt.Errorf("the broker refused a publish: %w", code))
 	}
 }

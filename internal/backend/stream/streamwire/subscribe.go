@@ -43,7 +43,9 @@ type Subscription struct {
 	conn       *Conn
 	id         uint8
 	subscriber Subscriber
+	stream     string
 	turn       func(active bool)
+	ended      func(error)
 	// unanswered lists the turns that wait for Begin. The connection's lock guards it.
 	unanswered []uint32
 }
@@ -73,11 +75,13 @@ type Request struct {
 	Subscriber Subscriber
 	// Turn is called like a Subscriber, and only for a single active consumer.
 	Turn func(active bool)
+	// Ended, if set, is called like a Subscriber when the stream fails. The subscription must still be cancelled.
+	Ended func(error)
 }
 
 // Subscribe starts a subscription, whose calls may come before it returns.
 func (c *Conn) Subscribe(ctx context.Context, r Request) (*Subscription, error) {
-	s := &Subscription{conn: c, subscriber: r.Subscriber, turn: r.Turn}
+	s := &Subscription{conn: c, subscriber: r.Subscriber, stream: r.Stream, turn: r.Turn, ended: r.Ended}
 	var err error
 	c.mu.Lock()
 	s.id, err = c.subscriptions.add(s)
@@ -108,12 +112,12 @@ func (s *Subscription) Credit(chunks int) {
 	s.conn.send(keyCredit, fields{}.u8(s.id).u16(uint16(chunks)))
 }
 
-// Cancel ends the subscription, or failing that, the connection.
+// Cancel ends the subscription, or failing that, the connection. It also fails when the stream has ended it before.
 func (s *Subscription) Cancel(ctx context.Context) error {
 	defer s.forget()
 	_, err := s.conn.request(ctx, keyUnsubscribe, fields{}.u8(s.id))
 	if err != nil {
-		s.conn.Abort(err)
+		s.conn.abortUnlessRefused(err)
 	}
 	return err
 }

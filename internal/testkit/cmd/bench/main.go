@@ -32,6 +32,7 @@ var sections = []section{
 	{"scaling", "the sidecar's CPU a message at ten times the size", (*bench).scaling},
 	{"failover", "the longest delay of a message when shards change hands", (*bench).failover},
 	{"cutover", "the longest delay of a confirm and a message during a reshard", (*bench).cutover},
+	{"queues", "300 idle queues on two sidecars: connections, broker CPU and the cost of a declare", (*bench).queues},
 	{"hotshard", "all traffic on one of 12 shards, with 8 ms of work a message", (*bench).hotShard},
 }
 

@@ -1,0 +1,25 @@
+package consumerpool
+
+import "github.com/shardproxy/shardproxy/internal/backend"
+
+// Demand says how far the shard's reader should read. What apps hold does not count as read
+// ahead. Nor does what waits for its key while a consumer is short of work, since the next
+// message of another key lies behind it.
+func (s *Shard) Demand() backend.Demand {
+	demand, sub := backend.Demand{Standby: !s.isOwner()}, s.subscription
+	if sub == nil || !sub.flowing() {
+		return demand
+	}
+	// Advance has delivered all that it can, so a consumer that has room is short of work.
+	shortOfWork, source := len(s.group().dispatcher.ready) > 0, &s.Set.Source
+	switch {
+	case source.Shared && !shortOfWork:
+		// More would be taken from the consumers that bypass this member.
+	case shortOfWork && source.Fronts == nil:
+		demand.Messages = 2 * (sub.counts[unacked] + sub.counts[waiting])
+	default:
+		// Where there is a front queue, all that waits must be copied there in a hand-over.
+		demand.Messages = 2 * sub.counts[unacked]
+	}
+	return demand
+}

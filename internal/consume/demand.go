@@ -1,0 +1,22 @@
+package consume
+
+import "github.com/shardproxy/shardproxy/internal/backend"
+
+// adaptReaders tells each reader what is wanted of it. It needs the lock.
+func (r *Readers) adaptReaders() {
+	for _, set := range r.pool.Sets() {
+		for i, state := range sourceOf(set).state {
+			if state.sink == nil {
+				continue
+			}
+			demand := set.Shards[i].Demand()
+			if r.spec.role == forForwarder {
+				// What the forwarder holds is on its way, and more would escape a length limit.
+				demand.Messages = 0
+			}
+			if adapter, adapts := state.sink.reader.(backend.Adapter); adapts {
+				adapter.Adapt(demand)
+			}
+		}
+	}
+}
