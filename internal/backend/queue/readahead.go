@@ -27,9 +27,11 @@ type readAhead struct {
 	priority        int64
 	// credit is how much of its prefetch the consumer has left, going by the acks that were sent.
 	prefetch, credit int
-	// granted is the part of the credit that the broker knows of, with byCredit.
-	granted int
-	wanted  int
+	// granted is the part of the credit that the broker surely knows of, and granting says that it has yet to answer the last.
+	granted   int
+	granting  bool
+	grantedAt time.Time
+	wanted    int
 
 	weight, weighed int
 	lap             int
@@ -50,6 +52,12 @@ func (r *reader) Adapt(demand backend.Demand) {
 	r.reviewWindow()
 }
 
+func (r *reader) credited() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.ahead.granting = false
+}
+
 // The methods below need the reader's lock.
 
 func (r *reader) noteArrival(tag uint64, size int) {
@@ -63,6 +71,10 @@ func (r *reader) noteArrival(tag uint64, size int) {
 		r.window.ownFrom = tag
 	}
 	a.credit, a.granted = a.credit-1, a.granted-1
+	if a.method == byTopUp && r.settledAt.After(a.grantedAt.Add(-lateDelivery)) {
+		// An ack may have cut the credit to this one message, also one that the channel had buffered.
+		a.granted = 0
+	}
 	if a.credit < 0 && a.method == byRejoining {
 		// The broker has counted acks that were on their way during a resize on top of the new prefetch.
 		a.prefetch, a.credit = a.prefetch+1, 0
@@ -90,14 +102,20 @@ func (r *reader) expect(messages int) {
 // reviewWindow follows each change in the window or in what is wanted of it.
 func (r *reader) reviewWindow() {
 	a := &r.ahead
-	if a.method == byCredit && a.consumer != "" && a.granted <= 0 && a.credit > 0 && r.withheld == nil && r.ctx.Err() == nil {
-		// Credit that replaced some which is being used would be off by what is on its way.
-		a.granted = a.credit
-		r.channel.Credit(a.consumer, a.granted)
+	// Credit that replaced some which is being used would be off by what is on its way.
+	spent := a.method == byCredit && a.granted <= 0 || a.method == byTopUp && a.granted <= 0 && !a.granting
+	if spent && a.consumer != "" && a.credit > 0 && r.withheld == nil && r.ctx.Err() == nil {
+		r.grant()
 	}
 	if r.returns.state == gathering || r.nextResize() != (resize{}) {
 		r.wake.Raise()
 	}
+}
+
+func (r *reader) grant() {
+	a := &r.ahead
+	a.granted, a.granting, a.grantedAt = a.credit, true, time.Now()
+	r.channel.Credit(a.consumer, a.granted)
 }
 
 // resize is a change of the window. The zero value is none.
@@ -125,7 +143,7 @@ func (r *reader) sizing() sizing {
 	a, s := &r.ahead, r.source
 	share := s.Account.Share()
 	return sizing{
-		window: r.window.Len() + a.credit + r.window.freed, prefetch: a.prefetch, replaces: a.method != byRejoining,
+		window: r.window.Len() + max(0, a.credit+r.window.freed), prefetch: a.prefetch, replaces: a.method != byRejoining,
 		usual: s.shards.Prefetch, wanted: a.wanted, full: a.credit <= 0, busy: a.busy,
 		weight: max(1, a.weight), share: share, room: share - s.Account.Used(), readers: int(s.readers.Load()),
 	}

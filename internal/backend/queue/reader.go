@@ -123,7 +123,7 @@ func (r *reader) send(settles []wire.Settle) {
 // settle sends acks, and gives the broker the room that they have made. It needs the lock.
 func (r *reader) settle(settles []wire.Settle) {
 	if len(settles) > 0 {
-		r.settledAt, r.refills = time.Now(), r.window.freed > 0 && r.ahead.method != byCredit
+		r.settledAt, r.refills = time.Now(), r.window.freed > 0 && !r.ahead.method.usesCredit()
 		r.channel.Settle(settles)
 	}
 	r.ahead.credit += r.window.takeFreed()
@@ -166,7 +166,7 @@ func (r *reader) hold() error {
 
 func (r *reader) read() error {
 	channel, err := r.link.conn.Open(amqpconn.Handler{
-		Deliver: r.received, BatchEnd: r.handOver, Cancel: func() { r.stop(errCancelled) }, Closed: r.stop,
+		Deliver: r.received, Credited: r.credited, BatchEnd: r.handOver, Cancel: func() { r.stop(errCancelled) }, Closed: r.stop,
 	})
 	if err != nil {
 		return err

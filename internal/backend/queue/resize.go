@@ -24,6 +24,9 @@ const (
 	fixed resizeMethod = iota
 	// byCredit is for RabbitMQ 3, which lets a client grant deliveries one by one.
 	byCredit
+	// byTopUp is byCredit for a quorum queue's single active consumer, since credit would move
+	// a standby to the front of the line. It has a prefetch, to which each ack cuts its credit.
+	byTopUp
 	// byPriority is for a single active consumer. Its successor has a higher priority
 	// than any standby, so that the broker promotes none of those.
 	byPriority
@@ -33,6 +36,8 @@ const (
 	// consumer. It would not hand on a cancelled one's messages when that one's node is lost.
 	byRejoining
 )
+
+func (m resizeMethod) usesCredit() bool { return m == byCredit || m == byTopUp }
 
 const (
 	// Up to these windows a reader starts with the whole of it, where steps would not reach it exactly.
@@ -61,6 +66,8 @@ func (r *reader) mayBeQuorum() bool {
 func (r *reader) chooseMethod() resizeMethod {
 	s, version := &r.source.shards, r.link.conn.Version
 	switch {
+	case version.Major == 3 && s.Quorum && !s.Fenced && !s.Shared:
+		return byTopUp
 	case version.Major == 3:
 		return byCredit
 	case (s.Fenced || s.Shared) && s.Quorum && !r.source.notQuorum.Load():
@@ -123,7 +130,8 @@ func (r *reader) consume(messages int) error {
 	prefetch := min(a.prefetch, math.MaxUint16)
 	switch {
 	case a.method == byCredit:
-		credit := wire.Table{}.Append("credit", wire.Long(int64(messages))).Append("drain", wire.Bool(false))
+		// A quorum queue fails on any other credit to start with.
+		credit := wire.Table{}.Append("credit", wire.Long(0)).Append("drain", wire.Bool(false))
 		arguments = arguments.Append("x-credit", wire.Nested(credit))
 	case a.method == byPriority && a.serial > 1:
 		// The clock ranks it above a reader that the broker has demoted without telling it.
@@ -136,6 +144,9 @@ func (r *reader) consume(messages int) error {
 	err := r.channel.Call(request, wire.BasicConsumeOKID)
 	if refusesTimeout(err) {
 		r.source.notQuorum.Store(true)
+	}
+	if a.method == byCredit {
+		r.channel.Credit(request.Tag, messages)
 	}
 	return err
 }
@@ -187,7 +198,7 @@ func (r *reader) adjustWindow() error {
 // needsFullWindow reports whether a cancel must wait until nothing is on its way. A quorum
 // queue takes back what is, counts a delivery of it, and lets later messages overtake it.
 func (r *reader) needsFullWindow() bool {
-	return r.ahead.method != byCredit && (r.source.shards.Quorum || r.source.shards.External)
+	return !r.ahead.method.usesCredit() && (r.source.shards.Quorum || r.source.shards.External)
 }
 
 // widen does nothing unless the window is what holds the deliveries back.
@@ -240,11 +251,11 @@ func (r *reader) awaitExpected(patience time.Duration) {
 // replaceConsumer lets the broker send so many messages beyond those that it has sent.
 func (r *reader) replaceConsumer(messages int) error {
 	switch old := r.ahead.consumer; r.ahead.method {
-	case byCredit:
+	case byCredit, byTopUp:
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.startOver(messages)
-		r.channel.Credit(old, messages)
+		r.grant()
 		return nil
 	case byPriority:
 		return cmp.Or(r.consume(messages), r.cancelConsumer(old))

@@ -21,6 +21,8 @@ type Handler struct {
 	Confirm func(wire.Settle)
 	// Cancel says that the broker has ended a consumer.
 	Cancel func()
+	// Credited says that the queue has answered a Credit.
+	Credited func()
 	// BatchEnd follows the events of one socket read.
 	BatchEnd func()
 	// Closed is the last call.
@@ -116,7 +118,7 @@ func (ch *Channel) Settle(settles []wire.Settle) {
 // Consumer is the consumer tag of the delivery at hand. Only Handler.Deliver may ask.
 func (ch *Channel) Consumer() string { return ch.content.consumer }
 
-// Credit sets how many more messages RabbitMQ 3 may send to a consumer that was started with x-credit.
+// Credit sets how many more messages RabbitMQ 3 may send to a consumer.
 func (ch *Channel) Credit(consumer string, messages int) {
 	c := ch.conn
 	c.mu.Lock()

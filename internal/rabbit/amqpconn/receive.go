@@ -126,6 +126,9 @@ func (ch *Channel) handleMethod(frame wire.Frame) error {
 		}
 	case wire.BasicCreditOKID:
 		// It comes from the queue, out of turn with the channel's own replies.
+		if ch.handler.Credited != nil {
+			ch.handler.Credited()
+		}
 	case wire.ChannelCloseID:
 		var closing wire.ChannelClose
 		if err := wire.Decode(frame, &closing); err != nil {
