@@ -32,8 +32,13 @@ func (p *tap) holdAll(n int) {
 }
 
 func TestLargeMessagesStayOnTheBrokerUntilThereIsRoom(t *testing.T) {
-	const size, messages, fit = 128 << 10, 40, 7
+	const size, messages = 128 << 10, 40
 	everyQueue(t, 1000, func(b *bed) {
+		fit := 7
+		if !b.vhost.Broker.AtLeast(4, 0, 0) {
+			// A top-up cannot tell what is on its way, and may grant that again.
+			fit = 10
+		}
 		b.fill(0, 0, messages, make([]byte, size))
 		b.budget = budget.New(16 * size)
 		reader := b.member().open(0)
