@@ -114,6 +114,7 @@ func (r *reader) cancel() error {
 	if !r.consuming {
 		return nil
 	}
+	r.leaveCensus()
 	defer r.withholdAcks()()
 	r.awaitFullWindow()
 	r.consuming = false

@@ -82,6 +82,7 @@ type reader struct {
 
 	// These belong to the reader's own goroutine.
 	consuming bool
+	census    *amqpconn.Channel
 	front     frontState
 	retry     resizeRetry
 }
@@ -179,9 +180,10 @@ func (r *reader) read() error {
 	}
 	r.tell(nil)
 	if r.source.shards.Census != "" {
-		defer r.joinCensus()()
+		r.joinCensus()
 	}
 	r.work()
+	r.leaveCensus()
 	defer r.freeCharges()
 	return r.release()
 }
@@ -230,14 +232,24 @@ func (r *reader) freeCharges() {
 
 // joinCensus counts the reader among the sidecars' own. If that fails, it passes
 // for a consumer that bypasses them, which only delays a take-over.
-func (r *reader) joinCensus() (leave func()) {
+func (r *reader) joinCensus() {
 	channel, err := r.link.conn.Open(amqpconn.Handler{})
 	if err != nil {
-		return func() {}
+		return
 	}
+	r.census = channel
 	channel.Cast(&wire.QueueDeclare{Queue: r.source.shards.Census, Durable: true, AutoDelete: true, Arguments: classicQueue()})
 	channel.Cast(&wire.BasicConsume{Queue: r.source.shards.Census, NoAck: true})
-	return channel.Abandon
+}
+
+// leaveCensus must come before the reader stops consuming. Otherwise a consumer
+// that bypasses the sidecars would pass for this one, and lose its queue.
+func (r *reader) leaveCensus() {
+	if r.census != nil {
+		// A channel that has failed has no consumer either.
+		_ = r.census.Close()
+		r.census = nil
+	}
 }
 
 func classicQueue() wire.Table {

@@ -75,10 +75,10 @@ func (r *reader) gathers(d backend.Delivery) bool {
 	g.sorted, g.kept = slices.Insert(g.sorted, at, arrival), g.kept+1
 	r.chargeReturns(arrival.weight())
 	// An older message takes the room of newer ones, or no reader would ever get to it.
-	for owed := arrival.weight(); !fits && owed > 0 && g.kept > at+1; {
+	for lacking := arrival.weight(); !fits && lacking > 0 && g.kept > at+1; {
 		g.kept--
 		newest := &g.sorted[g.kept]
-		owed -= newest.weight()
+		lacking -= newest.weight()
 		r.chargeReturns(-newest.weight())
 		newest.Message = wire.Message{}
 		r.noteShed()
