@@ -10,8 +10,8 @@ import (
 
 const (
 	// A queue is busy while busyAsks counts are asked for within as many periods. Its count is then made
-	// in the background, once a period, and is of no use after periodsKnown.
-	busyAsks, periodsKnown = 10, 10
+	// in the background, once a period. It serves a declare and a get for so many periods.
+	busyAsks, periodsForDeclare, periodsForGet = 10, 10, 2
 	// A period is at least minPeriod, and so many times as long as the last count took.
 	minPeriod, countsInPeriod = 100 * time.Millisecond, 10
 	maxPeriod                 = time.Second
@@ -60,13 +60,13 @@ func (q *Queue) countAndRemember(ctx context.Context, samples int) (Count, error
 }
 
 // last returns the last count if the queue is busy, or its messages were on the move, so that a new one would be no better.
-func (q *Queue) last() (count Count, published uint64, known bool) {
+func (q *Queue) last(periods time.Duration) (count Count, published uint64, known bool) {
 	r := &q.recent
 	busy := r.noteAsked()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	age := time.Since(r.at)
-	known = age < periodsKnown*r.period() && (busy || r.count.moving)
+	known = age < periods*r.period() && (busy || r.count.moving)
 	if known && age > r.period() && !r.refreshing && q.Ctx.Err() == nil {
 		r.refreshing = true
 		q.VHost.Tasks.Go(q.refresh)
@@ -86,7 +86,7 @@ func (q *Queue) refresh() {
 
 // Estimate is Count for a caller that would rather not wait.
 func (q *Queue) Estimate(ctx context.Context) (Count, error) {
-	if count, _, known := q.last(); known {
+	if count, _, known := q.last(periodsForDeclare); known {
 		return count, nil
 	}
 	return q.countAndRemember(ctx, quickSamples)
@@ -94,6 +94,6 @@ func (q *Queue) Estimate(ctx context.Context) (Count, error) {
 
 // Unchanged returns the last count of a busy queue, unless this member has published to it since. It never blocks.
 func (q *Queue) Unchanged() (count Count, known bool) {
-	count, published, known := q.last()
+	count, published, known := q.last(periodsForGet)
 	return count, known && published == q.published()
 }

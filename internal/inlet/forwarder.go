@@ -31,6 +31,8 @@ type Forwarder struct {
 	// periodEnds is when the inflow's open period does.
 	periodEnds time.Time
 
+	// gatherer belongs to the run.
+	gatherer gatherer
 	// These are under the Readers' lock.
 	waiting []*consumerpool.Message
 	// run is nil while there is nothing to forward.

@@ -55,7 +55,12 @@ func (r *forwardRun) forward() {
 			_, _ = r.pipeline.Finish()
 			return
 		}
-		careful := time.Now().Before(r.carefulBefore)
+		now := time.Now()
+		careful := now.Before(r.carefulBefore)
+		if pause := r.gatherer.pause(now); pause > 0 && !careful && len(r.next) < batchSize {
+			wait.Sleep(r.queue.Ctx, min(pause, gatherTime/3))
+			continue
+		}
 		if !(careful && len(r.sent) > 0) && r.findRoom() {
 			r.send(careful)
 		} else if len(r.sent) > 0 {
@@ -101,6 +106,7 @@ func (r *forwardRun) send(careful bool) {
 		deliveries = append(deliveries, m.Delivery)
 	}
 	if count := len(deliveries); r.pipeline.Send(deliveries) {
+		r.gatherer.noteSent(count, time.Now())
 		r.sent = append(r.sent, r.next[:count]...)
 		r.next, r.granted = slices.Delete(r.next, 0, count), r.granted-count
 	}

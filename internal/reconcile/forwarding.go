@@ -8,6 +8,10 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
+// widePrefetch is more than publishers commonly leave unconfirmed. The real queue then passes
+// each message on as it comes, and need not read it back from disk.
+const widePrefetch = 4000
+
 // Forwarder is what a member knows of its part in forwarding a queue's inlet.
 type Forwarder struct {
 	// Allowance is how many messages a length limit lets the shards hold, or layout.Unlimited.
@@ -37,6 +41,9 @@ func IsTight(allowance int64) bool {
 func PaceOf(l *layout.Layout, f Forwarder) Pace {
 	tight := IsTight(f.Allowance)
 	pace := Pace{Prefetch: layout.ExternalPrefetch}
+	if f.Allowance == layout.Unlimited || f.Allowance >= 2*widePrefetch {
+		pace.Prefetch = widePrefetch
+	}
 	if tight {
 		// What is read ahead escapes the length limit. Powers of two keep a limit
 		// in bytes from replacing the reader all the time.

@@ -16,14 +16,15 @@ func TestPaceOf(t *testing.T) {
 		Forwarder
 		want Pace
 	}{
-		"no limits":                   {Forwarder{Allowance: none}, Pace{false, usual}},
-		"full with no length limit":   {Forwarder{Allowance: none, OutOfRoom: true}, Pace{false, usual}},
+		"no limits":                   {Forwarder{Allowance: none}, Pace{false, widePrefetch}},
+		"full with no length limit":   {Forwarder{Allowance: none, OutOfRoom: true}, Pace{false, widePrefetch}},
 		"a wide limit":                {Forwarder{Allowance: 5000}, Pace{false, usual}},
+		"a very wide limit":           {Forwarder{Allowance: 50_000}, Pace{false, widePrefetch}},
 		"a wide limit that is met":    {Forwarder{Allowance: 5000, OutOfRoom: true, HasConsumers: true}, Pace{true, usual}},
 		"a tight limit, no consumer":  {Forwarder{Allowance: 100}, Pace{true, 64}},
 		"a tight limit and consumers": {Forwarder{Allowance: 1, HasConsumers: true}, Pace{false, 1}},
-		"a TTL and a backlog":         {Forwarder{Allowance: none, Expires: true}, Pace{true, usual}},
-		"a TTL and consumers":         {Forwarder{Allowance: none, Expires: true, HasConsumers: true}, Pace{false, usual}},
+		"a TTL and a backlog":         {Forwarder{Allowance: none, Expires: true}, Pace{true, widePrefetch}},
+		"a TTL and consumers":         {Forwarder{Allowance: none, Expires: true, HasConsumers: true}, Pace{false, widePrefetch}},
 		"a TTL and new messages":      {Forwarder{Allowance: 100, Expires: true, CaughtUp: true}, Pace{false, 64}},
 	} {
 		l := sharded("0a", routing.Classic)

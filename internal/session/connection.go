@@ -15,6 +15,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/support/observe"
+	"github.com/shardproxy/shardproxy/internal/support/sockopt"
 )
 
 const (
@@ -178,7 +179,7 @@ func (c *connection) readApp() {
 		c.turn.Unlock()
 		if err == nil {
 			if c.gatherer.shouldPause(c.app.socket.Reader.LastRead()) {
-				c.app.gather()
+				sockopt.Gather(c.app.socket.Conn, ampleRead, gatherPause)
 			}
 			err = c.app.fill()
 		}

@@ -2,8 +2,6 @@ package session
 
 import (
 	"time"
-
-	"github.com/shardproxy/shardproxy/internal/support/sockopt"
 )
 
 const (
@@ -50,11 +48,4 @@ func (g *gatherer) shouldPause(read int) bool {
 	g.pausing = read < ampleRead && (g.streak >= gatherAfter || g.pausing && g.batch >= fullBatch)
 	g.batch = 0
 	return g.pausing
-}
-
-// gather lets frames pile up. The kernel would still wake the process for each.
-func (p *peer) gather() {
-	sockopt.SetWakeThreshold(p.socket.Conn, ampleRead)
-	time.Sleep(gatherPause)
-	sockopt.SetWakeThreshold(p.socket.Conn, 1)
 }

@@ -7,14 +7,16 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/support/sockopt"
 )
 
 // receiver is a connection's reading goroutine.
 type receiver struct {
-	conn    *Conn
-	frames  *wire.Reader
-	pause   func(context.Context)
-	touched []*Channel
+	conn     *Conn
+	frames   *wire.Reader
+	pause    func(context.Context)
+	touched  []*Channel
+	gatherer gatherer
 }
 
 func (r *receiver) run() {
@@ -36,6 +38,9 @@ func (r *receiver) readBatch() error {
 	c := r.conn
 	if err := r.handleBuffered(); err != nil {
 		return err
+	}
+	if r.gatherer.shouldPause(r.frames.LastRead(), c.age()) {
+		sockopt.Gather(c.socket, ampleRead, gatherPause)
 	}
 	if r.pause != nil {
 		c.life.pause()
@@ -82,6 +87,9 @@ func (r *receiver) handle(frame wire.Frame) error {
 	c.mu.Unlock()
 	if ch == nil {
 		return nil
+	}
+	if frame.Method() == wire.BasicDeliverID {
+		r.gatherer.delivered++
 	}
 	if !ch.touched {
 		ch.touched = true
