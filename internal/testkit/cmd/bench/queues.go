@@ -48,7 +48,7 @@ func (b *bench) idleQueues(t rig.T, backend string) (c queuesCost) {
 	var sidecars []*rig.Sidecar
 	for range 2 {
 		sidecars = append(sidecars, rig.StartSidecar(t, vhost, rig.SidecarOptions{
-			Policies: fmt.Sprintf("- {queue: ^%s, shards: %d, backend: %s}", name, usualShards, backend), Settings: map[string]any{"heartbeat": nil},
+			Policies: fmt.Sprintf("- {queue: ^%s, key: 'header:key', shards: %d, backend: %s}", name, usualShards, backend), Settings: map[string]any{"heartbeat": nil},
 		}))
 	}
 	names := make([]string, b.count(manyQueues))
