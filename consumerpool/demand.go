@@ -13,8 +13,10 @@ func (s *Shard) Demand() backend.Demand {
 	// Advance has delivered all that it can, so a consumer that has room is short of work.
 	shortOfWork, source := len(s.group().dispatcher.ready) > 0, &s.Set.Source
 	switch {
-	case source.Shared && !shortOfWork:
-		// More would be taken from the consumers that bypass this member.
+	case source.Shared && (!shortOfWork || sub.counts[unacked] < source.Prefetch):
+		// That is the sum of the apps' own. More would be taken from the queue's other
+		// consumers, and handed back late when the queue is sharded.
+		demand.Messages = min(2*sub.counts[unacked], source.Prefetch)
 	case shortOfWork && source.Fronts == nil:
 		demand.Messages = 2 * (sub.counts[unacked] + sub.counts[waiting])
 	default:

@@ -158,6 +158,8 @@ func (r *reader) headroom() int {
 	case r.mayBeQuorum() && r.source.hasOlderPeers():
 		// Their readers could not take all that this one hands back. See returns.go.
 		return max(0, r.source.shards.Prefetch-window)
+	case r.source.shards.Shared:
+		return max(0, min(max(r.source.shards.Prefetch, a.wanted), math.MaxUint16)-window)
 	case a.method == byRejoining:
 		return max(0, math.MaxUint16-window)
 	}
