@@ -25,3 +25,6 @@ func (s *Shard) Demand() backend.Demand {
 	}
 	return demand
 }
+
+// HasReader reports whether the shard has a reader that was not asked to close.
+func (s *Shard) HasReader() bool { return s.subscription != nil && s.subscription.phase < closing }

@@ -17,3 +17,9 @@ type Adapter interface {
 	// Adapt is like the methods of Reader, and is called several times a second.
 	Adapt(Demand)
 }
+
+// Delayer is a Reader that may take messages from the broker and not deliver them yet.
+type Delayer interface {
+	// Delayed counts those messages. It is like the methods of Reader.
+	Delayed() int
+}

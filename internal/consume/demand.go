@@ -1,6 +1,9 @@
 package consume
 
-import "github.com/shardproxy/shardproxy/internal/backend"
+import (
+	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/backend"
+)
 
 // adaptReaders tells each reader what is wanted of it. It needs the lock.
 func (r *Readers) adaptReaders() {
@@ -19,4 +22,17 @@ func (r *Readers) adaptReaders() {
 			}
 		}
 	}
+}
+
+// delayed counts a shard's messages that have left the broker's count, and have yet to reach the pool. It needs the lock.
+func (s *source) delayed(shard *consumerpool.Shard) int {
+	sink := s.state[shard.Index].sink
+	if sink == nil || s.shards.Streamed() || !shard.HasReader() {
+		return 0
+	}
+	count := int(sink.awaitingNote.Load())
+	if delayer, delays := sink.reader.(backend.Delayer); delays {
+		count += delayer.Delayed()
+	}
+	return count
 }

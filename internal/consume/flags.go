@@ -69,9 +69,11 @@ func (k *flagKeeper) Deliver(batch []backend.Delivery) {
 	batch, account := slices.Clone(batch), k.sink.source.account
 	weight := read.Weight(batch...)
 	account.Add(weight)
+	k.sink.awaitingNote.Add(int32(len(batch)))
 	k.waiting = append(k.waiting, func() {
 		account.Add(-weight)
 		k.sink.Deliver(batch)
+		k.sink.awaitingNote.Add(-int32(len(batch)))
 	})
 }
 

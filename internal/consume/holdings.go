@@ -41,7 +41,7 @@ func (r *Readers) Holdings(id string, backlogs []backend.Backlog) (sum Holdings)
 			return
 		}
 		held := shard.Holdings()
-		sum.Buffered, sum.Unacked = sum.Buffered+held.Buffered, sum.Unacked+held.Unacked
+		sum.Buffered, sum.Unacked = sum.Buffered+held.Buffered+s.delayed(shard), sum.Unacked+held.Unacked
 		sum.Active = sum.Active || held.Role == status.RoleActive || held.Role == status.RoleDraining
 		if shard.Index < len(backlogs) && !s.set.Leaving {
 			backlogs[shard.Index].Messages = s.unread(shard.Index, backlogs[shard.Index])
@@ -117,6 +117,7 @@ func (r *Readers) Describe(report *status.QueueReport, polled func(generation st
 		for i, shard := range set.Shards[:min(len(set.Shards), len(report.Generations[at].Shards))] {
 			shown := &report.Generations[at].Shards[i]
 			describe(shown, shard, time.Now())
+			shown.Buffered += s.delayed(shard)
 			if b := polled(s.shards.ID, i); b != nil {
 				shown.Backlog = s.unread(i, *b)
 			}

@@ -6,6 +6,7 @@ import (
 	"hash/maphash"
 	"log/slog"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
@@ -38,6 +39,8 @@ type sink struct {
 	// keys holds the key of each message in the batch at hand.
 	keys []string
 
+	// awaitingNote counts the messages that its flagKeeper holds back.
+	awaitingNote atomic.Int32
 	// inherited is the last reader's note, or nil when there was none.
 	inherited read.Note
 	// pastFlagged is set once all that the broker flags has come.

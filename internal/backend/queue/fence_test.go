@@ -1,9 +1,11 @@
 package queue
 
 import (
+	"strconv"
 	"testing"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/routing"
@@ -79,4 +81,49 @@ func TestALeakedFenceStrandsNothingAndAdmitsOneReader(t *testing.T) {
 	}
 	holder.release()
 	standby.awaitDeliveries(5)
+}
+
+func TestStandbysOfManyFencesAllFollowALostSidecar(t *testing.T) {
+	t.Parallel()
+	const queues = 30
+	b := emptyBed(t, rig.Shared(t), routing.Generation{Backend: routing.Plain, Shards: queues, Prefetch: 5})
+	for i := range queues {
+		b.g.Queues = append(b.g.Queues, "orders"+strconv.Itoa(i))
+		rig.Check(t, "declare", b.topology.DeclareMissing(t.Context(), b.g.Queues[i], true, nil))
+	}
+	isActive := func(h heard) bool { return h.active }
+	dialer, relay := b.relayedDialer()
+	holder, standby := b.memberWith(dialer), b.member()
+	var waiting []*tap
+	for i := range queues {
+		holder.open(i).await("the fence", isActive)
+		waiting = append(waiting, standby.subscribe(i))
+		waiting[i].Reader.(backend.Adapter).Adapt(backend.Demand{Standby: true})
+	}
+	if relay.Accepted() != 1 {
+		t.Errorf("%d connections", relay.Accepted())
+	}
+	relay.Cut()
+	for _, p := range waiting {
+		p.await("the fence", isActive)
+	}
+}
+
+func TestTwoSourcesOnOneConnectionDoNotShareAFence(t *testing.T) {
+	t.Parallel()
+	b := plainBed(t, routing.Classic, 5)
+	b.fill(0, 0, 10, nil)
+	first, second := b.member(), &member{bed: b, account: b.budget.Account()}
+	second.Source = first.Source.(*source).Backend.NewSource(b.shards(), backend.SourceOptions{Account: second.account})
+	t.Cleanup(second.Close)
+	holder := first.open(0)
+	holder.awaitDeliveries(5)
+	standby := second.subscribe(0)
+	holder.ackUpTo(5)
+	holder.expect(span(0, 10))
+	if standby.now().active {
+		t.Fatal("two readers hold the fence")
+	}
+	holder.release()
+	standby.expect(span(5, 10))
 }

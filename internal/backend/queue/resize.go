@@ -285,6 +285,10 @@ func (r *reader) narrow(width int, short bool) (done bool, err error) {
 		release()
 		return false, nil
 	}
+	if r.census != nil {
+		r.leaveCensus()
+		defer r.joinCensus()
+	}
 	// When the memory has run out, a few messages that come again are better than many that are shed.
 	err = r.cancelConsumer(r.ahead.consumer)
 	release()

@@ -135,6 +135,13 @@ func (r *reader) dropReturns() {
 	r.noteSettled()
 }
 
+// Delayed implements backend.Delayer.
+func (r *reader) Delayed() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.returns.kept + r.shed
+}
+
 func (r *reader) isGathering() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()

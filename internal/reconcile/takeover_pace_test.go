@@ -1,0 +1,37 @@
+package reconcile
+
+import (
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/routing"
+)
+
+func TestQuietRealQueuesAreCountedRarelyAndBusyOnesOften(t *testing.T) {
+	l := &layout.Layout{Name: "orders", Spec: layout.Spec{Inlets: []string{"orders"}, Generation: routing.Generation{ID: "g", Backend: routing.Classic, Shards: 1}}}
+	for _, c := range []struct {
+		queues, least, most int
+		busy                bool
+	}{{queues: 1, least: 120, most: 120}, {queues: 300, least: 2, most: 9}, {queues: 300, busy: true, least: 120, most: 120}} {
+		v := View{Layout: l, State: &layout.State{Layouts: map[string]*layout.Layout{}}, Now: time.Unix(1, 0), Member: Member{ForwardsHere: true}}
+		for i := range c.queues {
+			v.State.Layouts[strconv.Itoa(i)] = l
+		}
+		var planner TakeOver
+		looks := 0
+		for end := v.Now.Add(time.Minute); v.Now.Before(end); v.Now = v.Now.Add(250 * time.Millisecond) {
+			if c.busy {
+				v.Forwarded++
+			}
+			for _, action := range planner.Step(v, nil) {
+				looks++
+				planner.Step(v, RealQueueCounted{CountRealQueue: action.(CountRealQueue), Consumers: 1})
+			}
+		}
+		if looks < c.least || looks > c.most {
+			t.Errorf("%+v: %d looks in a minute", c, looks)
+		}
+	}
+}
