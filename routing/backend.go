@@ -22,7 +22,7 @@ type Traits struct {
 	// RealQueue and Plugin say whose the external queues are.
 	RealQueue, Plugin bool
 
-	// Exchanges says that each shard is a queue behind an exchange of its own. Apps
+	// Exchanges says that each shard is a queue behind an exchange of its own. Apps with a grant
 	// publish to it on their own channels, and the broker can expire and dead-letter there.
 	Exchanges bool
 	// Positions says that messages outlast their acks, and that each group keeps its own

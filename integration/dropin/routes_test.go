@@ -93,3 +93,22 @@ func TestStatusNamesTheOrderForAnAppThatAcksInBatches(t *testing.T) {
 	app.take(10)
 	rig.Eventually(t, "the problem ends", func() bool { return s.problem("strict-order-waits", "orders") == "" })
 }
+
+func TestACopyThroughTheDefaultExchangeIsNotOvertaken(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, "quorum")
+	app := s.app()
+	s.declareSharded(app, "orders", quorum)
+	s.declareSharded(app, "orders2", nil)
+	app.declare("plain", nil)
+	app.consume("orders")
+	for _, addressee := range []string{"plain", "orders2"} {
+		publisher := s.app()
+		for number := 0; number < 12; number += 3 {
+			publisher.publish(keyed("", addressee, "k", number, withHeaders("CC", wire.Array(wire.String("orders")))))
+			publisher.publish(keyed("", "orders", "k", number+1))
+			publisher.publish(keyed("", "orders", "k", number+2))
+		}
+		checkOrder(t, app.work(12))
+	}
+}

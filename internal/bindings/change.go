@@ -94,12 +94,16 @@ func (w *Watcher) changed(change Change) {
 func (x *Watched) changed(change Change) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	// Each pod of an app binds its queue again when it starts, which changes nothing.
-	repeated := change.Added && !change.HasArguments && x.loaded.Load() != nil && change.showsIn(x.last)
-	if repeated || !slices.Contains(x.names, change.Exchange) {
+	if !slices.Contains(x.names, change.Exchange) {
 		return
 	}
-	x.drop()
+	// Each pod of an app binds its queue again when it starts, and the table can stay. A reading
+	// under way cannot, since the binding may have gone with its queue just before.
+	if repeated := change.Added && !change.HasArguments && change.showsIn(x.last); repeated {
+		x.drops++
+	} else {
+		x.drop()
+	}
 	undone := change
 	undone.Added = !change.Added
 	x.awaited = slices.DeleteFunc(x.awaited, func(c timedChange) bool { return c.Change == undone })

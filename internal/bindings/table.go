@@ -113,13 +113,11 @@ type Router struct {
 	queues []string
 }
 
-// Route lists the queues that a message reaches, each at least once. The list is good until the next call.
+// Route lists the queues that a message with one routing key reaches, each at least once. The list is good until the next call.
 // When sure is false, only the broker can tell.
 func (r *Router) Route(t *Table, key string, headers wire.Table) (queues []string, sure bool) {
-	_, copied := headers.Get("CC")
-	_, blindCopied := headers.Get("BCC")
 	// The management API cannot spell a binding key that is not text.
-	if copied || blindCopied || !utf8.ValidString(key) {
+	if !utf8.ValidString(key) {
 		return nil, false
 	}
 	r.found, r.queues = append(r.found[:0], destination{}), r.queues[:0]

@@ -61,8 +61,11 @@ func (q *Queue) moveBacklog() {
 
 func (m *mover) moveAll(ctx context.Context) error {
 	l, shards := m.layout, m.layout.ShardsOf(&m.layout.Old.Generation)
-	if !l.Moving() && (!wait.Sleep(ctx, moveAfter) || m.Backlog.Attended()) {
-		return errAttended
+	if !l.Moving() {
+		wait.Sleep(ctx, moveAfter)
+		if ctx.Err() != nil || m.Backlog.Attended() {
+			return errAttended
+		}
 	}
 	now := m.Layout()
 	if !now.IsLeaving(shards.ID, m.read.Round) {

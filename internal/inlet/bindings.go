@@ -128,7 +128,12 @@ func RestoreRealQueue(ctx context.Context, q *sharded.Queue) error {
 	if !l.HasRealQueue() || l.Declared == nil && !madeByUs || l.Unsharded() {
 		return nil
 	}
-	if !missing() || !wait.Sleep(ctx, deleteGrace) || v.Log.Sync(ctx) != nil || !missing() {
+	if !missing() {
+		return nil
+	}
+	wait.Sleep(ctx, deleteGrace)
+	err := v.Log.Sync(ctx)
+	if err != nil || !missing() {
 		return nil
 	}
 	declared := l.Declared

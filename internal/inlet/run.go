@@ -61,7 +61,11 @@ func (r *forwardRun) forward() {
 			wait.Sleep(r.queue.Ctx, min(pause, gatherTime/3))
 			continue
 		}
-		if !(careful && len(r.sent) > 0) && r.findRoom() {
+		if careful && len(r.sent) > 0 {
+			<-r.progress
+			continue
+		}
+		if found := r.findRoom(); found {
 			r.send(careful)
 		} else if len(r.sent) > 0 {
 			<-r.progress
@@ -149,7 +153,8 @@ func (r *forwardRun) recover() {
 	q := r.queue
 	verdicts, err := r.pipeline.Finish()
 	outcomes := r.outcomesOf(verdicts)
-	if wait.Sleep(q.Ctx, retryDelay) && !errors.Is(err, publish.ErrNoShards) {
+	wait.Sleep(q.Ctx, retryDelay)
+	if q.Ctx.Err() == nil && !errors.Is(err, publish.ErrNoShards) {
 		q.Raise(status.InletStalled, fmt.Sprintf("cannot move messages from the inlet to the shards: %v", err),
 			"they stay in the inlet, and are tried again until it works")
 	}

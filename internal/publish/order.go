@@ -91,6 +91,9 @@ func (o *Order) IsClear(key uint64) bool {
 	return o.latest(key) <= o.forwarded
 }
 
+// LastTookInlet reports whether the key's latest publish is known to be no straight one.
+func (o *Order) LastTookInlet(key uint64) bool { return o.keys[key] > o.forwarded }
+
 // Behind says what to do with a publish whose key is not clear.
 func (o *Order) Behind(key uint64, now time.Time) Way {
 	waited := now.Sub(o.askedAt)

@@ -91,6 +91,15 @@ func TestAKeyKeepsItsOrderOnAnyMixOfWays(t *testing.T) {
 	}
 }
 
+func TestAKeyThatWentStraightIsWaitedForAlsoWhenItIsNotClear(t *testing.T) {
+	var o Order
+	o.TookInlet(1, 1, true)
+	o.Unknown(2)
+	if o.IsClear(7) || o.LastTookInlet(7) || !o.LastTookInlet(1) {
+		t.Errorf("key 7 may have gone straight, and key 1 has not: %+v", o)
+	}
+}
+
 func TestHowManyPublishesFollowThoseThatNeedTheInlet(t *testing.T) {
 	for name, c := range map[string]struct{ every, forwardsInWait, least, most int }{
 		"rare ones take one more along":                   {every: 100, forwardsInWait: 10, least: 200, most: 200},

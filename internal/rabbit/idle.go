@@ -34,10 +34,14 @@ func (t *Topology) onIdleChannel(connection *Connection, work func(*Channel) err
 		return err
 	}
 	err = work(channel)
-	if err != nil || !t.idle.keep(connection, channel) {
+	if err != nil {
+		channel.Close()
+		return err
+	}
+	if kept := t.idle.keep(connection, channel); !kept {
 		channel.Close()
 	}
-	return err
+	return nil
 }
 
 // take returns the channel that was used last, so that the others can run out.
@@ -47,7 +51,8 @@ func (p *idleChannels) take(connection *Connection) *Channel {
 	for len(p.channels) > 0 {
 		last := p.channels[len(p.channels)-1]
 		p.channels = p.channels[:len(p.channels)-1]
-		if last.connection == connection && last.expiry.Stop() && !last.IsClosed() {
+		unexpired := last.expiry.Stop()
+		if unexpired && last.connection == connection && !last.IsClosed() {
 			return last.Channel
 		}
 	}

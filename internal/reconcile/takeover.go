@@ -115,7 +115,8 @@ func (t *TakeOver) isSure(holds bool) bool {
 func (t *TakeOver) takeOverIfFree(v View, counted RealQueueCounted) []Action {
 	l := v.Layout
 	// A quorum queue with no leader shows no consumers, so the sidecars' own must show, if they have any.
-	if !t.isSure((counted.Consumers > 0 || v.Consumers == 0) && counted.Consumers <= counted.Sidecars) || v.Blocked {
+	sure := t.isSure((counted.Consumers > 0 || v.Consumers == 0) && counted.Consumers <= counted.Sidecars)
+	if !sure || v.Blocked {
 		return nil
 	}
 	var shape Shape

@@ -21,13 +21,11 @@ const (
 
 // mayGoStraight reports whether a publish, whose properties are parsed, may skip the inlet of each target.
 func (ch *publisher) mayGoStraight(p *publishing, table *bindings.Table) bool {
-	c, headers := ch.conn, ch.properties.Headers()
-	_, copied := headers.Get("CC")
-	_, blindCopied := headers.Get("BCC")
-	if expiration := ch.properties[wire.Expiration]; copied || blindCopied || expiration != nil && !isExpiration(expiration) {
+	expiration := ch.properties[wire.Expiration]
+	if expiration != nil && !isExpiration(expiration) || len(p.Properties)+headerRoom > ch.conn.terms.FrameMax {
 		return false
 	}
-	if len(p.Properties)+headerRoom > c.terms.FrameMax || !ch.mayWrite(p, table) {
+	if allowed := ch.mayWrite(p, table); !allowed {
 		return false
 	}
 	// Direct reply-to needs the broker to rewrite the address on the app's channel.

@@ -70,8 +70,8 @@ type confirms struct {
 	// hidden is the last token before the app asked for confirms, if it did.
 	hidden  uint64
 	visible bool
-	// holding counts the pending publishes that have a hold.
-	holding int
+	// holding counts the pending publishes that have a hold, and straight those of them that go to a shard.
+	holding, straight int
 	// failed is set by a nack, for a transaction to notice.
 	failed bool
 }
@@ -80,6 +80,9 @@ type confirms struct {
 func (c *confirms) add(hold routeHold, relayed bool) uint64 {
 	if hold.route != nil {
 		c.holding++
+	}
+	if hold.straight {
+		c.straight++
 	}
 	token := c.pending.push(publication{hold: hold})
 	if relayed {
@@ -107,6 +110,9 @@ func (c *confirms) resolve(token uint64, stored bool) {
 	p.verdict = acked
 	if p.refused {
 		p.verdict, c.failed = nacked, true
+	}
+	if p.hold.straight {
+		c.straight--
 	}
 	if p.hold.route != nil {
 		c.holding--
@@ -142,7 +148,7 @@ func (c *confirms) fromBroker(settle wire.Settle, tell func(wire.Settle)) {
 
 // hasStraight reports whether any unconfirmed publish to a shard meets a condition.
 func (c *confirms) hasStraight(meets func(*routeHold) bool) bool {
-	for token := c.pending.last(); token > c.pending.popped && c.holding > 0; token-- {
+	for token := c.pending.last(); token > c.pending.popped && c.straight > 0; token-- {
 		p := c.pending.at(token)
 		if p.verdict != unconfirmed || !p.hold.straight {
 			continue

@@ -31,8 +31,13 @@ func (c *connection) fromApp(frame wire.Frame) {
 	case ch.publisher.incoming.active:
 		ch.publisher.assemble(frame)
 	case ch.fromApp.unfinished() || frame.Type() != wire.FrameMethod:
+		if frame.Type() == wire.FrameHeader {
+			ch.publisher.passHeader(frame)
+		}
 		ch.fromApp.pass(frame)
 		c.broker.write(frame)
+		// The channel may have failed while the header waited.
+		ch.sendFailure()
 	default:
 		ch.methodFromApp(frame)
 	}

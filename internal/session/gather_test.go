@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/support/sockopt"
 )
 
 // pauses counts the pauses over reads that each bring the given methods.
@@ -71,7 +72,7 @@ func TestOneByteIsReadAfterGathering(t *testing.T) {
 	p := newPeer(Socket{Conn: socket, Reader: wire.NewReader(socket)})
 	p.socket.Heartbeat = 10 * time.Second
 	for range 20 {
-		p.gather()
+		sockopt.Gather(p.socket.Conn, ampleRead, gatherPause)
 		go func() { _, _ = app.Write([]byte{0}) }()
 		if err := p.fill(); err != nil {
 			t.Fatal(err)

@@ -25,8 +25,6 @@ type target struct {
 	key   string
 	hash  uint64
 	shard int
-	// clear says that nothing of the key is in the inlet.
-	clear bool
 }
 
 // reach says how much is known of where a publish goes.
@@ -56,7 +54,13 @@ type plan struct {
 func (ch *publisher) planPublish(p *publishing, readable bool) plan {
 	for ch.isOpen() {
 		plan, found := ch.findTargets(p, readable)
-		if found && ch.chooseWay(p, &plan, readable) && ch.holdRoutes(&plan) {
+		if !found {
+			continue
+		}
+		if chosen := ch.chooseWay(p, &plan, readable); !chosen {
+			continue
+		}
+		if held := ch.holdRoutes(&plan); held {
 			return plan
 		}
 	}
@@ -68,7 +72,8 @@ func (ch *publisher) findTargets(p *publishing, readable bool) (_ plan, found bo
 	c := ch.conn
 	ch.targets = ch.targets[:0]
 	route := c.route(bytesOf(p.Exchange), bytesOf(p.RoutingKey))
-	if watched := c.vhost.Bindings.Exchange(p.Exchange); watched != nil && readable && route == nil {
+	watched, copied := c.vhost.Bindings.Exchange(p.Exchange), readable && ch.properties.HasCopies()
+	if watched != nil && readable && !copied && route == nil {
 		return ch.followBindings(p, watched)
 	}
 	if route != nil && route.Paused() {
@@ -77,6 +82,8 @@ func (ch *publisher) findTargets(p *publishing, readable bool) (_ plan, found bo
 	}
 	result := plan{reach: reachesMore, named: route}
 	switch {
+	case copied:
+		result.reach = reachesAny
 	case route != nil && route.IsStraight(p.Exchange):
 		result.reach = reachesTargets
 	case p.Exchange != "" && (route == nil || !route.IsHashed()):
@@ -166,14 +173,7 @@ func (ch *publisher) holdRoutes(plan *plan) bool {
 		return false
 	}
 	if plan.way != publish.Straight {
-		if plan.named == nil || plan.named.Hold() {
-			return true
-		}
-		if !ch.awaitRoute(plan.named) {
-			return false
-		}
-		plan.named = nil
-		return true
+		return ch.holdNamed(plan)
 	}
 	for i, t := range ch.targets {
 		if t.route.Hold() {
@@ -186,6 +186,18 @@ func (ch *publisher) holdRoutes(plan *plan) bool {
 		return false
 	}
 	return true
+}
+
+func (ch *publisher) holdNamed(plan *plan) bool {
+	if plan.named == nil {
+		return true
+	}
+	if held := plan.named.Hold(); held {
+		return true
+	}
+	notSharded := ch.awaitRoute(plan.named)
+	plan.named = nil
+	return notSharded
 }
 
 // awaitRoute waits until holding a route is worth another try. It reports whether the

@@ -1,11 +1,14 @@
 package session
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/publish"
 )
 
@@ -72,8 +75,8 @@ func (ch *publisher) chooseWay(p *publishing, plan *plan, readable bool) bool {
 	var awaited *order
 	for i := range ch.targets {
 		t := &ch.targets[i]
-		t.clear = t.hash == 0 || t.order.IsClear(t.hash)
-		if t.clear || plan.forced {
+		isClear := t.hash == 0 || t.order.IsClear(t.hash)
+		if isClear || plan.forced {
 			continue
 		}
 		awaited, plan.way = t.order, max(plan.way, t.order.Behind(t.hash, time.Now()))
@@ -100,6 +103,19 @@ func (ch *publisher) leaveToBindings() {
 	ch.ways.unknown = ch.ways.viaBroker
 }
 
+// passHeader looks at the content header of a publish that passes unseen. A CC or
+// BCC header can take it to any queue, also through the default exchange.
+func (ch *publisher) passHeader(frame wire.Frame) {
+	if !bytes.Contains(frame.Payload(), []byte("CC")) {
+		return
+	}
+	var properties wire.Properties
+	_, encoded, err := wire.ParseContentHeader(frame)
+	if cmp.Or(err, wire.ParseProperties(encoded, &properties)) == nil && properties.HasCopies() {
+		ch.leaveToBindings()
+	}
+}
+
 // awaitStraight lets the straight publishes arrive that one through the inlets could overtake.
 func (ch *publisher) awaitStraight(reach reach) {
 	await := func(conflicts func(*routeHold) bool) {
@@ -116,7 +132,7 @@ func (ch *publisher) awaitStraight(reach reach) {
 		return
 	}
 	for _, t := range ch.targets {
-		if t.hash != 0 && t.clear {
+		if t.hash != 0 && !t.order.LastTookInlet(t.hash) {
 			await(func(h *routeHold) bool {
 				return h.route.Queue == t.route.Queue && (h.key == t.hash || h.route != t.route)
 			})

@@ -8,6 +8,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"log/slog"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -82,6 +83,7 @@ type VHost struct {
 
 	policies routing.Policies
 	streams  *streambackend.Backend
+	backends map[routing.Backend]backend.Backend
 	cancel   context.CancelFunc
 	outbox   outbox
 	latest   atomic.Pointer[version]
@@ -122,18 +124,16 @@ func NewVHost(m *Member, name string, adopt func(*layout.State), withdrawn func(
 	v.streams = streambackend.New(streambackend.Options{
 		Dialer: m.Dialer, Port: m.Config.StreamPort, Addresses: m.Config.StreamAddresses, VHost: name, Logger: m.Logger, Notes: v.Log,
 	})
+	v.backends = map[routing.Backend]backend.Backend{
+		routing.Classic: v.Queues, routing.Quorum: v.Queues, routing.Plain: v.Queues, routing.Plugin: v.Queues, routing.Stream: v.streams,
+	}
 	v.outbox.due = wait.NewSignal()
 	v.Tasks.Go(v.sendOutbox)
 	return v
 }
 
-// Backend returns the implementation of a kind of shard. A new backend is added here.
-func (v *VHost) Backend(kind routing.Backend) backend.Backend {
-	if kind == routing.Stream {
-		return v.streams
-	}
-	return v.Queues
-}
+// Backend returns the implementation of a kind of shard.
+func (v *VHost) Backend(kind routing.Backend) backend.Backend { return v.backends[kind] }
 
 // Positions is Backend for shards that are streamed.
 func (v *VHost) Positions(s backend.Shards) backend.Positions {
@@ -141,7 +141,9 @@ func (v *VHost) Positions(s backend.Shards) backend.Positions {
 }
 
 // Blocked reports whether an alarm on the broker holds back what the sidecar publishes on an app's behalf.
-func (v *VHost) Blocked() bool { return v.Log.Blocked() || v.streams.Blocked() || v.Queues.Blocked() }
+func (v *VHost) Blocked() bool {
+	return v.Log.Blocked() || slices.ContainsFunc(slices.Collect(maps.Values(v.backends)), backend.Backend.Blocked)
+}
 
 // Withdrawn reports whether this member must leave the vhost's shards to the others.
 func (v *VHost) Withdrawn() bool { return v.Stopping.Load() || v.outdated.Load() }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 )
 
@@ -36,9 +37,19 @@ type externalSearch struct {
 // Stop implements backend.Stopper.
 func (r *reader) Stop() {
 	r.mu.Lock()
+	if r.source.shards.Shared && !r.search.stop {
+		// The app's last acks may come before the cancel, and would bring messages that nobody here takes.
+		r.cancelDue, r.withheld = true, append([]wire.Settle{}, r.withheld...)
+	}
 	r.search.stop = true
 	r.mu.Unlock()
 	r.FindEnd()
+}
+
+func (r *reader) isCancelDue() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.cancelDue
 }
 
 func (m *marker) probeExternal(now search) {
@@ -111,11 +122,14 @@ func (m *marker) reachEnd(nonce string, seal bool) {
 // cancel ends the deliveries. A quorum queue takes back, and counts, those that
 // are on their way at that moment, so the acks that would bring more wait.
 func (r *reader) cancel() error {
+	defer r.withholdAcks()()
+	r.mu.Lock()
+	r.cancelDue = false
+	r.mu.Unlock()
 	if !r.consuming {
 		return nil
 	}
 	r.leaveCensus()
-	defer r.withholdAcks()()
 	r.awaitFullWindow()
 	r.consuming = false
 	err := r.cancelConsumer(r.ahead.consumer)

@@ -79,6 +79,8 @@ type reader struct {
 	shed int
 	// withheld is not nil while acks must wait, so that they bring no more deliveries.
 	withheld []wire.Settle
+	// cancelDue keeps them waiting until the consumer is cancelled.
+	cancelDue bool
 
 	// These belong to the reader's own goroutine.
 	consuming bool
@@ -136,10 +138,13 @@ func (r *reader) settle(settles []wire.Settle) {
 func (r *reader) withholdAcks() (release func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.withheld = []wire.Settle{}
+	r.withheld = append([]wire.Settle{}, r.withheld...)
 	return func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
+		if r.cancelDue {
+			return
+		}
 		withheld := r.withheld
 		r.withheld = nil
 		r.settle(withheld)
@@ -264,6 +269,10 @@ func (r *reader) release() error {
 		// This fails when the reason is that the queue was deleted.
 		_, _ = count(r.channel, r.queue)
 	} else {
+		if r.isCancelDue() {
+			// It sends the acks that were withheld.
+			_ = r.cancel()
+		}
 		r.copyToFront()
 		r.flushAcks()
 		if leaver, ok := r.sink.(backend.Leaver); ok && errors.Is(reason, errReleased) && r.queueAnswers() && r.life.Err() == nil {

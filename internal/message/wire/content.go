@@ -86,6 +86,16 @@ func (p *Properties) SetHeaders(headers Table) {
 	}
 }
 
+// HasCopies reports whether a CC or BCC header gives the message more routing keys.
+func (p *Properties) HasCopies() bool {
+	for name := range p.Headers().All() {
+		if string(name) == "CC" || string(name) == "BCC" {
+			return true
+		}
+	}
+	return false
+}
+
 // Append encodes the properties.
 func (p *Properties) Append(dst []byte) []byte {
 	// The flags, the headers' length and the other lengths fit in this.
