@@ -26,8 +26,8 @@ func TestStalledAppOutlastsTheBrokersSendTimeout(t *testing.T) {
 				time.Sleep(time.Second)
 				return m.Status(t).Members[0].MemoryBytes < 8<<20
 			})
-			if backend != "stream" && !strings.Contains(m.Log(), "lower the policy's prefetch") {
-				t.Error("the log names no remedy")
+			if strings.Contains(m.Log(), "did not fit the memory budget") {
+				t.Error("messages were read twice")
 			}
 			consumer.Resume()
 			p.finishWithoutRepeats()
