@@ -16,17 +16,17 @@ import (
 // Each test here has an app or an operator do something that would spoil a
 // hand-over if it reached the broker.
 
-// A quorum queue reorders what readers with different windows hand back, and
-// lets a consumer of higher priority take over.
+// A quorum queue prefers the standby with the larger prefetch, and lets a consumer of
+// higher priority take over. Readers start with the whole of a window this small.
 func TestReadersIgnoreLocalPrefetchAndPriority(t *testing.T) {
 	extra(t)
 	p := newPool(t, "quorum", 1)
 	p.common["gossip"] = "off"
-	p.policy = strings.Replace(p.policy, "}}", "}, prefetch: 50}", 1)
+	p.policy = strings.Replace(p.policy, "}}", "}, prefetch: 15}", 1)
 	first := p.start()
 	holder := first.consume(traffic.ConsumerOptions{Prefetch: 3})
 	first.awaitCovered()
-	p.policy = strings.Replace(p.policy, "prefetch: 50", "prefetch: 5", 1)
+	p.policy = strings.Replace(p.policy, "prefetch: 15", "prefetch: 5", 1)
 	second := p.start()
 	rival := second.consume(traffic.ConsumerOptions{Prefetch: 500, Arguments: amqp.Table{"x-priority": 10}})
 	shard := first.Shards(t, queue)[0].Name
@@ -39,7 +39,7 @@ func TestReadersIgnoreLocalPrefetchAndPriority(t *testing.T) {
 				prefetches = append(prefetches, consumer.PrefetchCount)
 			}
 		}
-		return slices.Equal(prefetches, []int{50, 50})
+		return slices.Equal(prefetches, []int{15, 15})
 	})
 	first.publisher().Publish(t, 200)
 	p.finishWithoutRepeats()

@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"os"
 	"strconv"
 	"time"
 
@@ -26,9 +25,6 @@ type queuesCost struct {
 func (b *bench) queues(t rig.T) {
 	table := newTable("shards", "connections", "broker % with consumers", "with none", "with no sidecar", "early declare ms", "late")
 	for _, backend := range backends {
-		if only := os.Getenv("BENCH_BACKEND"); only != "" && only != backend {
-			continue
-		}
 		rig.Step(t, func(t rig.T) {
 			c := b.idleQueues(t, backend)
 			table.row(backend, c.connections, c.attended, c.unattended, c.alone, c.early, c.late)
