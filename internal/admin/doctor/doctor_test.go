@@ -383,7 +383,6 @@ func TestAppsThatBypassTheSidecar(t *testing.T) {
 }
 
 func TestInletShareComesWithTheLineThatEndsIt(t *testing.T) {
-	t.Parallel()
 	p := newPatient(t, orders, "stream")
 	app := p.sidecar(p.URL()).Dial(t)
 	rig.DeclareQueue(t, app, "orders", nil)

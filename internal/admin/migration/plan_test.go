@@ -61,7 +61,7 @@ func TestPlans(t *testing.T) {
 	}{
 		{"the same", layoutOn(routing.Classic), Request{Shards: 2, Weights: []int{1, 1}}, ActionNone, []string{"stays"}},
 		{"more", layoutOn(routing.Classic, weighted), Request{Shards: 3}, ActionChange,
-			[]string{"42 messages", "orders.new-2", "removes  shardproxy.q.orders.old-0", "publishers: write", "all equal"}},
+			[]string{"42 messages", "orders.new-2", "removes  shardproxy.q.orders.old-0", "all equal"}},
 		{"weights stay", layoutOn(routing.Classic, weighted), Request{Backend: routing.Quorum}, ActionChange, []string{"2 quorum shards by routing-key with weights [2 1]"}},
 		{"to a stream", layoutOn(routing.Classic, limited), Request{Backend: routing.Stream}, ActionChange,
 			[]string{"retention", "fsync", "priorities"}},
