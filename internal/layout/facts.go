@@ -79,9 +79,12 @@ func CatchAll(exchangeType string) string {
 	return "#"
 }
 
+// ParkedNotes owns the notes about parked messages, which outlive their queue's layout.
+const ParkedNotes = "parked"
+
 // OrphanNotes lists the notes of layouts, generations and writers that are gone, or never came to be.
 func (s *State) OrphanNotes() []string {
-	live := map[string]bool{}
+	live := map[string]bool{ParkedNotes: true}
 	for _, l := range s.Layouts {
 		live[layoutNotes+l.ID] = true
 		for _, g := range l.Generations() {

@@ -45,7 +45,7 @@ func streamOf(queue string, turn int) amqpstream.Stream {
 	return amqpstream.Stream{Name: StreamName(queue, turn), SegmentBytes: segmentBytes, AutoDelete: true}
 }
 
-func turnKey(queue string) string { return "parked/" + digest(queue) }
+func turnKey(queue string) string { return layout.NoteKey(layout.ParkedNotes, digest(queue)) }
 
 // turnIn is 0 when the log has no note. Both streams are always read, so a lost note loses no message.
 func turnIn(state *layout.State, queue string) int {
