@@ -3,8 +3,9 @@ package rig
 import (
 	"encoding/json"
 	"os"
+	"os/exec"
 	"path/filepath"
-	"runtime"
+	"strings"
 )
 
 // HashVector is where the official stream clients put a key, by number of partitions.
@@ -17,8 +18,9 @@ type HashVector struct {
 func HashVectors(t T) []HashVector {
 	t.Helper()
 	var file struct{ Vectors []HashVector }
-	_, here, _, _ := runtime.Caller(0)
-	text, err := os.ReadFile(filepath.Join(filepath.Dir(here), "../../../routing/testdata/hash-vectors.json"))
+	folder, err := exec.Command("go", "list", "-f", "{{.Dir}}", "github.com/shardproxy/shardproxy/routing").Output()
+	Check(t, "find the routing package", err)
+	text, err := os.ReadFile(filepath.Join(strings.TrimSpace(string(folder)), "testdata/hash-vectors.json"))
 	Check(t, "read the vectors", err)
 	Check(t, "decode the vectors", json.Unmarshal(text, &file))
 	return file.Vectors
