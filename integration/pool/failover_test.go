@@ -85,24 +85,24 @@ func TestThawedSidecarDispatchesNothingStale(t *testing.T) {
 			}
 			return buffered == backlog-window
 		})
-		heir := p.start()
-		successor := heir.consume(traffic.ConsumerOptions{})
-		heir.awaitStandby()
+		standby := p.start()
+		successor := standby.consume(traffic.ConsumerOptions{})
+		standby.awaitStandby()
 
 		sleeper.Disown()
 		frozen.Freeze()
 		// These acks wait in the socket, and make room for stale messages at the thaw.
 		sleeper.Resume()
 		timed(t, "taken over", func() {
-			rig.Eventually(t, "the heir has it all", func() bool { return successor.Received() == backlog })
+			rig.Eventually(t, "the standby has it all", func() bool { return successor.Received() == backlog })
 		})
 		// A stream's reader saves its position every second, and sends no more after that.
-		heir.awaitStatus("the backlog is settled", func(s status.Pool) bool { return s.Queues[0].Lag == 0 })
+		standby.awaitStatus("the backlog is settled", func(s status.Pool) bool { return s.Queues[0].Lag == 0 })
 		frozen.Thaw()
 		fresh := frozen.Dial(t)
 		rejoined := p.Consume(t, fresh, traffic.ConsumerOptions{Queue: queue, Decide: seen.ack})
-		awaitPool(heir, frozen)
-		stop := heir.load()
+		awaitPool(standby, frozen)
+		stop := standby.load()
 		p.awaitFlow(rejoined, successor)
 		stop()
 		p.finish()

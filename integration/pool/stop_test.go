@@ -52,8 +52,8 @@ func TestSidecarOutlastsAnAppThatIsSignalledWithIt(t *testing.T) {
 		p := newPool(t, backend, 4).pipelined()
 		p.common["grace"] = "5m"
 		leaver, finishing := p.startHolding()
-		heir := p.start()
-		successor := heir.consume(traffic.ConsumerOptions{})
+		standby := p.start()
+		successor := standby.consume(traffic.ConsumerOptions{})
 		leaver.terminate()
 		throughout(t, sized(2*time.Second, 15*time.Second), "the sidecar serves its app and keeps its shards", func() bool {
 			return !leaver.Exited() && !leaver.app.IsClosed() && successor.Received() == 0
