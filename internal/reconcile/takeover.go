@@ -13,7 +13,7 @@ import (
 const (
 	realQueueInterval = 500 * time.Millisecond
 	// While nothing changes, the looks become rarer, up to this much time for each queue of the vhost.
-	quietIntervalPerQueue = 100 * time.Millisecond
+	quietIntervalPerQueue = 200 * time.Millisecond
 	// looksToBeSure in a row rule out a count that caught a reader coming or going.
 	looksToBeSure = 2
 	// fenceCheckInterval limits the errors that looking at a fence leaves in the broker's log.

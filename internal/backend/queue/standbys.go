@@ -7,8 +7,8 @@ import (
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
-// lookInterval is the time between two looks at any fences, for each of the two kinds of standby.
-const lookInterval = 100 * time.Millisecond
+// These are the times between two looks at any fences, for each of the two kinds of standby.
+const dueLookInterval, spareLookInterval = 100 * time.Millisecond, 250 * time.Millisecond
 
 // standbys keeps the cost of waiting for fences flat in their number. Standbys take turns
 // to look, and one that finds its queue's reader gone stirs the others. A sidecar that
@@ -47,12 +47,12 @@ func (r *reader) awaitNextLook(pace *wait.Backoff, stirred <-chan struct{}) bool
 	if !wait.Sleep(r.ctx, min(pause, fencePoll)) || pause <= fencePoll {
 		return r.ctx.Err() == nil
 	}
-	turns := &r.source.standbys.due
+	turn := r.source.standbys.due.Next(dueLookInterval)
 	if r.standby.Load() {
-		turns = &r.source.standbys.spare
+		turn = r.source.standbys.spare.Next(spareLookInterval)
 	}
 	select {
-	case <-turns.Next(lookInterval):
+	case <-turn:
 	case <-time.After(pause - fencePoll):
 	case <-stirred:
 		*pace = wait.Backoff{First: fencePoll, Most: pace.Most}
