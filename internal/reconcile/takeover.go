@@ -90,7 +90,7 @@ func (t *TakeOver) look(v View) []Action {
 	if v.Now.Before(t.lookAt) {
 		return nil
 	}
-	t.interval = max(realQueueInterval, min(2*t.interval, time.Duration(len(v.State.Layouts))*quietIntervalPerQueue))
+	t.interval = max(realQueueInterval, min(4*t.interval, time.Duration(len(v.State.Layouts))*quietIntervalPerQueue))
 	t.lookAt = v.Now.Add(t.interval)
 	switch awaits := v.Layout.AwaitsTakeOver(); {
 	case awaits && v.Consumers == 0 && !v.Polled:

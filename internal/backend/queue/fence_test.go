@@ -114,7 +114,7 @@ func TestTwoSourcesOnOneConnectionDoNotShareAFence(t *testing.T) {
 	b := plainBed(t, routing.Classic, 5)
 	b.fill(0, 0, 10, nil)
 	first, second := b.member(), &member{bed: b, account: b.budget.Account()}
-	second.Source = first.Source.(*source).Backend.NewSource(b.shards(), backend.SourceOptions{Account: second.account})
+	second.Source = first.Source.(*source).NewSource(b.shards(), backend.SourceOptions{Account: second.account})
 	t.Cleanup(second.Close)
 	holder := first.open(0)
 	holder.awaitDeliveries(5)

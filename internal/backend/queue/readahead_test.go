@@ -209,7 +209,7 @@ func TestAQueueThatOverflowsHoldsUpNoOther(t *testing.T) {
 		b.budget = budget.New(8 * size)
 		stuck, other := b.member(), &member{bed: b, account: b.budget.Account()}
 		shared := stuck.Source.(*source)
-		other.Source = shared.Backend.NewSource(b.shards(), backend.SourceOptions{Account: other.account})
+		other.Source = shared.NewSource(b.shards(), backend.SourceOptions{Account: other.account})
 		t.Cleanup(other.Close)
 		other.Source.(*source).role = shared.role
 		neighbour, large := other.subscribe(1), stuck.open(0)

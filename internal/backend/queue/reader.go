@@ -296,7 +296,7 @@ func (r *reader) flushAcks() {
 	case r.source.shards.Fenced, r.source.shards.External:
 		// The second consumer of FlushAcks would get messages here, and return them out of order.
 		// A window that has filled again proves that the acks arrived. Without that, we can only wait.
-		for !(refills && r.windowIsFull()) && time.Since(settledAt) < ackGrace {
+		for (!refills || !r.windowIsFull()) && time.Since(settledAt) < ackGrace {
 			if !wait.Sleep(r.life, ackPoll) {
 				return
 			}

@@ -10,6 +10,9 @@ import (
 // These are the times between two looks at any fences, for each of the two kinds of standby.
 const dueLookInterval, spareLookInterval = 100 * time.Millisecond, 250 * time.Millisecond
 
+// lastOutOfTurn is the longest pause after which a standby still looks out of turn.
+const lastOutOfTurn = 8 * time.Second
+
 // standbys keeps the cost of waiting for fences flat in their number. Standbys take turns
 // to look, and one that finds its queue's reader gone stirs the others. A sidecar that
 // is lost leaves all its fences at once, so the first look at any of them is enough.
@@ -51,9 +54,13 @@ func (r *reader) awaitNextLook(pace *wait.Backoff, stirred <-chan struct{}) bool
 	if r.standby.Load() {
 		turn = r.source.standbys.spare.Next(spareLookInterval)
 	}
+	var outOfTurn <-chan time.Time
+	if pause <= lastOutOfTurn {
+		outOfTurn = time.After(pause - fencePoll)
+	}
 	select {
 	case <-turn:
-	case <-time.After(pause - fencePoll):
+	case <-outOfTurn:
 	case <-stirred:
 		*pace = wait.Backoff{First: fencePoll, Most: pace.Most}
 	case <-r.wake:

@@ -56,7 +56,7 @@ func (a *readAhead) Offer(header streamwire.ChunkHeader) bool {
 		return false
 	}
 	a.last = header
-	if a.reserved == 0 && !a.account.HasRoom() && !(a.invited && a.account.MayOverdraw()) {
+	if a.reserved == 0 && !a.account.HasRoom() && (!a.invited || !a.account.MayOverdraw()) {
 		a.broken = true
 		a.wake()
 		return false
