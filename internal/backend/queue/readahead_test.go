@@ -77,7 +77,12 @@ func TestWindowNarrowsWhenMessagesGrow(t *testing.T) {
 		}
 		tap.ackUpTo(small + large)
 		tap.expect(span(0, small+large))
-		tap.expectNoneFlagged()
+		if b.plainType != routing.Quorum {
+			tap.expectNoneFlagged()
+		} else if shedBy(tap) > 0 {
+			// That queue's reader must cancel to narrow its window, so a message on its way may come flagged.
+			b.Error("messages were shed")
+		}
 	})
 }
 
