@@ -11,13 +11,11 @@ func (g *Group) HeldBack(patience time.Duration, now time.Time) bool {
 		return false
 	}
 	lastDelivery, wanting := map[*Consumer]int64{}, map[*Consumer]bool{}
-	for _, set := range g.sets {
-		for _, shard := range set.Shards {
-			for m := range shard.subscription.inState(unacked) {
-				holder := m.lane.holder
-				lastDelivery[holder] = max(lastDelivery[holder], m.since)
-				wanting[holder] = wanting[holder] || m.lane.head != nil && holder.hasRoom()
-			}
+	for s := range g.subscriptions {
+		for m := range s.inState(unacked) {
+			holder := m.lane.holder
+			lastDelivery[holder] = max(lastDelivery[holder], m.since)
+			wanting[holder] = wanting[holder] || m.lane.head != nil && holder.hasRoom()
 		}
 	}
 	for consumer, wants := range wanting {

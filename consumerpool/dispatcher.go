@@ -1,5 +1,7 @@
 package consumerpool
 
+import "time"
+
 // Outlet is where a consumer's messages go.
 type Outlet interface {
 	// Offer delivers the message, or declines it. After a refusal nothing is
@@ -14,6 +16,16 @@ type Consumer struct {
 	Prefetch int
 	// Priority is x-priority: keys that nobody holds go to the highest with room.
 	Priority int
+	// Pulls marks one that only polls, for which nothing is borrowed.
+	Pulls bool
+
+	// borrower is set when the consumer stands for another member.
+	borrower *Borrower
+	// idleSince is when it was first seen idle in the turn idleTurn.
+	idleSince time.Time
+	idleTurn  uint64
+	// lanes counts those of which it has unacked messages.
+	lanes int
 
 	state consumerState
 	// moving counts the unacked messages whose keys are to move to another consumer.
@@ -68,19 +80,26 @@ type dispatcher struct {
 	turns uint64
 }
 
-func (d *dispatcher) add(m *Message) {
-	l := d.lanes[m.Key]
-	if l == nil {
-		if last := len(d.unused) - 1; last >= 0 {
-			l, d.unused = d.unused[last], d.unused[:last]
-		} else {
-			l = new(lane)
-		}
-		l.key = m.Key
-		if m.Key != 0 {
-			d.lanes[m.Key] = l
-		}
+// laneFor makes the key's lane if there is none. Each message with no key has its own.
+func (d *dispatcher) laneFor(key uint64) *lane {
+	l := d.lanes[key]
+	if l != nil {
+		return l
 	}
+	if last := len(d.unused) - 1; last >= 0 {
+		l, d.unused = d.unused[last], d.unused[:last]
+	} else {
+		l = new(lane)
+	}
+	l.key = key
+	if key != 0 {
+		d.lanes[key] = l
+	}
+	return l
+}
+
+func (d *dispatcher) add(m *Message) {
+	l := d.laneFor(m.Key)
 	m.lane = l
 	l.insert(m)
 	l.retryAt = max(l.retryAt, m.RetryAt)
@@ -107,6 +126,7 @@ func (d *dispatcher) release(m *Message, again bool, retryAt int64) {
 	l.unacked--
 	if l.unacked == 0 {
 		l.holder, l.movingUntil, l.keptUntil = nil, 0, 0
+		holder.lanes--
 	}
 	holder.unacked--
 	d.review(holder)
@@ -125,19 +145,27 @@ func (d *dispatcher) place(l *lane) {
 	case l.head == nil:
 		l.waitIn(nil, 0)
 		l.retryAt = 0
-		if l.unacked == 0 {
+		if l.unacked == 0 && l.holds == 0 {
 			d.retire(l)
 		}
 	case l.retryAt != 0, l.movingUntil != 0:
 		l.waitIn(&d.delayed, max(l.retryAt, l.movingUntil))
-	case !l.head.subscription.flowing(), d.strict && l.unacked > 0:
+	case !l.head.subscription.flowing(), l.holds > 0, l.unacked > 0 && !d.mayPipeline(l):
 		l.waitIn(nil, 0)
 	case l.holder != nil:
-		l.waitIn(&l.holder.pinned, int64(l.head.sequence))
+		l.waitIn(&l.holder.pinned, l.head.rank())
 		d.review(l.holder)
 	default:
-		l.waitIn(&d.free, int64(l.head.sequence))
+		l.waitIn(&d.free, l.head.rank())
 	}
+}
+
+// mayPipeline reports whether a lane's holder may have the next message beside those it has.
+func (d *dispatcher) mayPipeline(l *lane) bool {
+	if b := l.holder.borrower; b != nil {
+		return l.head.subscription == b.subscription && (!d.strict || l.unacked < strictDepth)
+	}
+	return !d.strict
 }
 
 func (d *dispatcher) retire(l *lane) {
@@ -210,6 +238,9 @@ func (d *dispatcher) offer(c *Consumer, l *lane) bool {
 	d.loseTurn(c)
 	if accepted {
 		l.remove(l.head)
+		if l.holder == nil {
+			c.lanes++
+		}
 		l.holder = c
 		l.unacked++
 		c.unacked++

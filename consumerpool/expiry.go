@@ -14,25 +14,26 @@ func (g *Group) hasExpired(m *Message, now time.Time) bool {
 
 func (g *Group) expire(m *Message) {
 	g.dispatcher.withdraw(m)
-	g.bury(m, FateExpired)
+	if b := m.subscription.borrowing; b != nil {
+		b.conclude(m, Expired)
+	} else {
+		g.bury(m, FateExpired)
+	}
 }
 
 // expireWaiting buries the expired messages that no consumer has had room for.
 // A reader that is about to close leaves its own to the next.
 func (g *Group) expireWaiting(now time.Time) {
-	for _, set := range g.sets {
-		for _, shard := range set.Shards {
-			s := shard.subscription
-			if s == nil || !s.flowing() || s.nextExpiry == 0 || now.UnixMilli() <= s.nextExpiry {
-				continue
-			}
-			s.nextExpiry = 0
-			for m := range s.inState(waiting) {
-				if g.hasExpired(m, now) {
-					g.expire(m)
-				} else {
-					s.noteExpiry(m)
-				}
+	for s := range g.subscriptions {
+		if !s.flowing() || s.nextExpiry == 0 || now.UnixMilli() <= s.nextExpiry {
+			continue
+		}
+		s.nextExpiry = 0
+		for m := range s.inState(waiting) {
+			if g.hasExpired(m, now) {
+				g.expire(m)
+			} else {
+				s.noteExpiry(m)
 			}
 		}
 	}

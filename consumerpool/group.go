@@ -25,6 +25,8 @@ type Host interface {
 	// CameBack takes note of a delivery that was neither acked nor rejected. It counts
 	// a failure in m.Failures, and says how long at least to hold the message back.
 	CameBack(m *Message, outcome Outcome) time.Duration
+	// Accuse puts a suspect on record where the shard's next reader will look, and then calls Group.Accused.
+	Accuse(m *Message)
 	// Bury takes a message that has met its Fate. With true, the host moves it
 	// elsewhere and then calls Group.Buried. With false, the broker is told to
 	// dead-letter it.
@@ -47,6 +49,8 @@ type Settings struct {
 	HandoverTimeout time.Duration
 	// KeepsExpired delivers expired messages, for a consumer that only passes them on.
 	KeepsExpired bool
+	// Lending is nil for a group that no member ever lends for.
+	Lending Lending
 }
 
 // Retries says what happens to a message that fails.
@@ -74,6 +78,21 @@ type Group struct {
 	sequence uint64
 	// touched lists the shards to look at in the next Advance.
 	touched []*Shard
+
+	trial trial
+	// seriesAt is when the latest series of trials began.
+	seriesAt time.Time
+
+	// borrowers are those of all shards. mayLend says that there is a peer to lend to, and that it is safe.
+	borrowers          []*Borrower
+	mayLend, writesOff bool
+
+	offers      []Offer
+	offersTried uint64
+	borrowings  []*Borrowing
+	// favourite is the one borrowing that may send loans ahead of time, if the last loan was handled quickly.
+	favourite *Borrowing
+	quick     bool
 }
 
 // NewGroup returns a group with no shards and no consumers.
@@ -138,7 +157,7 @@ func (g *Group) Consumers() (all, idle int) {
 // Sequence is the number of the latest message to arrive.
 func (g *Group) Sequence() uint64 { return g.sequence }
 
-// Idle reports whether the group has no consumer and no reader.
+// Idle reports whether the group has no consumer, no reader and no loan.
 func (g *Group) Idle() bool {
 	return len(g.consumers) == 0 && !slices.ContainsFunc(g.sets, (*ShardSet).Reading)
 }
@@ -166,10 +185,31 @@ func (g *Group) touchAll() {
 	}
 }
 
+// subscriptions yields the readers' and the borrowings'.
+func (g *Group) subscriptions(yield func(*Subscription) bool) {
+	for _, set := range g.sets {
+		for _, shard := range set.Shards {
+			if s := shard.subscription; s != nil && !yield(s) {
+				return
+			}
+		}
+	}
+	for _, b := range g.borrowings {
+		if !yield(&b.messages) {
+			return
+		}
+	}
+}
+
 // Settle ends a delivery.
 func (g *Group) Settle(s Settlement, now time.Time) {
 	m := s.Message
 	subscription := m.subscription
+	g.endTrial(m)
+	if b := subscription.borrowing; b != nil {
+		b.settle(m, s.Outcome, now)
+		return
+	}
 	if subscription.phase >= closing {
 		// The broker has taken the message back, so the app's answer only frees the key.
 		g.dispatcher.release(m, false, 0)
@@ -178,6 +218,12 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 	}
 	var delay time.Duration
 	failed := s.Outcome.Blames()
+	if s.Outcome == Crashed {
+		m.Failures += m.Strikes
+	}
+	if failed {
+		m.Suspect, m.Strikes = m.Suspect && s.Outcome == Crashed, 0
+	}
 	if failed || s.Outcome == Returned || s.Outcome == Recovered {
 		delay = g.host.CameBack(m, s.Outcome)
 	}
@@ -232,6 +278,11 @@ func (g *Group) acknowledge(m *Message) {
 
 func (g *Group) finish(m *Message, settled bool) {
 	m.subscription.move(m, finished)
+	g.endTrial(m)
+	if m.subscription.borrowing != nil {
+		g.settings.Lending.Returned(m)
+		return
+	}
 	if settled {
 		m.Shard().Settled++
 	}
@@ -250,6 +301,9 @@ func (g *Group) Discard(doomed func(*Message) bool) int {
 					discarded++
 				}
 			}
+			if s := shard.subscription; s != nil {
+				s.purgeLoans(doomed)
+			}
 		}
 	}
 	return discarded
@@ -260,6 +314,8 @@ func (g *Group) Tick(now time.Time) {
 	g.drop(func(set *ShardSet) bool { return set.Leaving && !set.Reading() })
 	g.dispatcher.wakeDelayed(now.UnixNano())
 	g.expireWaiting(now)
+	g.reviewLending(now)
+	g.reviewBorrowings(now)
 	g.touchAll()
 	g.Advance(now)
 }
@@ -274,19 +330,43 @@ func (g *Group) Advance(now time.Time) {
 	}
 	clear(g.touched)
 	g.touched = g.touched[:0]
+	if len(g.borrowings) > 0 {
+		g.dropUnwantedLoans()
+	}
 	g.dispatch(now)
+	for _, b := range g.borrowers {
+		b.flush()
+	}
+	if len(g.borrowings) > 0 {
+		g.reportToLenders()
+	}
+}
+
+// next picks the next pair to serve, or nil. Local consumers come before borrowers that are as busy.
+func (g *Group) next(now time.Time) (*Consumer, *lane) {
+	consumer, l := g.dispatcher.next()
+	if l == nil {
+		return g.nextLoan()
+	}
+	if b := g.relief(consumer, l); b != nil {
+		return &b.consumer, l
+	}
+	if g.mayDeliver(l.head, now) {
+		return consumer, l
+	}
+	return g.nextLoan()
 }
 
 func (g *Group) dispatch(now time.Time) {
 	var checked *Subscription
 	for {
-		consumer, l := g.dispatcher.next()
+		consumer, l := g.next(now)
 		if l == nil {
 			return
 		}
 		m := l.head
 		subscription := m.subscription
-		if subscription != checked && !subscription.reader.Fresh() {
+		if subscription.borrowing == nil && subscription != checked && !subscription.reader.Fresh() {
 			subscription.close()
 			continue
 		}
@@ -296,10 +376,23 @@ func (g *Group) dispatch(now time.Time) {
 			continue
 		}
 		if g.dispatcher.offer(consumer, l) {
-			m.since = now.UnixNano()
-			subscription.move(m, unacked)
-			subscription.firstUnseen = max(subscription.firstUnseen, m.ID+1)
-			subscription.shard.Delivered++
+			g.delivered(m, consumer, now)
 		}
+	}
+}
+
+func (g *Group) delivered(m *Message, to *Consumer, now time.Time) {
+	s := m.subscription
+	m.since = now.UnixNano()
+	s.move(m, unacked)
+	s.firstUnseen = max(s.firstUnseen, m.ID+1)
+	if g.trial.message == m {
+		g.trial.state, g.trial.until = running, now.Add(trialPatience)
+	}
+	// A loan counts at the holder, when its result shows that an app has had it.
+	if s.borrowing != nil {
+		s.borrowing.takenBytes += m.Size()
+	} else if to.borrower == nil {
+		s.shard.Delivered++
 	}
 }

@@ -31,6 +31,8 @@ type Shard struct {
 	Index int
 	// The counters run from the set's start.
 	Delivered, Settled, Handovers uint64
+	// Lent counts those of the deliveries that other members made.
+	Lent uint64
 
 	assignment   Assignment
 	subscription *Subscription
@@ -43,6 +45,9 @@ type Shard struct {
 	reopenAt        time.Time
 	failedOpens     int
 	failedHandovers int
+	// borrowAt ends the pause after the shard's holder could not be borrowed from.
+	borrowAt         time.Time
+	failedBorrowings int
 }
 
 func (s *Shard) group() *Group { return s.Set.group }
@@ -97,6 +102,7 @@ func (s *Shard) advance(now time.Time) {
 		return
 	}
 	sub.flushAcks()
+	sub.auditIfDue(now)
 	if !sub.flushUntil.IsZero() {
 		s.flush(sub, now)
 		return
@@ -106,6 +112,8 @@ func (s *Shard) advance(now time.Time) {
 	switch {
 	case !s.gateOpen() && s.visiting(now):
 		sub.setPhase(draining)
+	case s.mustLeave(now) && s.staysToLend(sub, now):
+		sub.setPhase(subscribed)
 	case s.mustLeave(now):
 		s.drain(sub, now)
 	case s.wantsToLeave(sub, now):
@@ -133,7 +141,8 @@ func (s *Shard) shouldOpen(now time.Time) bool {
 }
 
 func (s *Shard) open() {
-	sub := &Subscription{shard: s, owned: s.isOwner()}
+	sub := &Subscription{shard: s, owned: s.isOwner(), keySpec: s.Set.Key.String()}
+	sub.audit.cleared = s.group().settings.Lending == nil || s.Set.Source.Shared
 	if s.assignment.OwnerReady {
 		sub.behind = s.assignment.Owner
 	}
@@ -230,7 +239,7 @@ func (s *Shard) drain(sub *Subscription, now time.Time) {
 	case canStop && g.flushes && sub.active && sub.flushUntil.IsZero():
 		sub.flushUntil = now.Add(backend.StopTime)
 		stopper.Stop()
-	case sub.held() == 0:
+	case sub.drained(now):
 		if sub.active && s.gateOpen() && s.assignment.Owner != "" && !s.isOwner() {
 			s.Handovers++
 		}
@@ -247,13 +256,15 @@ func (s *Shard) drain(sub *Subscription, now time.Time) {
 }
 
 func (s *Shard) findEnd(sub *Subscription) {
-	if sub.end == endReached && (sub.oldest == nil || sub.oldest.sequence > sub.endSequence) {
+	// A key that an earlier reader's borrower holds must not go on in the next generation.
+	keysFree := (sub.audit.cleared || !sub.active) && len(sub.audit.holds) == 0
+	if sub.end == endReached && keysFree && (sub.oldest == nil || sub.oldest.sequence > sub.endSequence) {
 		sub.end = endNotSought
 		s.group().host.Emptied(s, sub.askedRound)
 	}
 	round := s.Set.EndRound[s.Index]
 	mayBeActive := sub.active || s.isOwner()
-	if round > sub.askedRound && sub.end == endNotSought && sub.flowing() && mayBeActive {
+	if round > sub.askedRound && sub.end == endNotSought && sub.phase == subscribed && mayBeActive {
 		sub.askedRound, sub.end = round, endSought
 		sub.reader.FindEnd()
 	}
@@ -267,6 +278,10 @@ type Holdings struct {
 	Oldest *Message
 	// HeldSince is when an app got the oldest unacked message, or zero.
 	HeldSince time.Time
+	// HeldBy is the borrower that has that message, or "".
+	HeldBy string
+	// Loans counts the loans that are out, by member. They are among Buffered and Unacked too.
+	Loans map[string]int
 }
 
 // Holdings describes the shard for a status report.
@@ -278,8 +293,22 @@ func (s *Shard) Holdings() Holdings {
 		}
 		return Holdings{Role: status.RoleGated}
 	}
-	holdings := Holdings{Role: status.RoleStandby, Buffered: sub.counts[waiting], Unacked: sub.held(), Oldest: sub.oldest}
-	holdings.HeldSince, _ = sub.heldSince()
+	out, taken := sub.lent()
+	holdings := Holdings{Role: status.RoleStandby, Buffered: sub.counts[waiting] + out - taken, Unacked: sub.held() - out + taken, Oldest: sub.oldest}
+	if m := sub.oldestUnacked(); m != nil {
+		holdings.HeldSince = m.Since()
+		if b := m.lane.holder.borrower; b != nil {
+			holdings.HeldBy = b.Member
+		}
+	}
+	if out > 0 {
+		holdings.Loans = map[string]int{}
+		for _, b := range sub.borrowers {
+			if len(b.loans) > 0 {
+				holdings.Loans[b.Member] += len(b.loans)
+			}
+		}
+	}
 	switch {
 	case sub.phase == draining:
 		holdings.Role = status.RoleDraining

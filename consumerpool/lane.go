@@ -7,6 +7,8 @@ type lane struct {
 	// holder has the key's unacked messages, and alone may be given more.
 	holder  *Consumer
 	unacked int
+	// holds counts the borrowers from earlier readers whose apps still have the key.
+	holds int
 	// retryAt, when not 0, holds the lane back until then.
 	retryAt int64
 	// movingUntil, when not 0, holds the lane back so that its key can move to another

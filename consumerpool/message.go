@@ -1,6 +1,7 @@
 package consumerpool
 
 import (
+	"math"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -27,13 +28,20 @@ type Message struct {
 	RetryAt int64
 	// Fate, when the host sets it before Receive, has the message buried undelivered.
 	Fate Fate
+	// Suspect says that the message may have killed the last member that had it, and has it put on
+	// trial. Strikes counts the crashes that count against it if it is found guilty. The host may set both before Receive.
+	Suspect bool
+	Strikes int
 	// Returns, Weight and Span belong to the host.
 	Returns int
 	Weight  int
 	Span    observe.Span
 
-	state    messageState
-	sequence uint64
+	state messageState
+	// purged marks a loan that is dropped if it comes back unseen.
+	purged bool
+	// serial is that of the loan, at a borrower.
+	sequence, serial uint64
 	// since is when it was read or, once delivered, when that happened.
 	since        int64
 	arrived      int64
@@ -49,6 +57,14 @@ func (m *Message) Shard() *Shard { return m.subscription.shard }
 
 // Sequence numbers the group's messages in order of arrival, from 1.
 func (m *Message) Sequence() uint64 { return m.sequence }
+
+// rank orders waiting messages. Loans go first, since their keys are kept from every other member.
+func (m *Message) rank() int64 {
+	if m.serial != 0 {
+		return math.MinInt64 + int64(m.sequence)
+	}
+	return int64(m.sequence)
+}
 
 // Since is when the message was last delivered, or else when it was read.
 func (m *Message) Since() time.Time { return time.Unix(0, m.since) }
@@ -84,7 +100,7 @@ const (
 // Outcome is how a delivery ended.
 type Outcome uint8
 
-// The outcomes.
+// The outcomes. Members send each other their numbers, so a new one goes at the end.
 const (
 	// Acked is for a message that the app has handled.
 	Acked Outcome = iota
@@ -102,6 +118,8 @@ const (
 	Recovered
 	// Unseen comes again without having reached an app.
 	Unseen
+	// Expired is for a loan whose TTL passed at the borrower, before an app had it.
+	Expired
 )
 
 // Blames reports whether the message itself may be why the delivery did not succeed.

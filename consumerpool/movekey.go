@@ -14,12 +14,12 @@ const (
 // of them until it has settled the rest. m is the one that it is acking.
 func (d *dispatcher) startMove(m *Message, now int64) {
 	l := m.lane
-	if l.unacked == 1 || l.movingUntil != 0 || now < l.keptUntil || len(d.ready) == 0 {
+	if l.unacked == 1 || l.movingUntil != 0 || now < l.keptUntil {
 		return
 	}
-	holder, taker := l.holder, d.ready[0]
-	if taker == holder && len(d.ready) > 1 {
-		taker = d.ready[1]
+	holder, taker := l.holder, d.takerFrom(l.holder, m.subscription)
+	if taker == nil {
+		return
 	}
 	if moved := holder.moving + l.unacked; taker.Priority < holder.Priority || taker.unacked+moved > holder.unacked-moved {
 		return
@@ -28,6 +28,20 @@ func (d *dispatcher) startMove(m *Message, now int64) {
 	// that acks only full batches, or holds a task until its time: it then keeps the key.
 	l.movingUntil = now + min(2*(now-m.since), int64(maxMoveTime))
 	holder.moving += l.unacked
+}
+
+// takerFrom returns the consumer or the borrower that would get a key which its holder let go, or nil.
+func (d *dispatcher) takerFrom(holder *Consumer, s *Subscription) (taker *Consumer) {
+	if len(d.ready) > 0 {
+		taker = d.ready[0]
+	}
+	if taker == holder && len(d.ready) > 1 {
+		taker = d.ready[1]
+	}
+	if b := s.idlestBorrower(); b != nil && (taker == nil || b.lessLoaded(taker.unacked, 1)) {
+		return &b.consumer
+	}
+	return taker
 }
 
 // cancelMove gives up on moving a key.

@@ -90,6 +90,7 @@ func (g *Group) drop(unwanted func(*ShardSet) bool) {
 				s.close()
 			}
 		}
+		g.abandonLoans(set)
 		g.host.Dropped(set)
 		g.host.ClaimChanged()
 		return true

@@ -19,6 +19,7 @@ type bench struct {
 	readers []*notedReader
 	nextID  uint64
 	buried  []*Message
+	accused []*Message
 	emptied []int
 }
 
@@ -60,6 +61,7 @@ func (b *bench) Added(set *ShardSet)         { b.set = set }
 func (b *bench) Dropped(*ShardSet)           {}
 func (b *bench) Freed(*Message, bool)        {}
 func (b *bench) Emptied(_ *Shard, round int) { b.emptied = append(b.emptied, round) }
+func (b *bench) Accuse(m *Message)           { b.accused = append(b.accused, m) }
 func (b *bench) ClaimChanged()               {}
 
 func (b *bench) Bury(m *Message) bool {

@@ -17,9 +17,10 @@ type ShardSet struct {
 // Sets lists the sets in the order in which they were added.
 func (g *Group) Sets() []*ShardSet { return g.sets }
 
-// Reading reports whether any shard of the set has a reader.
+// Reading reports whether any shard of the set has a reader, or is borrowed from.
 func (set *ShardSet) Reading() bool {
-	return slices.ContainsFunc(set.Shards, func(s *Shard) bool { return s.subscription != nil })
+	return slices.ContainsFunc(set.group.borrowings, func(b *Borrowing) bool { return b.Shard.Set == set }) ||
+		slices.ContainsFunc(set.Shards, func(s *Shard) bool { return s.subscription != nil })
 }
 
 // Claim is what the member tells its peers about the set, apart from load.

@@ -58,6 +58,14 @@ type Subscription struct {
 	askedRound  int
 	end         endState
 	endSequence uint64
+
+	// keySpec says how the messages' keys are taken.
+	keySpec   string
+	audit     audits
+	lending   lendingTerm
+	borrowers []*Borrower
+	// borrowing is set when the messages are loans from another member. There is no reader then.
+	borrowing *Borrowing
 }
 
 // Shard returns the shard that is subscribed to.
@@ -117,15 +125,16 @@ func (s *Subscription) ReachedEnd() {
 
 // Closed records that the reader has ended, asked to or not.
 func (s *Subscription) Closed(failed bool, now time.Time) {
-	s.dropWaiting()
 	s.phase = closed
+	s.dropWaiting()
+	s.endLending()
 	s.shard.readerEnded(failed, now)
 }
 
 // Holds reports whether any of the reader's messages is with an app, or being buried.
 func (s *Subscription) Holds() bool { return s.held() > 0 }
 
-func (s *Subscription) flowing() bool { return s.phase == subscribed }
+func (s *Subscription) flowing() bool { return s.phase == subscribed && s.audit.cleared }
 
 // held counts the messages that must be settled before a hand-over.
 func (s *Subscription) held() int { return s.counts[unacked] + s.counts[burying] }
@@ -169,9 +178,16 @@ func (s *Subscription) inState(state messageState) iter.Seq[*Message] {
 	}
 }
 
+func (s *Subscription) oldestUnacked() *Message {
+	for m := range s.inState(unacked) {
+		return m
+	}
+	return nil
+}
+
 // heldSince is when the app got the oldest message that it holds.
 func (s *Subscription) heldSince() (since time.Time, holds bool) {
-	for m := range s.inState(unacked) {
+	if m := s.oldestUnacked(); m != nil {
 		return m.Since(), true
 	}
 	return time.Time{}, false
@@ -183,6 +199,9 @@ func (s *Subscription) setPhase(to phase) {
 		return
 	}
 	s.phase = to
+	if to == draining {
+		s.recall()
+	}
 	for m := range s.inState(waiting) {
 		s.shard.group().dispatcher.place(m.lane)
 	}
@@ -207,5 +226,6 @@ func (s *Subscription) close() {
 	s.flushAcks()
 	s.phase = closing
 	s.dropWaiting()
+	s.endLending()
 	s.reader.Close(s.firstUnseen)
 }

@@ -34,6 +34,14 @@ type delivery struct {
 	settled, returned bool
 }
 
+// lost reports whether the broker has dropped whoever made the delivery. A borrower outlasts the reader that lent.
+func (d *delivery) lost() bool {
+	if d.loan != nil {
+		return d.loan.dropped
+	}
+	return d.reader.lost
+}
+
 // app is one consumer behind a sidecar.
 type app struct {
 	*member

@@ -10,7 +10,7 @@ import (
 const maxSidecars = 5
 
 func TestChaos(t *testing.T) {
-	search(t, 40, chaos, "ordered deliveries", "repeats", "forwarded", "changes", "swaps", "take-overs", "unshardings")
+	search(t, 40, chaos, "ordered deliveries", "repeats", "forwarded", "changes", "swaps", "take-overs", "unshardings", "loans")
 }
 
 // chaos is a quarter of a minute of faults, then the way back to a balanced pool.
@@ -77,6 +77,7 @@ func (w *world) disturb(commands []command, bypassed bool) {
 	case 9:
 		m.gossip.side = w.IntN(3)
 		w.trace("%s moves to side %d of the gossip", m.name, m.gossip.side)
+		m.cutLinks(func(l *loanLink) bool { return l.holder != nil && l.holder.gossip.side != l.member.gossip.side })
 	case 10:
 		m.do(m.loseReaders)
 	case 11:

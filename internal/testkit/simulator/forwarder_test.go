@@ -18,7 +18,7 @@ type forwarder struct {
 }
 
 func newForwarder(m *member) *forwarder {
-	f := &forwarder{pool: newPool(m)}
+	f := &forwarder{pool: newPool(m, false)}
 	f.consumer.Outlet = f
 	f.Attach(&f.consumer)
 	return f

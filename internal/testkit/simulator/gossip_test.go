@@ -50,6 +50,7 @@ func (m *member) balance() {
 			}
 		}
 	}
+	m.consumers.AddOffers(own)
 	if encoded := consumerpool.EncodeClaims(own); !bytes.Equal(encoded, g.encoded) {
 		claims, err := consumerpool.DecodeClaims(encoded)
 		if err != nil {
@@ -62,6 +63,7 @@ func (m *member) balance() {
 	for name, peer := range g.peers {
 		view[name] = peer.claims
 	}
+	m.meet(view)
 	assignments := consumerpool.AssignApart(m.name, view, reconcile.IsInletClaim)
 	for _, p := range pools {
 		for _, set := range p.Sets() {

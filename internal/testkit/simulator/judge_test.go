@@ -127,7 +127,10 @@ func (j *judge) delivered(d *delivery) {
 	w, m := j.world, d.message
 	w.trace("%s delivers %s from %s", d.app.name, m, d.reader.name)
 	j.tally["deliveries"]++
-	if d.reader.lost {
+	if d.loan != nil {
+		j.tally["loans"]++
+	}
+	if d.lost() {
 		w.fail(nothingStale, "%s came from a reader that had lost its connection", m)
 	}
 	if limit := d.app.consumer.Prefetch; limit > 0 && len(d.app.held) > limit {
@@ -149,7 +152,7 @@ func (j *judge) checkRepeat(d *delivery) {
 	case m.duplicated, m.forwardedBy != nil && m.forwardedBy.lost:
 	case !d.pooled.Redelivered:
 		w.fail(flagged, "%s came again as new", m)
-	case !m.last.returned && !m.last.reader.lost:
+	case !m.last.returned && !m.last.reader.lost && !m.last.loan.excusesRepeat():
 		w.fail(noRepeat, "%s came again", m)
 	}
 }
@@ -164,7 +167,7 @@ func (j *judge) checkKey(d *delivery) {
 	// The broker has taken back what a lost reader held. A repeat of finished
 	// work may come from an old shard after the new ones have opened.
 	counts := func(d *delivery) bool {
-		return !d.settled && !d.reader.lost && !d.message.done && !d.message.unordered
+		return !d.settled && !d.lost() && !d.message.done && !d.message.unordered
 	}
 	held := slices.DeleteFunc(j.held[m.order], func(other *delivery) bool { return !counts(other) })
 	for _, other := range held {

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/reconcile"
 )
@@ -45,7 +46,7 @@ type member struct {
 
 func (w *world) startMember(kind string) *member {
 	m := &member{world: w, name: w.newName(kind), state: w.log.fold.State}
-	m.consumers, m.forwarder = newPool(m), newForwarder(m)
+	m.consumers, m.forwarder = newPool(m, true), newForwarder(m)
 	m.writer.links = map[string]*link{}
 	w.members = append(w.members, m)
 	w.trace("%s starts", m.name)
@@ -119,7 +120,7 @@ func (m *member) tick() {
 	m.consumers.Tick(m.now())
 	m.forwarder.Tick(m.now())
 	m.judge.watchPauses(m)
-	if m.stopping && len(m.readers) == 0 && len(m.writer.unconfirmed) == 0 {
+	if m.stopping && len(m.readers) == 0 && !slices.ContainsFunc(m.consumers.Sets(), (*consumerpool.ShardSet).Reading) && len(m.writer.unconfirmed) == 0 {
 		m.tell(layout.Gone{Writers: []string{m.writer.name}})
 		m.exit()
 	}
@@ -135,12 +136,14 @@ func (m *member) loseReaders() {
 	for _, r := range m.readers {
 		r.lose()
 	}
+	m.loseRegistrations()
 }
 
 // exit ends the process at once, as a crash does.
 func (m *member) exit() {
 	m.trace("%s is gone", m.name)
 	m.dead = true
+	m.cutLinks(anyLink)
 	m.loseReaders()
 	m.members = slices.DeleteFunc(slices.Clone(m.members), func(other *member) bool { return other == m })
 	m.world.after(m.upTo(10*ms), func() {
@@ -155,6 +158,7 @@ func (m *member) stop() {
 	m.do(func() {
 		m.stopping = true
 		m.follow()
+		m.after(stopGrace/2, m.consumers.WriteOffLoans)
 		m.after(stopGrace, m.exit)
 	})
 }
@@ -165,6 +169,9 @@ func (m *member) freeze(span time.Duration) {
 	}
 	m.trace("%s freezes for %s", m.name, span)
 	m.frozen = true
+	if span > linkPatience {
+		m.cutLinks(anyLink)
+	}
 	if span > brokerPatience {
 		m.world.after(brokerPatience, func() {
 			m.loseReaders()

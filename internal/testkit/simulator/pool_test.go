@@ -16,6 +16,8 @@ type source struct {
 	message *message
 	reader  *reader
 	offset  uint64
+	// loan is nil unless the message was borrowed.
+	loan *loanLink
 }
 
 // pool is the consumerpool.Host of a real group, for a member's apps or for its forwarder.
@@ -23,11 +25,18 @@ type pool struct {
 	*consumerpool.Group
 	member  *member
 	sources map[*consumerpool.Message]source
+	// readers has each shard's latest, and arriving stands for the loans of the grant at hand.
+	readers  map[*consumerpool.Shard]*reader
+	arriving []source
 }
 
-func newPool(m *member) *pool {
-	p := &pool{member: m, sources: map[*consumerpool.Message]source{}}
-	p.Group = consumerpool.NewGroup(consumerpool.Settings{Self: m.name, HandoverTimeout: handoverTimeout}, p)
+func newPool(m *member, lends bool) *pool {
+	p := &pool{member: m, sources: map[*consumerpool.Message]source{}, readers: map[*consumerpool.Shard]*reader{}}
+	settings := consumerpool.Settings{Self: m.name, HandoverTimeout: handoverTimeout}
+	if lends {
+		settings.Lending = p
+	}
+	p.Group = consumerpool.NewGroup(settings, p)
 	return p
 }
 
@@ -36,6 +45,10 @@ func (*pool) Dropped(*consumerpool.ShardSet)          {}
 func (*pool) Bury(*consumerpool.Message) bool         { return false }
 func (p *pool) Freed(m *consumerpool.Message, _ bool) { delete(p.sources, m) }
 func (p *pool) ClaimChanged()                         { p.member.rebalance() }
+
+func (p *pool) Accuse(m *consumerpool.Message) {
+	p.member.after(p.member.upTo(5*ms), func() { p.Accused(m) })
+}
 
 func (*pool) CameBack(m *consumerpool.Message, outcome consumerpool.Outcome) time.Duration {
 	if outcome.Blames() {
@@ -56,6 +69,7 @@ func (p *pool) Open(subscription *consumerpool.Subscription) backend.Reader {
 		s.key = shard.Set.Key
 	}
 	s.reader = p.member.openReader(shard.Set.Source, shard.Index, s)
+	p.readers[shard] = s.reader
 	if shard.Set.Source.External {
 		return stoppingReader{s.reader}
 	}
@@ -78,7 +92,8 @@ func (s *poolSink) deliver(batch []entry) {
 		if s.key != nil && e.message.order != noKey {
 			m.Key = uint64(routing.Hash(e.message.keyBy(s.key))) + 1
 		}
-		s.pool.sources[m] = source{e.message, s.reader, e.offset}
+		s.pool.sources[m] = source{message: e.message, reader: s.reader, offset: e.offset}
+		s.reader.messages[e.offset] = e.message
 		s.Receive(m, s.pool.member.now())
 	}
 }

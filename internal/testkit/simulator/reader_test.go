@@ -37,6 +37,8 @@ type reader struct {
 	closing, finished, lost bool
 	// search names the FindEnd that has no answer yet.
 	search string
+	// messages has what a pool got from it, by offset.
+	messages map[uint64]*message
 
 	// These are the broker's end.
 	queue           *queue
@@ -45,7 +47,7 @@ type reader struct {
 }
 
 func (m *member) openReader(shards backend.Shards, shard int, to sink) *reader {
-	r := &reader{member: m, shards: shards, name: shards.Names[shard], sink: to}
+	r := &reader{member: m, shards: shards, name: shards.Names[shard], sink: to, messages: map[uint64]*message{}}
 	r.subscription = subscription{
 		reader: r, prefetch: shards.Prefetch, fenced: shards.Fenced, census: shards.Census,
 		deliver: func(batch []entry) {

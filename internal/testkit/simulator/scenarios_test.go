@@ -1,6 +1,9 @@
 package simulator
 
-import "testing"
+import (
+	"slices"
+	"testing"
+)
 
 // The old inlet's forwarder is slow and may fail, while the new inlet fills.
 func TestSwapUnderFaults(t *testing.T) {
@@ -101,4 +104,41 @@ func TestShardsComeBackAfterALostConnection(t *testing.T) {
 			w.rest(true, restTime)
 		}
 	})
+}
+
+// Few shards and many sidecars with slow apps, so that most messages are lent. Holders and
+// borrowers crash, freeze and stop, and lose their links and their registrations.
+func TestLendingUnderFaults(t *testing.T) {
+	search(t, 20, func(w *world) {
+		w.policy.Shards, w.policy.Prefetch, w.policy.MaxDeliveries = 1+w.IntN(2), 20, pick(w, 0, 1000)
+		w.useQueue(w.IntN(60))
+		w.begin(3 + w.IntN(2))
+		w.rough = true
+		for w.violation == nil && w.elapsed < 20*second {
+			w.runFor(w.upTo(3 * second))
+			w.disturbLoans()
+		}
+		w.calm()
+		w.rest(false, second)
+	}, "loans", "statements", "repeats")
+}
+
+// disturbLoans does one thing to either end of a link that is in use.
+func (w *world) disturbLoans() {
+	for len(w.sidecars()) < 3 {
+		w.join()
+	}
+	open := slices.DeleteFunc(slices.Clone(w.loans), func(l *loanLink) bool { return l.broken || !l.registered })
+	if len(open) == 0 {
+		pick(w, w.sidecars()...).addApp()
+		return
+	}
+	l := pick(w, open...)
+	m := pick(w, l.holder, l.member)
+	pick(w, l.cut, l.cut, m.exit, m.exit, m.stop,
+		func() { m.freeze(w.upTo(8 * second)) },
+		func() { m.do(m.loseReaders) },
+		func() { m.dropApp(w.chance(0.5)) },
+		func() { w.issue(pick(w, reshapings...)) },
+	)()
 }

@@ -32,6 +32,7 @@ type world struct {
 	log     controlLog
 	judge   judge
 	members []*member
+	loans   []*loanLink
 	// bypassers consume the real queue with no sidecar.
 	bypassers []*subscription
 

@@ -1,0 +1,148 @@
+package consumerpool
+
+import "time"
+
+// When a holder lends, what, and to whom.
+
+const (
+	// A shard lends once a message that any consumer could take has waited for lendAfter,
+	// or for lendSooner with manyKeys waiting.
+	lendAfter  = 100 * time.Millisecond
+	lendSooner = 20 * time.Millisecond
+	manyKeys   = 64
+
+	// Lending hides whether it is still needed, so it ends a term after the last such wait.
+	// The term doubles each time that the waits come straight back.
+	firstTerm = 2 * time.Second
+	maxTerm   = 32 * firstTerm
+)
+
+// lendingTerm says whether a shard lends keys that no borrower has yet.
+type lendingTerm struct {
+	on     bool
+	until  time.Time
+	length time.Duration
+}
+
+// reviewLending starts and ends the shards' terms. It runs on ticks only, so deliveries pay nothing for it.
+func (g *Group) reviewLending(now time.Time) {
+	for _, set := range g.sets {
+		for _, shard := range set.Shards {
+			s := shard.subscription
+			if s == nil {
+				continue
+			}
+			term := &s.lending
+			able := g.mayLend && g.settings.Lending != nil && !set.Source.Shared && s.flowing()
+			if able && s.isBehind(now) {
+				term.extend(now)
+			}
+			if on := able && now.Before(term.until); on != term.on {
+				term.on = on
+				g.host.ClaimChanged()
+			}
+		}
+	}
+}
+
+func (t *lendingTerm) extend(now time.Time) {
+	switch {
+	case t.on:
+	case now.Sub(t.until) < firstTerm:
+		t.length = min(2*t.length, maxTerm)
+	default:
+		t.length = firstTerm
+	}
+	t.until = now.Add(t.length)
+}
+
+// isBehind reports whether keys of the shard wait for this member's consumers: here, or in
+// the buffer of an app with a large prefetch.
+func (s *Subscription) isBehind(now time.Time) bool {
+	if s.oldest == nil || now.Sub(s.oldest.Arrived()) < lendSooner {
+		return false
+	}
+	if l := s.oldestFreeLane(); l != nil {
+		waited := now.Sub(l.head.Since())
+		if waited >= lendAfter || waited >= lendSooner && len(s.shard.group().dispatcher.free) >= manyKeys {
+			return true
+		}
+	}
+	m := s.oldestUnacked()
+	return m != nil && m.lane.holder.lanes > 1 && now.Sub(m.Since()) >= lendAfter
+}
+
+// oldestFreeLane returns the first of the shard's lanes that any consumer may take from, or nil.
+func (s *Subscription) oldestFreeLane() (oldest *lane) {
+	if s.counts[waiting] == 0 {
+		return nil
+	}
+	g := s.shard.group()
+	for i, l := range g.dispatcher.free {
+		if l.head.subscription != s || l.head == g.trial.message {
+			continue
+		}
+		if i == 0 {
+			return l
+		}
+		if oldest == nil || l.before(oldest) {
+			oldest = l
+		}
+	}
+	return oldest
+}
+
+// idlestBorrower returns the one with room that holds least, or nil when the shard lends no new keys.
+func (s *Subscription) idlestBorrower() (idlest *Borrower) {
+	if !s.lending.on {
+		return nil
+	}
+	for _, b := range s.borrowers {
+		if b.hasRoom() && (idlest == nil || b.lessLoaded(len(idlest.loans)+idlest.demand.Busy, idlest.demand.Consumers)) {
+			idlest = b
+		}
+	}
+	return idlest
+}
+
+// relief returns the borrower that should get a lane in place of a local consumer
+// that has room, or nil. Without that, an app with a large prefetch would take all.
+func (g *Group) relief(c *Consumer, l *lane) *Borrower {
+	if l.holder != nil || l.head == g.trial.message {
+		return nil
+	}
+	b := l.head.subscription.idlestBorrower()
+	if b == nil || b.demand.Priority < c.Priority || !b.lessLoaded(c.unacked, 1) {
+		return nil
+	}
+	return b
+}
+
+// nextLoan picks a borrower and a lane that no local consumer can take from now, or nil.
+func (g *Group) nextLoan() (*Consumer, *lane) {
+	for _, b := range g.borrowers {
+		if s := b.subscription; b == s.borrowers[0] {
+			if c, l := s.nextFreeLoan(); l != nil {
+				return c, l
+			}
+		}
+	}
+	for _, b := range g.borrowers {
+		if g.mayLend && b.hasRoom() && len(b.consumer.pinned) > 0 {
+			return &b.consumer, b.consumer.pinned[0]
+		}
+	}
+	return nil, nil
+}
+
+func (s *Subscription) nextFreeLoan() (*Consumer, *lane) {
+	b := s.idlestBorrower()
+	if b == nil {
+		return nil, nil
+	}
+	l := s.oldestFreeLane()
+	if pinned := b.consumer.pinned; l != nil && len(pinned) > 0 && pinned[0].before(l) {
+		l = pinned[0]
+	}
+	return &b.consumer, l
+}
