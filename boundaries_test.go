@@ -34,7 +34,7 @@ func under(path string, roots []string) bool {
 // layers is the order of the table in docs/architecture.md. A package may import only later ones, and its own subpackages.
 var layers = strings.Fields(`cmd shardproxytest internal/admin internal/sidecar proxy internal/session internal/engine
 	internal/declare internal/control internal/backlog internal/inlet internal/consume internal/deadletter internal/parking
-	internal/publish internal/bindings internal/read internal/settings internal/sharded internal/peers membership internal/reconcile consumerpool
+	internal/publish internal/bindings internal/read internal/settings internal/sharded internal/loans internal/peers membership internal/reconcile consumerpool
 	internal/controllog internal/layout internal/backend internal/rabbit/management internal/config internal/rabbit
 	telemetry internal/status internal/support/observe internal/message/origin routing internal/message/wire internal/support`)
 

@@ -143,15 +143,24 @@ func (g *Group) AddOffers(claims Claims) {
 	}
 }
 
-// Meet takes the other members' claims, in the order of their names. With mayLend unset, one
-// of them could become a holder without asking who has borrowed.
-func (g *Group) Meet(members []string, claims map[string]Claims, mayLend bool, now time.Time) {
+// Peers is what gossip has of the other members.
+type Peers struct {
+	// Names is sorted.
+	Names  []string
+	Claims map[string]Claims
+	// SomeOlder says that one of them could become a holder without asking who has borrowed.
+	SomeOlder bool
+}
+
+// Meet finds out whether there is anybody to lend to, or to borrow from.
+func (g *Group) Meet(peers Peers, now time.Time) {
 	g.offers, g.mayLend = g.offers[:0], false
 	for _, set := range g.sets {
 		name := offerPrefix + set.Name
-		for _, member := range members {
-			g.mayLend = g.mayLend || mayLend && claims[member][set.Name].Consumers > 0
-			for _, shard := range claims[member][name].Active {
+		for _, member := range peers.Names {
+			claims := peers.Claims[member]
+			g.mayLend = g.mayLend || !peers.SomeOlder && claims[set.Name].Consumers > 0
+			for _, shard := range claims[name].Active {
 				if shard < len(set.Shards) {
 					g.offers = append(g.offers, Offer{member, set.Shards[shard]})
 				}

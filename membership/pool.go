@@ -9,6 +9,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log"
@@ -55,6 +56,9 @@ type Config struct {
 	Resolver *net.Resolver
 	// Report answers Collect, with up to MaxReportBytes. It may be called from several goroutines at once.
 	Report func() []byte
+	// Serve gets the connections that other members make with Dial, each on a goroutine of its own.
+	// The connection is closed when it returns, or with Leave.
+	Serve func(net.Conn)
 	// Logger defaults to silence.
 	Logger *slog.Logger
 
@@ -77,6 +81,7 @@ type Pool struct {
 	id      string
 	address string
 	list    *memberlist.Memberlist
+	direct  *tls.Config
 
 	ctx     context.Context // ends with Leave
 	stop    context.CancelFunc
@@ -109,6 +114,11 @@ func Start(config Config) (*Pool, error) {
 		config: config, id: newID(config.Name),
 		changed: wait.NewSignal(), sendsDue: wait.NewSignal(), asked: make(chan question, maxQueuedQuestions),
 		peers: map[string]*peer{}, lost: map[string]time.Time{}, awaited: map[uint64]chan []byte{},
+	}
+	var err error
+	p.direct, err = directTLS(config.Key)
+	if err != nil {
+		return nil, err
 	}
 	p.ctx, p.stop = context.WithCancel(context.Background())
 	if err := p.listen(); err != nil {
@@ -151,6 +161,7 @@ func (p *Pool) listen() error {
 		return err
 	}
 	p.address = network.advertised.String()
+	go p.sortStreams(network)
 
 	t, c := p.config.timing, memberlist.DefaultLANConfig()
 	c.Name, c.Label, c.SecretKey = p.id, p.config.Label, bytes.Clone(p.config.Key)

@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -24,6 +25,10 @@ type transport struct {
 	*memberlist.NetTransport
 	ctx        context.Context
 	advertised netip.AddrPort
+	// streams has the connections that are memberlist's, and down is closed by Shutdown.
+	streams  chan net.Conn
+	down     chan struct{}
+	shutdown sync.Once
 }
 
 func (p *Pool) openTransport(logger *log.Logger) (*transport, error) {
@@ -52,7 +57,9 @@ func (p *Pool) openTransport(logger *log.Logger) (*transport, error) {
 		}
 		host, _ = netip.AddrFromSlice(ip)
 	}
-	return &transport{NetTransport: network, ctx: p.ctx, advertised: netip.AddrPortFrom(host.Unmap(), port)}, nil
+	return &transport{
+		NetTransport: network, ctx: p.ctx, advertised: netip.AddrPortFrom(host.Unmap(), port), streams: make(chan net.Conn), down: make(chan struct{}),
+	}, nil
 }
 
 func bindBoth(address netip.AddrPort, logger *log.Logger) (*memberlist.NetTransport, error) {
@@ -67,6 +74,13 @@ func bindBoth(address netip.AddrPort, logger *log.Logger) (*memberlist.NetTransp
 			return network, err
 		}
 	}
+}
+
+func (t *transport) StreamCh() <-chan net.Conn { return t.streams }
+
+func (t *transport) Shutdown() error {
+	defer t.shutdown.Do(func() { close(t.down) })
+	return t.NetTransport.Shutdown()
 }
 
 func (t *transport) FinalAdvertiseAddr(string, int) (net.IP, int, error) {

@@ -83,6 +83,8 @@ func delivered(s *status.ShardReport) float64 { return float64(s.Delivered) }
 var shardMetrics = []reportMetric[status.ShardReport]{
 	{"shardproxy.shard.published", "{message}", counter, "Messages published to the shard.", published},
 	{"shardproxy.shard.delivered", "{message}", counter, "Deliveries to apps.", delivered},
+	{"shardproxy.shard.lent", "{message}", counter, "Those of the deliveries that other sidecars made.",
+		func(s *status.ShardReport) float64 { return float64(s.Lent) }},
 	{"shardproxy.shard.settled", "{message}", counter, "Messages that apps settled.",
 		func(s *status.ShardReport) float64 { return float64(s.Settled) }},
 	{"shardproxy.shard.lag.messages", "{message}", gauge, "Unsettled messages that this sidecar knows of: backlog, buffered and unacked.",

@@ -104,7 +104,7 @@ func (t *statusText) queue(q *status.Queue) {
 	}
 	t.list("Hot keys", hot)
 	t.list("Counted", nonZero(map[string]uint64{
-		"keyless": q.Keyless, "late": q.Late, "parked": q.Parked, "dead-lettered": q.DeadLettered, "hand-overs": q.Handovers,
+		"keyless": q.Keyless, "late": q.Late, "parked": q.Parked, "dead-lettered": q.DeadLettered, "hand-overs": q.Handovers, "lent": q.Lent,
 		"forwarded from the inlet": q.InletForwarded, "left to the inlet": q.InletBypassed, "overtaken by retention": q.Overtaken,
 	}))
 	t.inflow(&q.Inflow)
@@ -182,6 +182,13 @@ func (t *statusText) generation(q *status.Queue, g *status.Generation, old bool)
 		before := t.before[[3]string{q.VHost, q.Group, s.Name}]
 		t.row(fmt.Sprint("    ", s.Index), health, holder, len(s.Standbys), s.Lag, status.Age(s.LagSeconds), s.Unacked,
 			t.count(s.Published, before.Published), t.count(s.Settled, before.Settled))
+	}
+	for _, s := range shards {
+		var loans []string
+		for _, loan := range s.Loans {
+			loans = append(loans, fmt.Sprintf("%d to %s", loan.Messages, loan.Member))
+		}
+		t.list(fmt.Sprintf("  Shard %d lends", s.Index), loans)
 	}
 }
 

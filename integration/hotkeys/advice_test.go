@@ -82,7 +82,7 @@ func TestKeysAreShownOnlyAfterALogin(t *testing.T) {
 	}
 }
 
-func TestManyKeysCallForConsumersAndThenForShards(t *testing.T) {
+func TestManyKeysCallForConsumersAnywhere(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
 	o := newOrders(t, "classic", "shards: 2", nil)
@@ -94,9 +94,12 @@ func TestManyKeysCallForConsumersAndThenForShards(t *testing.T) {
 	for range 2 {
 		o.Consume(t, other, traffic.ConsumerOptions{Queue: "orders", Prefetch: 1, Work: 100 * time.Millisecond})
 	}
-	if q := o.awaitStatus("advice to add shards", advises(status.MoreShards)); !strings.HasSuffix(q.Advice.Command, "--shards 4") {
-		t.Errorf("the command is %q", q.Advice.Command)
-	}
+	o.awaitStatus("loans, and the same advice", func(q status.Queue) bool {
+		return len(q.Generations[0].Shards[0].Loans) == 1 && advises(status.MoreConsumers)(q)
+	})
+	rig.Eventually(t, "the text shows the loans", func() bool {
+		return strings.Contains(rig.CLI(t, "status", "--admin", o.sidecar.AdminAddress), "Shard 0 lends: ")
+	})
 }
 
 func TestOneHotBuyerFromDetectionToADrainedBacklog(t *testing.T) {

@@ -23,10 +23,11 @@ func TestDuringAMemoryAlarm(t *testing.T) {
 	extra(t)
 	node := rig.StartNode(t, rig.Options{})
 	scenarios := map[string]func(p *pool, awaitAlarm, awaitEnd func()){
-		"classic/join name merges islands":     joinNameMergesIslands,
-		"classic/unannounced member joins":     unannouncedMemberJoins,
-		"quorum/shards move without appending": shardsMoveWithoutAppending,
-		"stream/shards move without appending": shardsMoveWithoutAppending,
+		"classic/join name merges islands":      joinNameMergesIslands,
+		"classic/unannounced member joins":      unannouncedMemberJoins,
+		"classic/loans go on without appending": loansGoOnWithoutAppending,
+		"quorum/shards move without appending":  shardsMoveWithoutAppending,
+		"stream/shards move without appending":  shardsMoveWithoutAppending,
 	}
 	a := alarm{raised: make(chan struct{}), cleared: make(chan struct{})}
 	a.prepared.Add(len(scenarios))

@@ -1,6 +1,7 @@
 package consume
 
 import (
+	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
@@ -25,11 +26,8 @@ func (h *host) CameBack(m *consumerpool.Message, outcome consumerpool.Outcome) t
 		return 0
 	}
 	if m.Failures == 0 && m.Redelivered && len(l.Failures) > 0 {
-		fingerprint := origin.Fingerprint(h.spec.name, &m.Message)
-		for _, failure := range l.Failures {
-			if failure.Fingerprint == fingerprint {
-				m.Failures, h.logged[m] = failure.Count, true
-			}
+		if count := loggedFailures(l, origin.Fingerprint(h.spec.name, &m.Message)); count > 0 {
+			m.Failures, h.logged[m] = count, true
 		}
 	}
 	returned := tellsApart && (outcome == consumerpool.Nacked || outcome == consumerpool.Recovered)
@@ -48,6 +46,13 @@ func (h *host) CameBack(m *consumerpool.Message, outcome consumerpool.Outcome) t
 		return 0
 	}
 	return layout.RetryDelay(l.Arguments, !returned, m.Failures)
+}
+
+func loggedFailures(l *layout.Layout, fingerprint string) int {
+	if at := slices.IndexFunc(l.Failures, func(f layout.Failure) bool { return f.Fingerprint == fingerprint }); at >= 0 {
+		return l.Failures[at].Count
+	}
+	return 0
 }
 
 // showCounts adds the headers in which a quorum queue tells of earlier deliveries.

@@ -59,7 +59,8 @@ func (k *flagKeeper) Deliver(batch []backend.Delivery) {
 		// the one before it may have followed a layout change that this member has yet to hear of.
 		if flagged || k.sink.source.shards.External || len(k.sink.queue.VHost.Log.Peek(k.key)) > 0 {
 			k.waiting = []func(){}
-			k.taking.Go(k.take)
+			first := batch[0]
+			k.taking.Go(func() { k.take(first) })
 		}
 	}
 	if k.waiting == nil {
@@ -77,11 +78,15 @@ func (k *flagKeeper) Deliver(batch []backend.Delivery) {
 	})
 }
 
-func (k *flagKeeper) take() {
+func (k *flagKeeper) take(first backend.Delivery) {
 	note := read.TakeNote(k.sink.queue.VHost, k.key)
+	crashes := k.sink.takeCrashNote(first, note != nil)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.sink.inherited = note
+	if crashes != nil {
+		k.sink.crashes.found, k.sink.crashes.taken = *crashes, crashes
+	}
 	for _, call := range k.waiting {
 		call()
 	}
@@ -104,6 +109,7 @@ func (k *flagKeeper) Leaving(allNew bool) {
 	if seen := k.seenAtClose(allNew); seen != nil {
 		read.LeaveNote(k.sink.queue.VHost, k.key, seen)
 	}
+	k.sink.leaveCrashNote()
 }
 
 // seenAtClose lists the unsettled messages that an app may have seen. It is nil

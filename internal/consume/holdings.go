@@ -135,6 +135,7 @@ func describe(report *status.ShardReport, shard *consumerpool.Shard, now time.Ti
 	}
 	report.Delivered, report.Settled = shard.Delivered, shard.Settled
 	report.Buffered, report.Unacked = holdings.Buffered, holdings.Unacked
+	report.Lent, report.Loans, report.BlockedAt = shard.Lent, holdings.Loans, holdings.HeldBy
 	if !holdings.HeldSince.IsZero() {
 		report.BlockedSeconds = now.Sub(holdings.HeldSince).Seconds()
 	}

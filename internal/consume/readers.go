@@ -65,6 +65,9 @@ func newReaders(q *deadletter.Queue, spec groupSpec) *Readers {
 	r := &Readers{queue: q.Queue.Queue, deadLetters: q, spec: spec, logged: map[*consumerpool.Message]bool{}}
 	v := q.VHost
 	settings := consumerpool.Settings{Self: v.ID, HandoverTimeout: v.Config.HandoverTimeout, KeepsExpired: spec.role == forForwarder}
+	if spec.role == forGroup {
+		settings.Lending = (*host)(r)
+	}
 	r.pool = consumerpool.NewGroup(settings, (*host)(r))
 	return r
 }
@@ -95,6 +98,13 @@ func (r *Readers) Tick(now time.Time) {
 	defer r.mu.Unlock()
 	r.pool.Tick(now)
 	r.adaptReaders()
+	for _, set := range r.pool.Sets() {
+		for i, state := range sourceOf(set).state {
+			if state.sink != nil {
+				state.sink.dropCrashNote(set.Shards[i])
+			}
+		}
+	}
 	if now.Sub(r.meteredAt) >= meterInterval && r.spec.role != forForwarder {
 		r.meteredAt = now
 		for _, set := range r.pool.Sets() {
@@ -144,14 +154,16 @@ func (r *Readers) AddClaims(claims consumerpool.Claims) {
 		claim.Load = sourceOf(set).loads
 		claims[set.Name] = claim
 	}
+	r.pool.AddOffers(claims)
 }
 
 // Assign implements peers.Claimant.
-func (r *Readers) Assign(assignments map[string][]consumerpool.Assignment) {
+func (r *Readers) Assign(assignments map[string][]consumerpool.Assignment, heard consumerpool.Peers) {
 	r.Do(func(pool *consumerpool.Group) {
 		for _, set := range pool.Sets() {
 			set.Assign(assignments[set.Name])
 		}
+		pool.Meet(heard, time.Now())
 	})
 }
 
@@ -203,7 +215,7 @@ func (s *source) measure(now time.Time) {
 	}
 }
 
-// host is Readers as their pool sees them. Its methods implement consumerpool.Host, under the lock.
+// host is Readers as their pool sees them. Its methods implement consumerpool.Host and Lending, under the lock.
 type host Readers
 
 func (h *host) Added(set *consumerpool.ShardSet) {

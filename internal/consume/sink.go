@@ -9,9 +9,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cespare/xxhash/v2"
+
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/loans"
 	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/read"
 	"github.com/shardproxy/shardproxy/internal/status"
@@ -48,6 +51,11 @@ type sink struct {
 	// handedBack lists the flagged messages that go back to the broker. It is nil until
 	// any message does, and is under the Readers' lock.
 	handedBack read.Note
+
+	crashes crashWatch
+	auditor loans.Auditor
+	// failedAudits counts those in a row, under the Readers' lock.
+	failedAudits int
 }
 
 func (s *source) open(subscription *consumerpool.Subscription) backend.Reader {
@@ -59,6 +67,10 @@ func (s *source) open(subscription *consumerpool.Subscription) backend.Reader {
 		k.key = read.NoteKey(r.queue.Layout(), s.shards, shard, s.set.Position)
 	}
 	k.looked = k.key == ""
+	if r.spec.role == forGroup {
+		k.sink.crashes.key = crashNoteKey(k.key)
+		k.sink.auditor = loans.Auditor{Registry: r.queue.VHost.Loans, Place: placeOf(subscription.Shard())}
+	}
 	// The reader's first event may come at once, and has to wait for these fields.
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -80,6 +92,7 @@ func (s *sink) Closed(err error) {
 		s.subscription.Closed(err != nil, time.Now())
 		hadDelivered := state.next > 0
 		state.next, state.blocked = 0, ""
+		s.noteAudit(nil)
 		if err == nil || source.set.Leaving {
 			return
 		}
@@ -115,7 +128,8 @@ func (s *sink) Deliver(batch []backend.Delivery) {
 		m := &messages[len(messages)-1]
 		key := s.prepare(m, now)
 		if key != "" && ordered {
-			m.Key = maphash.String(keySeed, key) | 1
+			// A borrower states its keys to other members, so all must hash alike.
+			m.Key = xxhash.Sum64String(key) | 1
 		}
 		m.Weight = read.Weight(m.Delivery)
 		s.keys, weight = append(s.keys, key), weight+m.Weight
@@ -144,6 +158,9 @@ func (s *sink) prepare(m *consumerpool.Message, now time.Time) string {
 		if origin.DropCounts(&found.Properties) {
 			m.Properties = found.Properties.Append(nil)
 		}
+	}
+	if flagged && m.Redelivered {
+		s.suspect(m)
 	}
 	switch {
 	case m.Undecodable != nil:
@@ -201,6 +218,9 @@ func (s *sink) receive(messages []consumerpool.Message) {
 	q, source := s.queue, s.source
 	l, now := q.Layout(), time.Now()
 	s.subscription.Activated()
+	if watch := &s.crashes; watch.taken != nil {
+		watch.kept, watch.taken = watch.taken, nil
+	}
 	if source.failures > 0 {
 		source.failures = 0
 		q.Resolve(status.ReaderFailing)
@@ -221,6 +241,9 @@ func (s *sink) receive(messages []consumerpool.Message) {
 		}
 		if key := s.keys[i]; key != "" && s.hotKeys != nil {
 			s.hotKeys.Add(maphash.String(keySeed, key), key, s.shard)
+		}
+		if m.Redelivered && s.crashes.kept != nil {
+			s.crashes.lastSuspect = m.ID
 		}
 		if m.Failures > 0 {
 			// The last reader has told the control log of them too.

@@ -55,7 +55,7 @@ func (q *Queue) Subscribe(ctx context.Context, subscription Subscription) (*Subs
 	}
 	q.settings.LearnConsumerTimeout()
 	s := &Subscriber{queue: q, subscription: subscription}
-	s.consumer = consumerpool.Consumer{Outlet: subscription.Mailbox, Prefetch: subscription.Prefetch, Priority: subscription.Priority}
+	s.consumer = consumerpool.Consumer{Outlet: subscription.Mailbox, Prefetch: subscription.Prefetch, Priority: subscription.Priority, Pulls: subscription.Pulls}
 	if subscription.Exclusive {
 		return s, q.admitExclusive(ctx, s, spec)
 	}

@@ -185,6 +185,9 @@ func (e *Engine) Withdraw() {
 // Close withdraws, lets the readers finish while ctx lasts, and stops.
 func (e *Engine) Close(ctx context.Context) {
 	e.Withdraw()
+	for _, readers := range e.readers() {
+		readers.WriteOffLoans()
+	}
 	for slices.ContainsFunc(e.readers(), (*consume.Readers).IsReading) && wait.Sleep(ctx, tickInterval/5) {
 	}
 	var closing sync.WaitGroup

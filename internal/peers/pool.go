@@ -5,9 +5,12 @@ package peers
 import (
 	"bytes"
 	"context"
+	"errors"
 	"maps"
+	"net"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -22,7 +25,7 @@ const (
 	// balancePause gathers a burst of changes into one assignment.
 	balancePause = 5 * time.Millisecond
 	// releaseClaim is a claim on no shards. By it, members tell each other that they
-	// know notes of seen messages, front queues and stamps of expiry.
+	// know notes of seen messages, front queues, stamps of expiry and loans.
 	releaseClaim = "release/2"
 )
 
@@ -33,12 +36,14 @@ type Gossip interface {
 	States() map[string][]byte
 	Changed() <-chan struct{}
 	Collect(ctx context.Context) map[string][]byte
+	Dial(ctx context.Context, member string) (net.Conn, error)
 }
 
 // Claimant is a part of this sidecar that reads shards.
 type Claimant interface {
 	AddClaims(consumerpool.Claims)
-	Assign(map[string][]consumerpool.Assignment)
+	// Assign also gets what the peers say, for loans.
+	Assign(map[string][]consumerpool.Assignment, consumerpool.Peers)
 }
 
 // Pool is safe for concurrent use. Until it joins, it has no other members.
@@ -52,6 +57,7 @@ type Pool struct {
 	// shares sums up those claims by the ID of their generation or inlet.
 	shares  atomic.Pointer[map[string]Share]
 	reports reportCache
+	notices sync.Map
 }
 
 // NewPool takes this member's name.
@@ -81,6 +87,14 @@ func (p *Pool) Address() string {
 	return ""
 }
 
+// Dial makes a connection to a member that nobody outside the pool can read or answer.
+func (p *Pool) Dial(ctx context.Context, member string) (net.Conn, error) {
+	if gossip := p.gossip.Load(); gossip != nil {
+		return (*gossip).Dial(ctx, member)
+	}
+	return nil, errors.New("gossip is not running")
+}
+
 // Rebalance says that a claim of this member has changed. It never blocks.
 func (p *Pool) Rebalance() { p.changed.Raise() }
 
@@ -99,6 +113,7 @@ func (p *Pool) Balance(ctx context.Context, claimants func() []Claimant) {
 		for _, claimant := range local {
 			claimant.AddClaims(own)
 		}
+		p.addNotices(own)
 		if gossip := p.gossip.Load(); gossip != nil {
 			peersChanged = (*gossip).Changed()
 			(*gossip).SetState(consumerpool.EncodeClaims(own))
@@ -111,8 +126,9 @@ func (p *Pool) Balance(ctx context.Context, claimants func() []Claimant) {
 		view := map[string]consumerpool.Claims{p.self: own}
 		maps.Copy(view, others)
 		assignments := consumerpool.AssignApart(p.self, view, reconcile.IsInletClaim)
+		heard := consumerpool.Peers{Names: slices.Sorted(maps.Keys(others)), Claims: others, SomeOlder: p.HasOlderPeers()}
 		for _, claimant := range local {
-			claimant.Assign(assignments)
+			claimant.Assign(assignments, heard)
 		}
 	}
 }

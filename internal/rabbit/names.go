@@ -68,6 +68,15 @@ func (t *Topology) Purge(ctx context.Context, names []string) error {
 	})
 }
 
+// DeleteUnused succeeds for a queue that does not exist, and is refused for one that has consumers.
+func (t *Topology) DeleteUnused(ctx context.Context, name string) error {
+	return t.Do(ctx, func(channel *Channel) error {
+		const ifUnused = true
+		_, err := channel.raw.QueueDelete(name, ifUnused, false, false)
+		return err
+	})
+}
+
 // DeclareMissing leaves a queue that exists as it is.
 func (t *Topology) DeclareMissing(ctx context.Context, name string, durable bool, arguments wire.Table) error {
 	return BesideRivals(ctx, func() error {

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/internal/loans"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 
 	queuebackend "github.com/shardproxy/shardproxy/internal/backend/queue"
@@ -75,6 +76,7 @@ type VHost struct {
 	// Queues also serves the queues that are not shards, and publishes to any exchange.
 	Queues  *queuebackend.Backend
 	Notices *Notices
+	Loans   *loans.Registry
 	// Ctx ends when the vhost closes, which then waits for the Tasks.
 	Ctx   context.Context
 	Tasks sync.WaitGroup
@@ -127,6 +129,7 @@ func NewVHost(m *Member, name string, adopt func(*layout.State), withdrawn func(
 	v.backends = map[routing.Backend]backend.Backend{
 		routing.Classic: v.Queues, routing.Quorum: v.Queues, routing.Plain: v.Queues, routing.Plugin: v.Queues, routing.Stream: v.streams,
 	}
+	v.Loans = &loans.Registry{Dialer: m.Dialer, VHost: name, Topology: v.Topology, Log: v.Log, Peers: m.Peers, Tell: v.Tell}
 	v.outbox.due = wait.NewSignal()
 	v.Tasks.Go(v.sendOutbox)
 	return v

@@ -42,7 +42,7 @@ func (s *Sidecar) gossipOnce(ctx context.Context) error {
 		Name: s.engine.ID, Advertise: s.config.GossipAdvertise, Join: s.config.Join, Resolver: resolverAt(s.config.JoinResolver),
 		Key: derive(secret, "gossip key"), Label: fmt.Sprintf("shardproxy-%x", derive(secret, "gossip label")[:8]),
 		Seeds:  func() []string { return home.Log.State().Peers },
-		Report: s.engine.PeerReport, Logger: s.logger,
+		Report: s.engine.PeerReport, Serve: s.engine.ServeBorrower, Logger: s.logger,
 	})
 	if err != nil {
 		return err

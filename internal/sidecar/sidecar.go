@@ -122,7 +122,7 @@ func (s *Sidecar) awaitApps(grace context.Context) {
 	for grace.Err() == nil {
 		if s.engine.Connections.Load() > 0 {
 			quietAt = time.Now().Add(quietPeriod)
-		} else if time.Now().After(quietAt) {
+		} else if time.Now().After(quietAt) && !s.engine.Lends() {
 			return
 		}
 		time.Sleep(pollInterval)

@@ -58,12 +58,14 @@ func adviseLagging(q *Queue, shard *Shard, parts []part) *Advice {
 	case ordered && idle > 0 && 2*idle >= consumers:
 		return q.finerKey(fmt.Sprintf("%s while %d of its holder's %d consumers are idle: it has too few keys to share among them.",
 			lags, idle, consumers))
-	case q.IdleConsumers > idle && len(q.current().Shards) < routing.MaxShards:
-		return q.moreShards(len(parts), fmt.Sprintf("%s while other members have idle consumers (%d). More shards spread its keys to them.",
-			lags, q.IdleConsumers-idle))
+	case ordered && shard.Lent > 0 && 2*q.IdleConsumers >= q.Consumers:
+		return q.finerKey(fmt.Sprintf("%s although it lends, and %d of the pool's %d consumers are idle: it has too few keys to share among them.",
+			lags, q.IdleConsumers, q.Consumers))
+	case shard.Lent == 0 && len(shard.Loans) == 0 && q.IdleConsumers > idle && len(q.current().Shards) < routing.MaxShards:
+		return q.moreShards(len(parts), fmt.Sprintf("%s and has lent nothing to the idle consumers of other members (%d). Lending needs every member on this release, "+
+			"and TCP to the holder's gossip port; their logs say what failed. Without it, more shards spread the keys.", lags, q.IdleConsumers-idle))
 	}
-	return &Advice{Remedy: MoreConsumers, Reason: fmt.Sprintf(
-		"%s and no one key is the cause. Add consumers to the app beside %s, or run more copies of the app.", lags, shard.Holder)}
+	return &Advice{Remedy: MoreConsumers, Reason: lags + " and no one key is the cause. Run more copies of the app, or more consumers in each: they borrow the shard's keys."}
 }
 
 func adviseUneven(q *Queue, shard *Shard) *Advice {
@@ -75,7 +77,7 @@ func adviseUneven(q *Queue, shard *Shard) *Advice {
 	if shards >= routing.MaxShards {
 		return nil
 	}
-	return q.moreShards(1, uneven+", from many keys. More shards spread them.")
+	return q.moreShards(1, uneven+", from many keys. Idle consumers can borrow them, but one sidecar reads them all. More shards spread that work.")
 }
 
 // hottestKey returns a shard's commonest key and its part of the queue's traffic.

@@ -1,6 +1,7 @@
 package status
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -92,7 +93,9 @@ func (q *Queue) problems() []Problem {
 		add("shard-unread", "the queue has consumers, but nobody reads "+shards,
 			"this is brief in a hand-over; if it lasts, read the members' logs and look for a consumer outside this pool")
 	}
-	heldFor := func(s *Shard) string { return fmt.Sprintf(" (%s on %s)", Age(s.BlockedSeconds), s.Holder) }
+	heldFor := func(s *Shard) string {
+		return fmt.Sprintf(" (%s on %s)", Age(s.BlockedSeconds), cmp.Or(s.BlockedAt, s.Holder))
+	}
 	if shards := q.nameShards(HealthBlocked, heldFor); shards != "" {
 		add("shard-blocked", "an app holds a message unacked on "+shards,
 			"make the app ack or reject it, or restart the app; later messages of its key wait behind it")

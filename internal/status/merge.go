@@ -219,14 +219,19 @@ var claims = map[Role]int{RoleGated: 1, RoleOwner: 2, RoleDraining: 3, RoleActiv
 
 func (s *Shard) addReport(member string, r ShardReport) {
 	s.add(Flow{
-		Published: r.Published, Delivered: r.Delivered, Settled: r.Settled,
+		Published: r.Published, Delivered: r.Delivered, Settled: r.Settled, Lent: r.Lent,
 		Lag: int64(r.Buffered + r.Unacked), LagSeconds: r.OldestSeconds,
 	})
 	// Every member that polls sees the same messages, so backlogs do not add up.
 	s.Backlog = max(s.Backlog, r.Backlog)
 	s.Buffered += r.Buffered
 	s.Unacked += r.Unacked
-	s.BlockedSeconds = max(s.BlockedSeconds, r.BlockedSeconds)
+	if r.BlockedSeconds > s.BlockedSeconds {
+		s.BlockedSeconds, s.BlockedAt = r.BlockedSeconds, r.BlockedAt
+	}
+	for _, borrower := range slices.Sorted(maps.Keys(r.Loans)) {
+		s.Loans = append(s.Loans, Loan{borrower, r.Loans[borrower]})
+	}
 	s.Drained = s.Drained || r.Drained
 
 	waiting, role := member, r.Role

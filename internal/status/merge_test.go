@@ -53,6 +53,7 @@ func TestHealth(t *testing.T) {
 		{1, ShardReport{Role: RoleActive, Backlog: 999, Unacked: 1}, HealthLagging, ""},
 		{1, ShardReport{Role: RoleDraining, Unacked: 1, OldestSeconds: 31}, HealthLagging, ""},
 		{1, ShardReport{Role: RoleActive, Unacked: 1, BlockedSeconds: 95}, HealthBlocked, "shard 0 (1m35s on a)"},
+		{1, ShardReport{Role: RoleActive, Unacked: 1, BlockedSeconds: 95, BlockedAt: "b"}, HealthBlocked, "shard 0 (1m35s on b)"},
 		{1, ShardReport{Role: RoleOwner, Backlog: 1}, HealthUnread, "nobody reads shard 0"},
 		{1, ShardReport{Role: RoleStandby, Backlog: 1}, HealthUnread, "nobody reads shard 0"},
 		{1, ShardReport{Role: RoleNone, Backlog: -1}, HealthUnread, "nobody reads shard 0"},
@@ -78,6 +79,7 @@ func TestAdvice(t *testing.T) {
 	busy, standby := ShardReport{Role: RoleActive, Published: 5000}, ShardReport{Role: RoleStandby}
 	unordered := withKeys(member("a", 16, 0, behind), 100, HotKey{"buyer", 0, 90})
 	unordered.Queues[0].Order = "none"
+	lending := ShardReport{Role: RoleActive, Backlog: 5000, Lent: 100, Loans: map[string]int{"b": 1}}
 	weighted := member("a", 1, 0, busy, calm, calm)
 	weighted.Queues[0].Generations[0].Weights = []int{50, 1, 1}
 	const finer = "finer-key shardproxy reshard orders --broker URL --key SPEC --finer"
@@ -92,6 +94,8 @@ func TestAdvice(t *testing.T) {
 		"all busy":         {[]Report{withKeys(member("a", 4, 0, behind, calm), 100, HotKey{"buyer", 0, 2})}, "more-consumers "},
 		"no order":         {[]Report{unordered}, "more-consumers "},
 		"idle elsewhere":   {[]Report{member("a", 4, 0, behind, standby), member("b", 4, 4, standby, calm)}, "more-shards shardproxy reshard orders --broker URL --shards 4"},
+		"lent, all busy":   {[]Report{member("a", 4, 0, lending), member("b", 4, 1, standby)}, "more-consumers "},
+		"lent, few keys":   {[]Report{member("a", 1, 0, lending), member("b", 4, 3, standby)}, finer},
 		"uneven, many":     {[]Report{member("a", 1, 0, busy, calm, calm)}, "more-shards shardproxy reshard orders --broker URL --shards 6"},
 		"uneven, from one": {[]Report{withKeys(member("a", 1, 0, busy, calm, calm), 100, HotKey{"buyer", 0, 90})}, finer},
 	} {

@@ -78,6 +78,8 @@ type Flow struct {
 	Published uint64 `json:"published"`
 	Delivered uint64 `json:"delivered"`
 	Settled   uint64 `json:"settled"`
+	// Lent counts those of the deliveries that a member other than the holder made.
+	Lent uint64 `json:"lent"`
 	// Lag counts the messages that are not settled: backlog, buffered and unacked.
 	Lag int64 `json:"lag"`
 	// LagSeconds is the age of the oldest of them that a member has read.
@@ -88,6 +90,7 @@ func (f *Flow) add(other Flow) {
 	f.Published += other.Published
 	f.Delivered += other.Delivered
 	f.Settled += other.Settled
+	f.Lent += other.Lent
 	f.Lag += other.Lag
 	f.LagSeconds = max(f.LagSeconds, other.LagSeconds)
 }
@@ -119,6 +122,16 @@ type Shard struct {
 	Buffered       int     `json:"buffered"`
 	Unacked        int     `json:"unacked"`
 	BlockedSeconds float64 `json:"blocked_seconds"`
+	// BlockedAt is the member whose app has held a message for that long, if it is not the holder.
+	BlockedAt string `json:"blocked_at,omitempty"`
+	// Loans are the messages that other members have now. They are among Buffered and Unacked too.
+	Loans []Loan `json:"loans,omitempty"`
+}
+
+// Loan is what one member has borrowed of a shard.
+type Loan struct {
+	Member   string `json:"member"`
+	Messages int    `json:"messages"`
 }
 
 // Change is a layout change that has not finished.

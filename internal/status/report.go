@@ -121,4 +121,11 @@ type ShardReport struct {
 	OldestSeconds float64 `json:"oldest_seconds"`
 	// BlockedSeconds is how long an app has held the oldest unacked message.
 	BlockedSeconds float64 `json:"blocked_seconds"`
+	// BlockedAt is the member whose app that is, if the message is lent.
+	BlockedAt string `json:"blocked_at,omitempty"`
+
+	// Lent counts those of the deliveries that other members made. Loans counts the
+	// messages that each has now, which are among Buffered and Unacked too.
+	Lent  uint64         `json:"lent,omitempty"`
+	Loans map[string]int `json:"loans,omitempty"`
 }

@@ -15,7 +15,7 @@ const FULL_LAG = 1000;
 const FAULTS = ["no-consumers", "blocked", "unread"];
 const REMEDIES = { "more-consumers": "Add consumers", "more-shards": "Add shards", "finer-key": "Use a finer key" };
 const COUNTERS = {
-  handovers: "hand-overs", keyless: "keyless", late: "late", parked: "parked", dead_lettered: "dead-lettered",
+  handovers: "hand-overs", lent: "lent", keyless: "keyless", late: "late", parked: "parked", dead_lettered: "dead-lettered",
   inlet_forwarded: "forwarded from the inlet", inlet_bypassed: "left to the inlet", overtaken: "overtaken by retention",
 };
 
@@ -34,9 +34,11 @@ function tile(shard, fullLag, colours, labelled) {
       el("div.row", el("span.soft", `shard ${shard.index}`), el("span.word", health)),
       el("div", el("b", count(shard.lag)), el("span.soft", shard.lag ? ` behind, ${age(shard.lag_seconds)}` : " behind")),
       el("div.soft", name(shard.holder ?? "no holder"), shard.role === "draining" && " (draining)"));
+    if (shard.loans) node.append(el("div.soft", `lends to ${counted(shard.loans.length, "member")}`));
   }
   node.title = [
     `shard ${shard.index}: ${health}`, shard.name, `holder: ${shard.holder ?? "none"}`, `standbys: ${shard.standbys?.join(", ") ?? "none"}`,
+    ...(shard.loans ?? []).map((loan) => `lent to ${loan.member}: ${count(loan.messages)}`),
     !labelled && `lag: ${count(shard.lag)}`,
   ].filter(Boolean).join("\n");
   return styled(node, { "--lag": `${Math.round(100 * shard.lag / fullLag)}%`, "--owner": colours.get(shard.holder) ?? "" });

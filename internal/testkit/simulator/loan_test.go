@@ -241,5 +241,5 @@ func (p *pool) Audit(s *consumerpool.Subscription, missing []string) {
 
 // meet tells the pool of the apps what the peers offer.
 func (m *member) meet(view map[string]consumerpool.Claims) {
-	m.consumers.Meet(slices.Sorted(maps.Keys(m.gossip.peers)), view, true, m.now())
+	m.consumers.Meet(consumerpool.Peers{Names: slices.Sorted(maps.Keys(m.gossip.peers)), Claims: view}, m.now())
 }

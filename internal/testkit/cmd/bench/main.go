@@ -34,6 +34,7 @@ var sections = []section{
 	{"cutover", "the longest delay of a confirm and a message during a reshard", (*bench).cutover},
 	{"queues", "300 idle queues on two sidecars: connections, broker CPU and the cost of a declare", (*bench).queues},
 	{"hotshard", "all traffic on one of 12 shards, with 8 ms of work a message", (*bench).hotShard},
+	{"lending", "backlogs that one consumer on each of many sidecars works off, with 8 ms of work a message", (*bench).lending},
 }
 
 type bench struct {
