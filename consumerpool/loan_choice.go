@@ -34,7 +34,9 @@ func (g *Group) reviewLending(now time.Time) {
 			}
 			term := &s.lending
 			able := g.mayLend && g.settings.Lending != nil && !set.Source.Shared && s.flowing()
-			if able && s.isBehind(now) {
+			// A hand-over would have to wait for the borrowers that it had just gained.
+			leavesSoon := !s.leaveAt.IsZero() && s.leaveAt.Sub(now).Abs() < longLoan
+			if able && !leavesSoon && s.isBehind(now) {
 				term.extend(now)
 			}
 			if on := able && now.Before(term.until); on != term.on {

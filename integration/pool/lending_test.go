@@ -324,7 +324,7 @@ func (k *killer) consume(m *member, prefetch int) {
 func (k *killer) replaceUntilParked(witness *member, prefetch, others int) {
 	k.Helper()
 	const limit = 3
-	deaths := 0
+	deaths, parked := 0, ""
 	k.consume(k.start(), prefetch)
 	rig.Eventually(k, "the message is parked, and the rest is done", func() bool {
 		if len(k.deaths) > 0 {
@@ -332,13 +332,16 @@ func (k *killer) replaceUntilParked(witness *member, prefetch, others int) {
 			deaths++
 			k.consume(k.start(), prefetch)
 		}
-		return deaths > limit+2 || witness.Status(k).Queues[0].Parked > 0 && k.Counts().Acked == others
+		if k.Counts().Acked == others {
+			parked = rig.CLI(k, "dlq", "list", queue, "--json", "--config", witness.ConfigFile)
+		}
+		return deaths > limit+2 || strings.Contains(parked, "poison")
 	})
 	if deaths < limit || deaths > limit+2 {
 		k.Fatalf("the message killed %d pods, with a limit of %d", deaths, limit)
 	}
 	k.Logf("the message killed %d pods", deaths)
-	if parked := rig.CLI(k, "dlq", "list", queue, "--json", "--config", witness.ConfigFile); !strings.Contains(parked, "poison") || strings.Contains(parked, "other-") {
+	if strings.Contains(parked, "other-") {
 		k.Errorf("parked: %s", parked)
 	}
 	if blamed := k.seen.count(func(d traffic.Delivery) bool { return d.Headers["x-delivery-count"] != nil }); blamed > 0 {
@@ -359,6 +362,8 @@ func TestAMessageThatKillsItsHolderIsParked(t *testing.T) {
 	t.Parallel()
 	eachBackend(t, func(t *testing.T, backend string) {
 		k, witness := newKiller(t, backend)
+		// Otherwise each new pod would wait for gossip to find the last one dead.
+		k.common["gossip"] = "off"
 		witness.send(slices.Insert(numbered(12), 4, "poison")...)
 		k.replaceUntilParked(witness, 10, 12)
 	})

@@ -20,6 +20,8 @@ import (
 const (
 	crashesBeforeTrials = 2
 	crashNoteTimeout    = 2 * time.Second
+	// failoverPatience is how long a failover waits for its note. The crash may have taken the log's node along.
+	failoverPatience = 100 * time.Millisecond
 )
 
 // crashNote is stored as JSON.
@@ -89,17 +91,23 @@ func (s *sink) takeCrashNote(first backend.Delivery, orderly bool) *crashNote {
 		note = note.after(s.fingerprint(&first))
 	}
 	note.Reading = true
-	s.saveCrashNote(note)
+	if !s.saveCrashNote(note, failoverPatience) {
+		q.VHost.Tell(layout.Note{Key: key, Value: note.encode()})
+	}
 	return &note
 }
 
-func (s *sink) saveCrashNote(note crashNote) (saved bool) {
-	v := s.queue.VHost
-	ctx, cancel := context.WithTimeout(v.Ctx, crashNoteTimeout)
-	defer cancel()
+func (n crashNote) encode() []byte {
 	// Nothing in the note can fail to encode.
-	encoded, _ := json.Marshal(note)
-	return !v.Log.Blocked() && v.Log.Save(ctx, s.crashes.key, encoded) == nil
+	encoded, _ := json.Marshal(n)
+	return encoded
+}
+
+func (s *sink) saveCrashNote(note crashNote, patience time.Duration) (saved bool) {
+	v := s.queue.VHost
+	ctx, cancel := context.WithTimeout(v.Ctx, patience)
+	defer cancel()
+	return !v.Log.Blocked() && v.Log.Save(ctx, s.crashes.key, note.encode()) == nil
 }
 
 // suspect is for a flagged message. After enough crashes it goes on trial, or is found guilty.
@@ -135,7 +143,7 @@ func (h *host) Accuse(m *consumerpool.Message) {
 		watch.kept, watch.lastSuspect = &note, max(watch.lastSuspect, m.ID)
 	}
 	h.queue.VHost.Tasks.Go(func() {
-		saved := writes && s.saveCrashNote(note)
+		saved := writes && s.saveCrashNote(note, crashNoteTimeout)
 		s.Do(func(pool *consumerpool.Group) {
 			watch.unwritable = !saved
 			pool.Accused(m)
@@ -160,6 +168,6 @@ func (s *sink) leaveCrashNote() {
 	kept := s.crashes.kept
 	s.mu.Unlock()
 	if kept != nil {
-		s.saveCrashNote(crashNote{Crashes: kept.Crashes, Oldest: kept.Oldest, Strikes: kept.Strikes})
+		s.saveCrashNote(crashNote{Crashes: kept.Crashes, Oldest: kept.Oldest, Strikes: kept.Strikes}, crashNoteTimeout)
 	}
 }

@@ -134,8 +134,7 @@ func (q *queue) consume(ctx context.Context, connection *amqp.Connection, tell f
 	if err := q.declare(connection); err != nil {
 		return err
 	}
-	// Acks in batches leave something unacked for each fault to hit.
-	consumer, err := q.history.OpenConsumer(connection, traffic.ConsumerOptions{Queue: q.name, Prefetch: 100, Batch: 20})
+	consumer, err := q.history.OpenConsumer(connection, q.consumer)
 	if err != nil {
 		return err
 	}

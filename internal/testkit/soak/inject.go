@@ -56,10 +56,10 @@ func (p *pool) hitSidecar(kind Kind, m *member) (heal func()) {
 		eachLink((*rig.Relay).Silence)
 		return func() { eachLink((*rig.Relay).Heal) }
 	case StopSidecar:
-		m.countLate()
+		m.keepCounts()
 		m.Stop(p.t)
 	default:
-		m.countLate()
+		m.keepCounts()
 		m.Kill()
 	}
 	return func() { m.Restart(p.t) }

@@ -110,9 +110,9 @@ func (p *planner) round() Round {
 		round = append(round, p.fault(p.deal(gossipLane), p.IntN(sidecars-1)))
 	}
 	if p.Float64() < 0.5 {
-		change := p.fault(p.deal(layoutLane), p.IntN(len(queueNames)))
+		change := p.fault(p.deal(layoutLane), p.IntN(slices.Index(queueNames, hot)))
 		if change.For = 0; change.Kind == Migrate {
-			change.Target = slices.Index(queueNames, wanderer)
+			change.Target = slices.Index(queueNames, []string{wanderer, hot}[change.Target%2])
 		}
 		round = append(round, change)
 	}

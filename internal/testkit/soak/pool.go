@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
@@ -14,21 +15,28 @@ const (
 	nodes       = 3
 	sidecars    = 4
 	firstShards = 4
-	// wanderer migrates. The other queues keep the backend that they are named for.
+	// The hot queue's traffic keeps hotLoad consumers busy, as far as maxHotWork for a message allows.
+	hotLoad    = 2
+	maxHotWork = 10 * time.Millisecond
+	// wanderer and hot migrate. The other queues keep the backend that they are named for.
 	wanderer = "wanderer"
+	// hot has one shard, and more work than one consumer can do, so that its holder lends.
+	hot = "hot"
 )
 
 var (
 	backends   = []string{"classic", "quorum", "stream"}
-	queueNames = []string{"classic", "quorum", "stream", wanderer}
+	queueNames = []string{"classic", "quorum", "stream", wanderer, hot}
 )
 
 // queue is a sharded queue and its traffic.
 type queue struct {
 	name string
 	// kind is the type that the apps declare.
-	kind    string
-	history traffic.History
+	kind string
+	// consumer shapes its consumers.
+	consumer traffic.ConsumerOptions
+	history  traffic.History
 }
 
 // member is a sidecar with its links to the nodes.
@@ -36,8 +44,8 @@ type member struct {
 	*rig.Sidecar
 	links  []*rig.Relay
 	gossip *gossipLink
-	// late counts by queue, over the sidecar's earlier lives.
-	late map[string]int
+	// late and lent count by queue, over the sidecar's earlier lives.
+	late, lent map[string]int
 }
 
 // pool is everything that a soak runs on.
@@ -56,8 +64,14 @@ func startPool(t rig.T, cluster *rig.Cluster, options Options) *pool {
 	p := &pool{t: t, cluster: cluster, vhost: cluster.Nodes[0].NewVHost(t), journal: journal{progress: options.Progress}}
 	var policies strings.Builder
 	for _, name := range queueNames {
-		q, backend := &queue{name: name, kind: "quorum"}, name
+		// Acks in batches leave something unacked for each fault to hit.
+		q := &queue{name: name, kind: "quorum", consumer: traffic.ConsumerOptions{Queue: name, Prefetch: 100, Batch: 20}}
+		backend, shards := name, firstShards
 		switch name {
+		case hot:
+			backend, shards = "stream", 1
+			work := min(maxHotWork, hotLoad*time.Duration(len(queueNames))*time.Second/time.Duration(options.PerSecond))
+			q.consumer = traffic.ConsumerOptions{Queue: name, Prefetch: 5, Work: work}
 		case wanderer:
 			backend = "quorum"
 		case "classic":
@@ -66,7 +80,7 @@ func startPool(t rig.T, cluster *rig.Cluster, options Options) *pool {
 		p.queues = append(p.queues, q)
 		// The apps ack in batches, of more messages than a sidecar has keys.
 		fmt.Fprintf(&policies, "- {queue: ^%s$, key: 'header:%s', shards: %d, backend: %s, order: key, arguments: {}}\n",
-			name, traffic.KeyHeader, firstShards, backend)
+			name, traffic.KeyHeader, shards, backend)
 	}
 	for i := range sidecars {
 		p.members = append(p.members, p.startMember(i, policies.String()))
@@ -78,7 +92,7 @@ func startPool(t rig.T, cluster *rig.Cluster, options Options) *pool {
 }
 
 func (p *pool) startMember(index int, policies string) *member {
-	m := &member{gossip: newGossipLink(p.t), late: map[string]int{}}
+	m := &member{gossip: newGossipLink(p.t), late: map[string]int{}, lent: map[string]int{}}
 	link := func(target string) string {
 		m.links = append(m.links, rig.NewRelay(p.t, target))
 		return m.links[len(m.links)-1].Addr()
@@ -101,14 +115,16 @@ func (p *pool) startMember(index int, policies string) *member {
 
 func streamAddress(node *rig.Node) string { return "127.0.0.1:" + strconv.Itoa(node.StreamPort) }
 
-// countLate adds the sidecar's counters of late messages, before they end with it.
-func (m *member) countLate() {
+// keepCounts adds the sidecar's counters of late and lent messages, before they end with it.
+func (m *member) keepCounts() {
 	metrics, _ := m.Get("/metrics")
 	for line := range strings.Lines(metrics) {
+		metric, _, _ := strings.Cut(line, "{")
+		counts := map[string]map[string]int{"shardproxy_queue_late_total": m.late, "shardproxy_shard_lent_total": m.lent}[metric]
 		for _, name := range queueNames {
-			if strings.HasPrefix(line, "shardproxy_queue_late_total{") && strings.Contains(line, `queue="`+name+`"`) {
+			if counts != nil && strings.Contains(line, `queue="`+name+`"`) {
 				count, _ := strconv.ParseFloat(strings.TrimSpace(line[strings.LastIndexByte(line, ' '):]), 64)
-				m.late[name] += int(count)
+				counts[name] += int(count)
 			}
 		}
 	}

@@ -43,6 +43,8 @@ type QueueSummary struct {
 	traffic.Counts
 	// Late is what the sidecars counted, and Displaced what the checker found out of place.
 	Late, Displaced int
+	// Lent counts deliveries that a sidecar other than the holder made.
+	Lent int
 }
 
 // StartCluster starts a cluster to run on.
@@ -157,7 +159,7 @@ func (p *pool) judge(faults map[Kind]int) []QueueSummary {
 		p.t.Errorf("%s", breach)
 	}
 	for _, m := range p.members {
-		m.countLate()
+		m.keepCounts()
 	}
 	// From RabbitMQ 4.3, a classic queue does not flag what was unacked when its node stopped in order.
 	losesFlags := faults[RestartNode] > 0 && p.vhost.Broker.AtLeast(4, 3, 0)
@@ -165,10 +167,13 @@ func (p *pool) judge(faults map[Kind]int) []QueueSummary {
 	for _, q := range p.queues {
 		s := QueueSummary{Name: q.name, Counts: q.history.Counts()}
 		for _, m := range p.members {
-			s.Late += m.late[q.name]
+			s.Late, s.Lent = s.Late+m.late[q.name], s.Lent+m.lent[q.name]
+		}
+		if q.name == hot && s.Lent == 0 {
+			p.t.Errorf("the hot queue lent nothing, so the run proves too little")
 		}
 		var except []traffic.Rule
-		if losesFlags && (q.name == "classic" || q.name == wanderer) {
+		if losesFlags && (q.name == "classic" || q.name == wanderer || q.name == hot) {
 			except = append(except, traffic.Flagged)
 		}
 		s.Displaced = q.history.CheckUnderFaults(named{p.t, q.name}, s.Late, except...)

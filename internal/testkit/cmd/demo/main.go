@@ -1,24 +1,25 @@
-// Command demo runs ordinary AMQP apps through three sidecars, kills one of them
-// under load, and checks that nothing was lost or reordered.
+// Command demo puts a backlog on one shard, adds pods until it melts, kills the
+// shard's holder meanwhile, and checks that nothing was lost or reordered.
 package main
 
 import (
 	"flag"
 	"fmt"
 	"os"
+	"slices"
+	"time"
 
-	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 const (
-	queue     = "orders"
-	shards    = 9
-	keys      = 500
-	perSecond = 2000
-	// phase is how many messages pass before the kill, and again after it.
-	phase = 5000
+	queue   = "orders"
+	shards  = 8
+	keys    = 400
+	backlog = 3000
+	work    = 8 * time.Millisecond
 )
 
 func main() {
@@ -27,60 +28,88 @@ func main() {
 	os.Exit(rig.Run(func(t rig.T) { run(t, *backend) }))
 }
 
+// pod is a sidecar with an ordinary app beside it.
+type pod struct {
+	*rig.Sidecar
+	consumer *traffic.Consumer
+}
+
 func run(t rig.T, backend string) {
-	fmt.Println("Starting RabbitMQ and three sidecars.")
+	fmt.Println("Starting RabbitMQ.")
 	broker := rig.Shared(t)
 	vhost := broker.NewVHost(t)
 	policy := fmt.Sprintf("- {queue: ^%s$, key: 'header:%s', shards: %d, backend: %s}", queue, traffic.KeyHeader, shards, backend)
 	fmt.Printf("RabbitMQ %s is at %s. The policy is:\n  %s\n\n", broker.Version(), broker.Address, policy)
 
 	var history traffic.History
-	var pool []*rig.Sidecar
-	for _, name := range []string{"a", "b", "c"} {
-		sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Name: name, Policies: policy})
-		app := sidecar.Dial(t)
-		rig.DeclareQueue(t, app, queue, nil)
-		history.Consume(t, app, traffic.ConsumerOptions{Queue: queue})
-		pool = append(pool, sidecar)
-		fmt.Printf("An ordinary app consumes %q through sidecar %s at %s.\n", queue, name, sidecar.Address)
+	var pods []pod
+	add := func(names ...string) {
+		for _, name := range names {
+			sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Name: name, Policies: policy})
+			app := sidecar.Dial(t)
+			rig.DeclareQueue(t, app, queue, nil)
+			pods = append(pods, pod{sidecar, history.Consume(t, app, traffic.ConsumerOptions{Queue: queue, Prefetch: 1, Work: work})})
+		}
 	}
-	rig.AwaitBalance(t, queue, pool...)
+	add("a")
+	hot := keysOfFirstShard()
+	history.NewPublisher(t, pods[0].Dial(t), traffic.PublisherOptions{Queue: queue, KeyOf: func(seq int) string { return hot[seq%keys] }}).Publish(t, backlog)
+	fmt.Printf("%d messages over %d keys wait in %q, all on shard 0. Each takes an app %s.\n", backlog, keys, queue, work)
+	printRates(t, &history, pods)
 
-	fmt.Printf("Another publishes %d messages a second over %d keys.\n", perSecond, keys)
-	publisher := history.NewPublisher(t, pool[0].Dial(t), traffic.PublisherOptions{Queue: queue, Keys: keys, Window: perSecond})
-	stop := publisher.Start(t, perSecond)
-	awaitPhase(t, &history)
-	before := pool[0].Shards(t, queue)
-	printShards(before, before)
+	fmt.Println("Adding five pods, each with a sidecar and one consumer. Nothing else changes.")
+	add("b", "c", "d", "e", "f")
+	rig.Eventually(t, "every pod has work", func() bool {
+		return !slices.ContainsFunc(pods, func(p pod) bool { return p.consumer.Received() == 0 })
+	})
+	rig.AwaitBalance(t, queue, sidecarsOf(pods)...)
+	printRates(t, &history, pods)
 
-	fmt.Println("Killing sidecar c with SIGKILL, under load.")
-	pool[2].Kill()
-	awaitPhase(t, &history)
-	rig.AwaitBalance(t, queue, pool[:2]...)
-	rig.Check(t, "publish", stop())
+	holder := rig.NameOf(pods[0].Shards(t, queue)[0].Holder)
+	fmt.Printf("Sidecar %s holds shard 0, and lends its keys to the others. Killing it with SIGKILL.\n", holder)
+	for _, p := range pods {
+		if p.Name == holder {
+			p.Kill()
+		}
+	}
 	history.AwaitAll(t)
-	printShards(before, pool[0].Shards(t, queue))
-
 	history.Check(t)
 	if counts := history.Counts(); !t.Failed() {
-		fmt.Printf("%d messages were confirmed and %d delivered: none lost, every key in order.\n", counts.Confirmed, counts.Delivered)
+		fmt.Printf("The backlog is gone. %d messages were confirmed and %d delivered: none lost, every key in order.\n", counts.Confirmed, counts.Delivered)
 		fmt.Printf("%d came again after the kill, flagged as redelivered.\n", counts.Repeats)
 	}
 }
 
-func awaitPhase(t rig.T, history *traffic.History) {
-	goal := history.Counts().Delivered + phase
-	history.Await(t, "messages flow", func(counts traffic.Counts) bool { return counts.Delivered >= goal })
+func sidecarsOf(pods []pod) (sidecars []*rig.Sidecar) {
+	for _, p := range pods {
+		sidecars = append(sidecars, p.Sidecar)
+	}
+	return sidecars
 }
 
-func printShards(before, now []status.Shard) {
-	fmt.Printf("\n  %5s  %9s  %s\n", "shard", "published", "read by")
-	for i, shard := range now {
-		holder := rig.NameOf(shard.Holder)
-		if was := rig.NameOf(before[i].Holder); was != holder {
-			holder += " (was " + was + ")"
+func keysOfFirstShard() (found []string) {
+	placement := (&routing.Generation{Shards: shards}).Placement()
+	for n := 0; len(found) < keys; n++ {
+		if key := fmt.Sprint("order-", n); placement.Shard(key) == 0 {
+			found = append(found, key)
 		}
-		fmt.Printf("  %5d  %9d  %s\n", shard.Index, shard.Published, holder)
 	}
-	fmt.Println()
+	return found
+}
+
+func printRates(t rig.T, history *traffic.History, pods []pod) {
+	history.Await(t, "messages flow", func(counts traffic.Counts) bool { return counts.Acked > 0 })
+	before := make([]int, len(pods))
+	for i, p := range pods {
+		before[i] = p.consumer.Received()
+	}
+	time.Sleep(time.Second)
+	total := 0
+	fmt.Printf("\n  %3s  %s\n", "pod", "messages/s")
+	for i, p := range pods {
+		handled := p.consumer.Received() - before[i]
+		total += handled
+		fmt.Printf("  %3s  %10d\n", p.Name, handled)
+	}
+	fmt.Printf("  %3s  %10d, with %d left\n\n", "all", total, backlog-history.Counts().Acked)
 }
