@@ -25,7 +25,7 @@ func (g *Registration) State(ctx context.Context, statement consumerpool.Stateme
 	r, key := g.registry, g.place.notes+g.borrower
 	// Nothing in a statement can fail to encode.
 	encoded, _ := json.Marshal(statement)
-	r.Peers.SetNotice(key, encoded)
+	r.Peers.SetBulletin(key, encoded)
 	if !r.Log.Blocked() {
 		ctx, cancel := context.WithTimeout(ctx, noteTimeout)
 		defer cancel()
@@ -48,7 +48,7 @@ func (r *Registry) statements(place Place) map[string]consumerpool.Statement {
 	for key, note := range r.Log.State().Notes {
 		consider(key, note)
 	}
-	r.Peers.EachNotice(consider)
+	r.Peers.EachBulletin(consider)
 	return latest
 }
 

@@ -144,6 +144,6 @@ func (g *Registration) Close() {
 	// If either call fails, the channel has ended, and the registration with it.
 	_ = g.channel.Call(&wire.BasicCancel{Tag: ownTag}, wire.BasicCancelOKID)
 	_ = g.channel.Close()
-	g.registry.Peers.SetNotice(g.place.notes+g.borrower, nil)
+	g.registry.Peers.SetBulletin(g.place.notes+g.borrower, nil)
 	g.registry.release(g.conn)
 }

@@ -55,9 +55,9 @@ type Pool struct {
 	// claims holds the other members' claims, and is replaced whole.
 	claims atomic.Pointer[map[string]consumerpool.Claims]
 	// shares sums up those claims by the ID of their generation or inlet.
-	shares  atomic.Pointer[map[string]Share]
-	reports reportCache
-	notices sync.Map
+	shares    atomic.Pointer[map[string]Share]
+	reports   reportCache
+	bulletins sync.Map
 }
 
 // NewPool takes this member's name.
@@ -113,7 +113,7 @@ func (p *Pool) Balance(ctx context.Context, claimants func() []Claimant) {
 		for _, claimant := range local {
 			claimant.AddClaims(own)
 		}
-		p.addNotices(own)
+		p.addBulletins(own)
 		if gossip := p.gossip.Load(); gossip != nil {
 			peersChanged = (*gossip).Changed()
 			(*gossip).SetState(consumerpool.EncodeClaims(own))
