@@ -153,10 +153,10 @@ func (d *dispatcher) place(l *lane) {
 	case !l.head.subscription.flowing(), l.holds > 0, l.unacked > 0 && !d.mayPipeline(l):
 		l.waitIn(nil, 0)
 	case l.holder != nil:
-		l.waitIn(&l.holder.pinned, l.head.rank())
+		l.waitIn(&l.holder.pinned, l.urgency())
 		d.review(l.holder)
 	default:
-		l.waitIn(&d.free, l.head.rank())
+		l.waitIn(&d.free, l.urgency())
 	}
 }
 

@@ -87,9 +87,10 @@ type Group struct {
 	borrowers          []*Borrower
 	mayLend, writesOff bool
 
-	offers      []Offer
-	offersTried uint64
-	borrowings  []*Borrowing
+	offers       []Offer
+	offersTried  uint64
+	offerTakenAt time.Time
+	borrowings   []*Borrowing
 	// favourite is the one borrowing that may send loans ahead of time, if the last loan was handled quickly.
 	favourite *Borrowing
 	quick     bool
@@ -338,7 +339,7 @@ func (g *Group) Advance(now time.Time) {
 		b.flush()
 	}
 	if len(g.borrowings) > 0 {
-		g.reportToLenders()
+		g.reportToLenders(now)
 	}
 }
 

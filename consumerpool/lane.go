@@ -1,9 +1,12 @@
 package consumerpool
 
+import "math"
+
 // lane holds the waiting messages of one key, oldest first.
 type lane struct {
 	key        uint64
 	head, tail *Message
+	length     int
 	// holder has the key's unacked messages, and alone may be given more.
 	holder  *Consumer
 	unacked int
@@ -24,9 +27,19 @@ type lane struct {
 func (l *lane) before(other *lane) bool { return l.rank < other.rank }
 func (l *lane) position() *int          { return &l.index }
 
+// urgency ranks a lane among those that wait for a consumer, the oldest first. Loans go
+// ahead, since their keys are kept from every other member, and so do hot keys.
+func (l *lane) urgency() int64 {
+	if l.head.serial != 0 || l.isHot() {
+		return math.MinInt64 + int64(l.head.sequence)
+	}
+	return int64(l.head.sequence)
+}
+
 // insert keeps the lane in order of arrival, so a requeued message goes ahead
 // of all that came after it.
 func (l *lane) insert(m *Message) {
+	l.length++
 	link := &l.head
 	if l.tail != nil && l.tail.sequence < m.sequence {
 		link = &l.tail.nextInLane
@@ -41,6 +54,7 @@ func (l *lane) insert(m *Message) {
 }
 
 func (l *lane) remove(m *Message) {
+	l.length--
 	var previous *Message
 	link := &l.head
 	for *link != m {

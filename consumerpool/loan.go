@@ -133,7 +133,7 @@ func (g *Group) AddOffers(claims Claims) {
 	for _, set := range g.sets {
 		offer := Claim{Shards: len(set.Shards)}
 		for _, shard := range set.Shards {
-			if s := shard.subscription; s != nil && s.lending.on {
+			if s := shard.subscription; s != nil && s.lending.offered {
 				offer.Active = append(offer.Active, shard.Index)
 			}
 		}

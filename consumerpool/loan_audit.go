@@ -142,8 +142,8 @@ func (s *Subscription) endLending() {
 	for _, id := range slices.Sorted(maps.Keys(s.audit.holds)) {
 		s.hold(id, nil)
 	}
-	if s.lending.on {
-		s.lending.on = false
+	if s.lending.offered {
 		s.shard.group().host.ClaimChanged()
 	}
+	s.lending = lendingTerm{}
 }

@@ -15,13 +15,20 @@ const (
 	// The term doubles each time that the waits come straight back.
 	firstTerm = 2 * time.Second
 	maxTerm   = 32 * firstTerm
+	// offerTime is how long after such a wait the shard asks for more borrowers.
+	offerTime = 150 * time.Millisecond
+
+	// A key is hot with at least hotKeyDepth messages waiting, if they are one part in hotKeyPart of its shard's.
+	hotKeyDepth = 16
+	hotKeyPart  = 3
 )
 
 // lendingTerm says whether a shard lends keys that no borrower has yet.
 type lendingTerm struct {
-	on     bool
-	until  time.Time
-	length time.Duration
+	on, offered bool
+	// behindAt is when a message was last found waiting.
+	behindAt time.Time
+	length   time.Duration
 }
 
 // reviewLending starts and ends the shards' terms. It runs on ticks only, so deliveries pay nothing for it.
@@ -39,8 +46,10 @@ func (g *Group) reviewLending(now time.Time) {
 			if able && !leavesSoon && s.isBehind(now) {
 				term.extend(now)
 			}
-			if on := able && now.Before(term.until); on != term.on {
-				term.on = on
+			since := now.Sub(term.behindAt)
+			term.on = able && since < term.length
+			if offered := term.on && since < offerTime; offered != term.offered {
+				term.offered = offered
 				g.host.ClaimChanged()
 			}
 		}
@@ -50,12 +59,12 @@ func (g *Group) reviewLending(now time.Time) {
 func (t *lendingTerm) extend(now time.Time) {
 	switch {
 	case t.on:
-	case now.Sub(t.until) < firstTerm:
+	case now.Sub(t.behindAt) < t.length+firstTerm:
 		t.length = min(2*t.length, maxTerm)
 	default:
 		t.length = firstTerm
 	}
-	t.until = now.Add(t.length)
+	t.behindAt = now
 }
 
 // isBehind reports whether keys of the shard wait for this member's consumers: here, or in
@@ -72,6 +81,13 @@ func (s *Subscription) isBehind(now time.Time) bool {
 	}
 	m := s.oldestUnacked()
 	return m != nil && m.lane.holder.lanes > 1 && now.Sub(m.Since()) >= lendAfter
+}
+
+// isHot reports whether a lane of a shard that lends should go ahead of older ones. Borrowers
+// can share the other keys, while every pause of this one makes the whole backlog last longer.
+func (l *lane) isHot() bool {
+	s := l.head.subscription
+	return s.lending.on && l.length >= hotKeyDepth && hotKeyPart*l.length >= s.counts[waiting]
 }
 
 // oldestFreeLane returns the first of the shard's lanes that any consumer may take from, or nil.

@@ -61,12 +61,16 @@ func (g *Group) hasIdleConsumer(now time.Time) (found bool) {
 	return found
 }
 
-// seekLoans takes up one offer, if a consumer is idle. Members start from different
-// places in the list of offers, so that they spread over the holders.
 func (g *Group) seekLoans(now time.Time) {
-	if g.settings.Lending == nil || g.suspended || !g.hasIdleConsumer(now) {
-		return
+	if g.settings.Lending != nil && !g.suspended && g.hasIdleConsumer(now) {
+		g.takeOffer(now)
 	}
+}
+
+// takeOffer starts one more borrowing, if it can. Members start from different
+// places in the list of offers, so that they spread over the holders.
+func (g *Group) takeOffer(now time.Time) {
+	g.offerTakenAt = now
 	start := scramble(xxhash.Sum64String(g.settings.Self)) >> 1
 	for range g.offers {
 		g.offersTried++
@@ -158,8 +162,13 @@ func (g *Group) dropUnwantedLoans() {
 
 // reportToLenders must follow each dispatch. A member's own shards come first: while their
 // messages wait, it borrows only for a consumer that could not take them.
-func (g *Group) reportToLenders() {
+func (g *Group) reportToLenders(now time.Time) {
 	a, ownWait := g.appetite(), g.hasOwnWaiting()
+	ranDry := a.idle && g.favourite != nil && g.favourite.sent.Limit > a.prefetch && now.Sub(g.favourite.usedAt) < idleTime
+	if ranDry && now.Sub(g.offerTakenAt) >= idleTime {
+		// Its holder has let a consumer run out although it could send ahead, so another is asked at once.
+		g.takeOffer(now)
+	}
 	hungry := a.idle || a.room && (!ownWait || !g.dispatcher.strict)
 	for _, b := range g.borrowings {
 		taken := b.messages.counts[unacked]

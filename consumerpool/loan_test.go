@@ -1,6 +1,7 @@
 package consumerpool
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -180,4 +181,13 @@ func TestASuspectIsTriedAloneAndHoldsOthersUpOnlyBriefly(t *testing.T) {
 	w.expect(2)
 	b.wait(trialPatience)
 	w.expect(3)
+}
+
+func TestAHotKeyNeverWaitsForItsHoldersOtherKeys(t *testing.T) {
+	p, own, _ := newPair(t, routing.OrderStrict, 1, 1)
+	p.holder.send(1, 2, 3)
+	p.holder.send(slices.Repeat([]uint64{100}, hotKeyDepth)...)
+	p.wait(lendAfter)
+	own.settle(Acked, 1)
+	own.expect(5)
 }

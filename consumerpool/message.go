@@ -1,7 +1,6 @@
 package consumerpool
 
 import (
-	"math"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -57,14 +56,6 @@ func (m *Message) Shard() *Shard { return m.subscription.shard }
 
 // Sequence numbers the group's messages in order of arrival, from 1.
 func (m *Message) Sequence() uint64 { return m.sequence }
-
-// rank orders waiting messages. Loans go first, since their keys are kept from every other member.
-func (m *Message) rank() int64 {
-	if m.serial != 0 {
-		return math.MinInt64 + int64(m.sequence)
-	}
-	return int64(m.sequence)
-}
 
 // Since is when the message was last delivered, or else when it was read.
 func (m *Message) Since() time.Time { return time.Unix(0, m.since) }

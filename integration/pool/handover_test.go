@@ -125,9 +125,9 @@ func TestHeldTaskDelaysTheMoveAndItsShardFlows(t *testing.T) {
 		p.AwaitConfirmed(t)
 		stop := a.load()
 		b := p.start()
-		newcomer := b.consume(traffic.ConsumerOptions{})
+		newcomer := b.consume(traffic.ConsumerOptions{Decide: seen.ack})
 		awaitPool(a, b)
-		throughout(t, 3*time.Second, "the newcomer has nothing", func() bool { return newcomer.Received() == 0 })
+		throughout(t, 3*time.Second, "the newcomer holds no shard", func() bool { return !slices.Contains(a.holders(), b.Name) })
 		since := time.Now()
 		for shard := range p.shards {
 			rig.Eventually(t, "the shard flows past the task", func() bool {

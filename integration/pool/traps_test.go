@@ -83,7 +83,8 @@ func TestCancelledConsumerKeepsItsShardUntilItAcks(t *testing.T) {
 	eachBackend(t, func(t *testing.T, backend string) {
 		p := newPool(t, backend, 1)
 		a := p.start()
-		a.publisher().Publish(t, 20)
+		// With one key, there is nothing that the newcomer could borrow.
+		p.NewPublisher(t, a.app, traffic.PublisherOptions{Queue: queue, Keys: 1}).Publish(t, 20)
 		channel := rig.Channel(t, a.app)
 		rig.Check(t, "qos", channel.Qos(1, 0, false))
 		deliveries, err := channel.Consume(queue, "holder", false, false, false, false, nil)
