@@ -44,8 +44,11 @@ func run(t rig.T, backend string) {
 	var history traffic.History
 	var pods []pod
 	add := func(names ...string) {
+		var sidecars []*rig.Sidecar
 		for _, name := range names {
-			sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{Name: name, Policies: policy})
+			sidecars = append(sidecars, rig.StartSidecar(t, vhost, rig.SidecarOptions{Name: name, Policies: policy}))
+		}
+		for _, sidecar := range sidecars {
 			app := sidecar.Dial(t)
 			rig.DeclareQueue(t, app, queue, nil)
 			pods = append(pods, pod{sidecar, history.Consume(t, app, traffic.ConsumerOptions{Queue: queue, Prefetch: 1, Work: work})})
