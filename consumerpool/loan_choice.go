@@ -10,6 +10,9 @@ const (
 	lendAfter  = 100 * time.Millisecond
 	lendSooner = 20 * time.Millisecond
 	manyKeys   = 64
+	// It also lends once a consumer with several keys has held one for bufferedFor. That
+	// is longer, since an app that acks in batches looks the same.
+	bufferedFor = 500 * time.Millisecond
 
 	// Lending hides whether it is still needed, so it ends a term after the last such wait.
 	// The term doubles each time that the waits come straight back.
@@ -80,7 +83,7 @@ func (s *Subscription) isBehind(now time.Time) bool {
 		}
 	}
 	m := s.oldestUnacked()
-	return m != nil && m.lane.holder.lanes > 1 && now.Sub(m.Since()) >= lendAfter
+	return m != nil && m.lane.holder.lanes > 1 && now.Sub(m.Since()) >= bufferedFor
 }
 
 // isHot reports whether a lane of a shard that lends should go ahead of older ones. Borrowers

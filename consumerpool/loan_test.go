@@ -144,7 +144,7 @@ func TestALoanDoesNotWaitBehindALongJob(t *testing.T) {
 func TestAnUnlimitedPrefetchDoesNotTakeEverything(t *testing.T) {
 	p, own, remote := newPair(t, routing.OrderNone, 0, 0)
 	p.holder.send(0)
-	p.wait(lendAfter)
+	p.wait(bufferedFor)
 	p.holder.send(make([]uint64, 98)...)
 	p.talk()
 	if len(own.held) != 50 || len(remote.held) != 50 {

@@ -2,6 +2,7 @@ package consume
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -72,7 +73,7 @@ func (l *lender) tell(news func()) { l.readers.Do(func(*consumerpool.Group) { ne
 
 func (l *lender) run(request loans.Request, place loans.Place) {
 	err := l.borrow(request, place)
-	if err != nil && l.ctx.Err() == nil {
+	if err != nil && l.ctx.Err() == nil && !errors.Is(err, loans.ErrNotAdmitted) {
 		l.readers.queue.Say(slog.LevelInfo, "could not borrow from a busy shard; it is tried again", "holder", l.borrowing.Member, "cause", err)
 	}
 	l.tell(l.borrowing.Cut)

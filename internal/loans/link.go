@@ -5,6 +5,7 @@ package loans
 import (
 	"context"
 	"encoding/gob"
+	"errors"
 	"fmt"
 	"net"
 	"sync"
@@ -16,6 +17,9 @@ import (
 
 // beatInterval is the longest that either end of a link says nothing.
 const beatInterval = 250 * time.Millisecond
+
+// ErrNotAdmitted is for a holder that has stopped lending since it made its offer.
+var ErrNotAdmitted = errors.New("the holder did not admit this member")
 
 // Request opens a link. It names a shard, and the member that wants to borrow from it.
 type Request struct {
@@ -85,7 +89,7 @@ func Ask(ctx context.Context, conn net.Conn, heartbeat time.Duration, request Re
 	}
 	if err != nil {
 		l.Close()
-		return nil, "", fmt.Errorf("the holder did not admit this member: %w", err)
+		return nil, "", fmt.Errorf("%w: %w", ErrNotAdmitted, err)
 	}
 	return l, answer.KeySpec, nil
 }

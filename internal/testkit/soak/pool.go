@@ -16,7 +16,7 @@ const (
 	sidecars    = 4
 	firstShards = 4
 	// The hot queue's traffic keeps hotLoad consumers busy, as far as maxHotWork for a message allows.
-	hotLoad    = 2
+	hotLoad    = 1.3
 	maxHotWork = 10 * time.Millisecond
 	// wanderer and hot migrate. The other queues keep the backend that they are named for.
 	wanderer = "wanderer"
@@ -70,7 +70,7 @@ func startPool(t rig.T, cluster *rig.Cluster, options Options) *pool {
 		switch name {
 		case hot:
 			backend, shards = "stream", 1
-			work := min(maxHotWork, hotLoad*time.Duration(len(queueNames))*time.Second/time.Duration(options.PerSecond))
+			work := min(maxHotWork, time.Duration(hotLoad*float64(len(queueNames))/float64(options.PerSecond)*float64(time.Second)))
 			q.consumer = traffic.ConsumerOptions{Queue: name, Prefetch: 5, Work: work}
 		case wanderer:
 			backend = "quorum"
