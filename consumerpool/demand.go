@@ -11,7 +11,7 @@ func (s *Shard) Demand() backend.Demand {
 		return demand
 	}
 	// Advance has delivered all that it can, so a consumer that has room is short of work.
-	shortOfWork, source := len(s.group().dispatcher.ready) > 0, &s.Set.Source
+	shortOfWork, source := len(s.group().dispatcher.ready) > 0 || sub.wantsKeysToLend(), &s.Set.Source
 	switch {
 	case source.Shared && (!shortOfWork || sub.counts[unacked] < source.Prefetch):
 		// That is the sum of the apps' own. More would be taken from the queue's other

@@ -73,7 +73,7 @@ type Report struct {
 	Accused uint64
 	// Leaving says that the borrower holds nothing, and waits for Grant.End.
 	Leaving bool
-	Demand
+	Capacity
 }
 
 // Result is how the delivery of a loan ended.
@@ -82,8 +82,8 @@ type Result struct {
 	Outcome Outcome
 }
 
-// Demand is a borrower's room for loans.
-type Demand struct {
+// Capacity is a borrower's room for loans.
+type Capacity struct {
 	// Limit is the most loans that may be out at once.
 	Limit int
 	// Taken counts the loans that apps have, and TakenBytes their size.

@@ -35,9 +35,9 @@ type Borrowing struct {
 	// usedAt is when it last had a loan, or began.
 	usedAt time.Time
 
-	// next is the report that Advance will send, and sent the demand in the last.
+	// next is the report that Advance will send, and sent the capacity in the last.
 	next       Report
-	sent       Demand
+	sent       Capacity
 	number     uint64
 	takenBytes int
 	busyAtTick int
@@ -161,16 +161,16 @@ func (b *Borrowing) Closed(now time.Time) {
 }
 
 // report tells the holder what has changed.
-func (b *Borrowing) report(demand Demand) {
+func (b *Borrowing) report(capacity Capacity) {
 	r := b.next
 	changed := r.Reset || r.Leaving || len(r.Results) > 0 || r.Accused != 0
 	// Busy changes with each of this member's own messages, so it waits for a report or a tick.
-	b.sent.Busy = demand.Busy
-	if b.state == registering || b.state == deregistering || !changed && (b.state != borrowing || demand == b.sent) {
+	b.sent.Busy = capacity.Busy
+	if b.state == registering || b.state == deregistering || !changed && (b.state != borrowing || capacity == b.sent) {
 		return
 	}
 	b.number++
-	r.Number, r.Demand, b.next, b.sent = b.number, demand, Report{}, demand
+	r.Number, r.Capacity, b.next, b.sent = b.number, capacity, Report{}, capacity
 	if r.Reset || b.state == orphaned {
 		for m := range b.messages.inState(unacked) {
 			r.Kept = append(r.Kept, m.serial)

@@ -29,6 +29,8 @@ const (
 // lendingTerm says whether a shard lends keys that no borrower has yet.
 type lendingTerm struct {
 	on, offered bool
+	// stuck says that all that waits is behind keys which apps have held for long.
+	stuck bool
 	// behindAt is when a message was last found waiting.
 	behindAt time.Time
 	length   time.Duration
@@ -49,6 +51,8 @@ func (g *Group) reviewLending(now time.Time) {
 			if able && !leavesSoon && s.isBehind(now) {
 				term.extend(now)
 			}
+			heldSince, holds := s.heldSince()
+			term.stuck = able && holds && now.Sub(heldSince) >= bufferedFor && s.counts[waiting] > 0 && s.oldestFreeLane() == nil
 			since := now.Sub(term.behindAt)
 			term.on = able && since < term.length
 			if offered := term.on && since < offerTime; offered != term.offered {
@@ -86,6 +90,9 @@ func (s *Subscription) isBehind(now time.Time) bool {
 	return m != nil && m.lane.holder.lanes > 1 && now.Sub(m.Since()) >= bufferedFor
 }
 
+// wantsKeysToLend reports whether other members could work keys that the reader has yet to reach.
+func (s *Subscription) wantsKeysToLend() bool { return s.lending.stuck || s.idlestBorrower() != nil }
+
 // isHot reports whether a lane of a shard that lends should go ahead of older ones. Borrowers
 // can share the other keys, while every pause of this one makes the whole backlog last longer.
 func (l *lane) isHot() bool {
@@ -119,7 +126,7 @@ func (s *Subscription) idlestBorrower() (idlest *Borrower) {
 		return nil
 	}
 	for _, b := range s.borrowers {
-		if b.hasRoom() && (idlest == nil || b.lessLoaded(len(idlest.loans)+idlest.demand.Busy, idlest.demand.Consumers)) {
+		if b.hasRoom() && (idlest == nil || b.lessLoaded(len(idlest.loans)+idlest.capacity.Busy, idlest.capacity.Consumers)) {
 			idlest = b
 		}
 	}
@@ -133,7 +140,7 @@ func (g *Group) relief(c *Consumer, l *lane) *Borrower {
 		return nil
 	}
 	b := l.head.subscription.idlestBorrower()
-	if b == nil || b.demand.Priority < c.Priority || !b.lessLoaded(c.unacked, 1) {
+	if b == nil || b.capacity.Priority < c.Priority || !b.lessLoaded(c.unacked, 1) {
 		return nil
 	}
 	return b

@@ -27,8 +27,8 @@ type Borrower struct {
 	subscription *Subscription
 	consumer     Consumer
 	// send is nil once the link is cut.
-	send   func(Grant)
-	demand Demand
+	send     func(Grant)
+	capacity Capacity
 
 	loans         map[uint64]*Message
 	bytes         int
@@ -66,12 +66,12 @@ func (b *loanOutlet) Offer(m *Message) bool {
 }
 
 func (b *Borrower) hasRoom() bool {
-	return b.send != nil && len(b.loans) < b.demand.Limit && b.bytes-b.demand.TakenBytes < maxBytesAhead
+	return b.send != nil && len(b.loans) < b.capacity.Limit && b.bytes-b.capacity.TakenBytes < maxBytesAhead
 }
 
 // lessLoaded compares the borrower with consumers that hold so many messages.
 func (b *Borrower) lessLoaded(held, consumers int) bool {
-	return (len(b.loans)+b.demand.Busy)*max(1, consumers) < held*max(1, b.demand.Consumers)
+	return (len(b.loans)+b.capacity.Busy)*max(1, consumers) < held*max(1, b.capacity.Consumers)
 }
 
 // Receive acts on a report. One that is not newer than the last changes nothing.
@@ -79,7 +79,7 @@ func (b *Borrower) Receive(r Report, now time.Time) {
 	if b.loans == nil || r.Number <= b.heard {
 		return
 	}
-	b.heard, b.demand, b.consumer.Priority = r.Number, r.Demand, r.Priority
+	b.heard, b.capacity, b.consumer.Priority = r.Number, r.Capacity, r.Priority
 	for _, result := range r.Results {
 		b.settle(result.Serial, result.Outcome, now)
 	}
@@ -204,7 +204,7 @@ func (s *Subscription) purgeLoans(doomed func(*Message) bool) {
 // lent counts the loans that are out, and those of them that apps are known to have.
 func (s *Subscription) lent() (out, taken int) {
 	for _, b := range s.borrowers {
-		out, taken = out+len(b.loans), taken+min(len(b.loans), b.demand.Taken)
+		out, taken = out+len(b.loans), taken+min(len(b.loans), b.capacity.Taken)
 	}
 	return out, taken
 }

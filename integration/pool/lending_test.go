@@ -137,6 +137,19 @@ func TestWithNoOrderEveryIdleWorkerGetsWork(t *testing.T) {
 	l.awaitAcked(40)
 }
 
+func TestKeysBehindAStuckHoldersWindowAreLent(t *testing.T) {
+	extra(t)
+	p := newPool(t, "classic", 1).with("prefetch: 50")
+	holder, borrower := p.start(), p.start()
+	own := holder.consume(traffic.ConsumerOptions{Prefetch: 1, Paused: true})
+	holder.send(append(slices.Repeat([]string{"own"}, 200), numbered(20)...)...)
+	p.awaitHeld(own, 1)
+	borrower.consume(traffic.ConsumerOptions{Prefetch: 1})
+	p.awaitAcked(20)
+	own.Resume()
+	p.finishWithoutRepeats()
+}
+
 func TestABalancedQueueLendsNothing(t *testing.T) {
 	extra(t)
 	p := newPool(t, "classic", 4)

@@ -36,7 +36,7 @@ type welcome struct{ KeySpec string }
 type frame[T any] struct{ Batch []T }
 
 // Link is one end of the connection between a holder and a borrower. What waits to be
-// sent has no limit here, since the borrower's demand bounds the loans.
+// sent has no limit here, since the borrower's capacity bounds the loans.
 type Link[In, Out any] struct {
 	encoder *gob.Encoder
 	decoder *gob.Decoder

@@ -103,7 +103,7 @@ var mutations = []mutation{
 	{"leave the acks out of a statement", "TestLendingUnderFaults", flagged,
 		"consumerpool/loan_borrow.go", "r.Results = append(r.Results, result.Result)", "_ = result"},
 	{"deliver loans with no registration", "TestLendingUnderFaults", nothingStale,
-		"consumerpool/loan_demand.go", " && b.lender.Fresh()", ""},
+		"consumerpool/loan_seek.go", " && b.lender.Fresh()", ""},
 	{"never take back a dead borrower's loans", "TestLendingUnderFaults", coverage,
 		"consumerpool/loan_audit.go", "b.dropped(now)", ""},
 	{"ignore the number of consumers", "TestChaos", balance,

@@ -124,7 +124,7 @@ func (g *Group) reviewBorrowings(now time.Time) {
 			g.quick = false
 			b.reset()
 		case b.sent.Limit > 0 && b.sent.Busy != b.busyAtTick:
-			// No demand has a negative limit, so this makes a report due.
+			// No capacity has a negative limit, so this makes a report due.
 			b.busyAtTick, b.sent.Limit = b.sent.Busy, -1
 		}
 	}
@@ -172,19 +172,19 @@ func (g *Group) reportToLenders(now time.Time) {
 	hungry := a.idle || a.room && (!ownWait || !g.dispatcher.strict)
 	for _, b := range g.borrowings {
 		taken := b.messages.counts[unacked]
-		demand := Demand{Taken: taken, TakenBytes: b.takenBytes, Consumers: a.consumers, Busy: max(0, a.unacked-taken), Priority: a.priority}
+		capacity := Capacity{Taken: taken, TakenBytes: b.takenBytes, Consumers: a.consumers, Busy: max(0, a.unacked-taken), Priority: a.priority}
 		ahead := g.quick && !ownWait && b == g.favourite
 		if b.state == borrowing && (hungry || ahead) && b.wanted(a) && g.settings.Lending.HasRoom(b.Shard.Set) {
-			demand.Limit = a.prefetch
+			capacity.Limit = a.prefetch
 			if ahead {
-				demand.Limit += a.consumers
+				capacity.Limit += a.consumers
 			}
 			if a.idle {
 				// Loans that a cancelled consumer holds, or that wait for their key, must not use up an idle one's room.
-				demand.Limit = max(demand.Limit, min(b.messages.counts[waiting], a.prefetch)+taken+1)
+				capacity.Limit = max(capacity.Limit, min(b.messages.counts[waiting], a.prefetch)+taken+1)
 			}
 		}
-		b.report(demand)
+		b.report(capacity)
 	}
 }
 
