@@ -150,6 +150,25 @@ func TestKeysBehindAStuckHoldersWindowAreLent(t *testing.T) {
 	p.finishWithoutRepeats()
 }
 
+func TestEachStreamGroupBorrowsOnlyItsOwn(t *testing.T) {
+	extra(t)
+	p := newPool(t, "stream", 1)
+	holder, borrower := p.start(), p.start()
+	inGroup := func(name string, options traffic.ConsumerOptions) traffic.ConsumerOptions {
+		options.Prefetch, options.Arguments = 1, amqp.Table{"x-shardproxy-group": name}
+		return options
+	}
+	stuck := holder.consume(inGroup("billing", traffic.ConsumerOptions{Paused: true}))
+	audit := borrower.consume(inGroup("audit", traffic.ConsumerOptions{}))
+	holder.send(numbered(10)...)
+	p.awaitHeld(stuck, 1)
+	billing := borrower.consume(inGroup("billing", traffic.ConsumerOptions{}))
+	rig.Eventually(t, "each group has every message", func() bool { return billing.Received() >= 9 && audit.Received() >= 10 })
+	if billing.Received() != 9 || audit.Received() != 10 {
+		t.Errorf("the groups got %d and %d messages", billing.Received(), audit.Received())
+	}
+}
+
 func TestABalancedQueueLendsNothing(t *testing.T) {
 	extra(t)
 	p := newPool(t, "classic", 4)
@@ -199,7 +218,10 @@ func TestADeadBorrowersLoansComeAgain(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			p := newPool(t, "classic", 1)
-			p.common["heartbeat"] = nil
+			if name == "frozen" {
+				rig.OnlyLong(t, "the broker takes three heartbeats to drop the borrower")
+				p.common["heartbeat"] = nil
+			}
 			l := p.lend(nil, nil)
 			l.lent.Disown()
 			end(l.borrower)
