@@ -11,10 +11,10 @@ import (
 // ServeBorrower lends to another member of the pool, until the connection ends.
 func (e *Engine) ServeBorrower(conn net.Conn) {
 	link, request, err := loans.Listen(e.ctx, conn, e.Dialer.Heartbeat)
-	defer link.Close()
 	if err != nil {
 		return
 	}
+	defer link.Close()
 	for _, q := range e.queues() {
 		if q.VHost.Name != request.VHost || q.Name != request.Queue {
 			continue

@@ -97,7 +97,11 @@ func Ask(ctx context.Context, conn net.Conn, heartbeat time.Duration, request Re
 // Listen reads a borrower's request. The link owns the connection, and ends with ctx.
 func Listen(ctx context.Context, conn net.Conn, heartbeat time.Duration) (l *ToBorrower, request Request, err error) {
 	l = newLink[consumerpool.Report, consumerpool.Grant](ctx, conn, heartbeat)
-	return l, request, l.decoder.Decode(&request)
+	if err := l.decoder.Decode(&request); err != nil {
+		l.Close()
+		return nil, request, err
+	}
+	return l, request, nil
 }
 
 // Welcome admits the request that Listen returned. A failure shows in Run.

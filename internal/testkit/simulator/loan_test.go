@@ -54,7 +54,7 @@ func (p *pool) Borrowed(m *consumerpool.Message) {
 func (p *pool) Borrow(b *consumerpool.Borrowing) consumerpool.Lender {
 	m := p.member
 	l := &loanLink{id: m.newName("loan"), registry: registryOf(b.Shard), member: m, borrowing: b}
-	m.world.loans = append(m.world.loans, l)
+	m.loans = append(m.loans, l)
 	at := slices.IndexFunc(m.members, func(other *member) bool { return other.name == b.Member })
 	if at < 0 || m.members[at].gossip.side != m.gossip.side {
 		l.cut()
