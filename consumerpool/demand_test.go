@@ -21,7 +21,7 @@ func TestDemandFollowsWhatAppsHoldAndLack(t *testing.T) {
 		"a shared queue, at the app's limit":       {source: shared, unacked: 50, want: 50},
 		"a shared queue, and an app with no limit": {source: shared, hasRoom: true, unacked: 50, want: 100},
 	} {
-		group, sub := &Group{}, &Subscription{phase: subscribed}
+		group, sub := &Group{}, &Subscription{phase: subscribed, audit: audits{cleared: true}}
 		sub.counts[unacked], sub.counts[waiting] = c.unacked, c.waiting
 		if c.hasRoom {
 			group.dispatcher.ready.push(&Consumer{})
