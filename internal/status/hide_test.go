@@ -39,7 +39,8 @@ func TestOnlyNamesAreOpenToAll(t *testing.T) {
 	open := []string{
 		"Report.Member", "Report.Address", "Report.Version", "Problem.Code", "Problem.VHost", "Problem.Queue",
 		"QueueReport.VHost", "QueueReport.Name", "QueueReport.Group", "QueueReport.Kind", "QueueReport.Order",
-		"GenerationReport.ID", "GenerationReport.Backend", "GenerationReport.Key", "GenerationReport.Stream", "ShardReport.BlockedAt", "ShardReport.Name",
+		"GenerationReport.ID", "GenerationReport.Backend", "GenerationReport.Key", "GenerationReport.Stream", "ShardReport.Loans", "ShardReport.Name",
+		"Inflow.Exchanges", "Inflow.From",
 	}
 	var reports, before []Report
 	mark(reflect.ValueOf(&reports).Elem(), "")
