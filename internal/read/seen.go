@@ -87,8 +87,10 @@ func NoteKey(l *layout.Layout, s *backend.Shards, shard int, position string) st
 func TakeNote(v *sharded.VHost, key string) Note {
 	ctx, cancel := context.WithTimeout(v.Ctx, noteTimeout)
 	defer cancel()
+	// A note that we could not remove yet says nothing of what we have delivered since.
+	stale := removalDue(v, key)
 	note, err := v.Log.Load(ctx, key)
-	if err == nil && len(note) == 0 {
+	if stale || err == nil && len(note) == 0 {
 		return nil
 	}
 	if err != nil || v.Log.Blocked() || v.Log.Save(ctx, key, nil) != nil {
@@ -100,12 +102,8 @@ func TakeNote(v *sharded.VHost, key string) Note {
 
 // LeaveNote may fail, which only leaves the flags as the broker sets them.
 func LeaveNote(v *sharded.VHost, key string, seen Note) {
-	removalDue := slices.ContainsFunc(v.Unsent(), func(record layout.Record) bool {
-		note, isNote := record.(layout.Note)
-		return isNote && note.Key == key
-	})
 	// A sidecar of the first release would not remove the note before it delivers.
-	if v.Log.Blocked() || v.Peers.HasOlderPeers() || removalDue {
+	if v.Log.Blocked() || v.Peers.HasOlderPeers() || removalDue(v, key) {
 		return
 	}
 	ctx, cancel := context.WithTimeout(v.Ctx, noteTimeout)
@@ -114,4 +112,11 @@ func LeaveNote(v *sharded.VHost, key string, seen Note) {
 		// It may still arrive, when the next reader has looked for it already.
 		v.Tell(layout.Note{Key: key})
 	}
+}
+
+func removalDue(v *sharded.VHost, key string) bool {
+	return slices.ContainsFunc(v.Unsent(), func(record layout.Record) bool {
+		note, isNote := record.(layout.Note)
+		return isNote && note.Key == key
+	})
 }
