@@ -112,9 +112,9 @@ func (r *reader) fits(size int) bool {
 	return account.MayOverdraw()
 }
 
-// keeps is called under the reader's lock. Once one message is shed, all that
+// keepOrShed is called under the reader's lock. Once one message is shed, all that
 // follow it must be, or they would overtake it.
-func (r *reader) keeps(size int) bool {
+func (r *reader) keepOrShed(size int) (kept bool) {
 	if r.fits(size) && r.shed == 0 {
 		return true
 	}

@@ -366,8 +366,11 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	if own {
 		r.noteArrival(tag, m.Size())
 	}
-	if own && !isMark && r.gathers(backend.Delivery{Message: m, ID: tag, Redelivered: redelivered}) {
-		return
+	if own && !isMark {
+		taken := r.gather(backend.Delivery{Message: m, ID: tag, Redelivered: redelivered})
+		if taken {
+			return
+		}
 	}
 	if own && !redelivered {
 		r.batch = r.takeReturns(r.batch)
@@ -379,7 +382,11 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 		return
 	}
 	passesOn, mayCopy := !r.search.sealed && r.ctx.Err() == nil, r.source.shards.Fronts != nil
-	if !passesOn && !mayCopy || !r.keeps(m.Size()) {
+	if !passesOn && !mayCopy {
+		return
+	}
+	kept := r.keepOrShed(m.Size())
+	if !kept {
 		return
 	}
 	copied := mayCopy && m.Exchange == r.frontName

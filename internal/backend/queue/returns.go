@@ -43,8 +43,8 @@ type returned struct {
 
 func (d *returned) weight() int { return d.Size() + backend.MessageOverhead }
 
-// gathers takes a delivery if it is one of the returns. It needs the lock.
-func (r *reader) gathers(d backend.Delivery) bool {
+// gather takes a delivery if it is one of the returns. It needs the lock.
+func (r *reader) gather(d backend.Delivery) (taken bool) {
 	g := &r.returns
 	if g.state == gathered || !d.Redelivered {
 		return false
