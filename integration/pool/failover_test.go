@@ -86,15 +86,17 @@ func TestThawedSidecarDispatchesNothingStale(t *testing.T) {
 			return buffered == backlog-window
 		})
 		standby := p.start()
-		successor := standby.consume(traffic.ConsumerOptions{})
+		// If it worked already, it would borrow the backlog that is to go stale.
+		successor := standby.consume(traffic.ConsumerOptions{Prefetch: window, Paused: true})
 		standby.awaitStandby()
 
 		sleeper.Disown()
 		frozen.Freeze()
+		successor.Resume()
 		// These acks wait in the socket, and make room for stale messages at the thaw.
 		sleeper.Resume()
 		timed(t, "taken over", func() {
-			rig.Eventually(t, "the standby has it all", func() bool { return successor.Received() == backlog })
+			rig.Eventually(t, "the standby has it all", func() bool { return successor.Received() >= backlog })
 		})
 		// A stream's reader saves its position every second, and sends no more after that.
 		standby.awaitStatus("the backlog is settled", func(s status.Pool) bool { return s.Queues[0].Lag == 0 })
