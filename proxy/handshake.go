@@ -61,9 +61,9 @@ func (s *Server) shakeHands(socket net.Conn) (*handshake, error) {
 // refuse ends a connection that did not open, with the reason if there is one.
 func (h *handshake) refuse(err error) {
 	if h.broker.Conn != nil {
-		_ = h.broker.Conn.Close()
+		_ = h.broker.Close()
 	}
-	_ = h.app.Conn.SetDeadline(time.Now().Add(session.CloseTimeout))
+	_ = h.app.SetDeadline(time.Now().Add(session.CloseTimeout))
 	var reason *wire.Error
 	if errors.As(err, &reason) {
 		_ = h.app.send(&wire.ConnectionClose{Reason: *reason})
@@ -71,7 +71,7 @@ func (h *handshake) refuse(err error) {
 	if reason != nil || errors.Is(err, errRefused) || errors.Is(err, errWrongProtocol) {
 		h.app.Linger()
 	}
-	_ = h.app.Conn.Close()
+	_ = h.app.Close()
 }
 
 func (h *handshake) run(ctx context.Context) error {
@@ -88,7 +88,7 @@ func (h *handshake) run(ctx context.Context) error {
 		h.server.logger.Warn("cannot reach the broker for an app", "cause", err)
 		return err
 	}
-	defer context.AfterFunc(ctx, func() { _ = h.broker.Conn.Close() })()
+	defer context.AfterFunc(ctx, func() { _ = h.broker.Close() })()
 	tune, err := h.authenticate(start)
 	if err != nil {
 		return err
@@ -131,7 +131,7 @@ func (h *handshake) authenticate(start *wire.ConnectionStart) (*wire.ConnectionT
 	if err := errors.Join(h.app.send(start), h.app.expect(&startOK)); err != nil {
 		return nil, err
 	}
-	passesAsLocal := isLoopback(h.broker.Conn.RemoteAddr()) && !isLoopback(h.app.Conn.RemoteAddr())
+	passesAsLocal := isLoopback(h.broker.RemoteAddr()) && !isLoopback(h.app.RemoteAddr())
 	if err := checkLogin(startOK.Mechanism, startOK.Response, passesAsLocal); err != nil {
 		return nil, err
 	}
@@ -139,7 +139,7 @@ func (h *handshake) authenticate(start *wire.ConnectionStart) (*wire.ConnectionT
 	h.terms.CancelNotify = wire.Table(capabilities.Data).Flag("consumer_cancel_notify")
 	h.terms.BlockedNotify = wire.Table(capabilities.Data).Flag("connection.blocked")
 	startOK.Properties = startOK.Properties.With("shardproxy", wire.Nested(wire.Table{}.
-		Append("member", wire.String(h.server.engine.ID)).Append("client", wire.String(h.app.Conn.RemoteAddr().String()))))
+		Append("member", wire.String(h.server.engine.ID)).Append("client", wire.String(h.app.RemoteAddr().String()))))
 
 	for answer := wire.Method(&startOK); ; {
 		if err := h.broker.send(answer); err != nil {
@@ -205,7 +205,7 @@ func (h *handshake) relayFromBroker() (wire.Frame, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := h.app.Conn.Write(frame); err != nil {
+	if _, err := h.app.Write(frame); err != nil {
 		return nil, err
 	}
 	if frame.Method() == wire.ConnectionCloseID {
@@ -216,7 +216,7 @@ func (h *handshake) relayFromBroker() (wire.Frame, error) {
 }
 
 func (p *peer) send(method wire.Method) error {
-	_, err := p.Conn.Write(wire.AppendMethod(nil, 0, method))
+	_, err := p.Write(wire.AppendMethod(nil, 0, method))
 	return err
 }
 

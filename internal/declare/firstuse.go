@@ -150,7 +150,7 @@ func findQueue(ctx context.Context, v *control.VHost, use Use) (rabbit.Queue, er
 	case errors.Is(err, rabbit.ErrQueueDown):
 		// The app must hear that this may pass, and not that its queue is gone.
 		return queue, errors.New(err.Error())
-	case err != nil && !(isExchange && errors.Is(err, rabbit.ErrNoQueue)):
+	case err != nil && (!isExchange || !errors.Is(err, rabbit.ErrNoQueue)):
 		return queue, err
 	case queue.Name != use.Name && !isExchange:
 		return queue, layout.Unshardable("the sharding plugin shards an exchange of that name, which needs an `exchange` policy")

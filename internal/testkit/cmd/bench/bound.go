@@ -69,7 +69,7 @@ func (b *bench) bound(t rig.T) {
 		paths := append(slices.Clone(all), path{pipelined("quorum"), boundShards("quorum", fromLine+", order: key"), 1},
 			path{pipelined("stream"), boundShards("stream", fromLine+", order: key"), 1})
 		if size == kibibyte {
-			paths = append(all, path{viaHashing, pluginShards, usualShards}, path{eightApps, boundShards("classic", fromLine), usualShards})
+			paths = append(paths, path{viaHashing, pluginShards, usualShards}, path{eightApps, boundShards("classic", fromLine), usualShards})
 		}
 		results := b.together(t, paths, size)
 		against := func(limit float64, path, base string) {
