@@ -75,6 +75,27 @@ func TestStandbyFindsTheEndOncePromoted(t *testing.T) {
 	}
 }
 
+func TestAMarkThatWasHandedBackEndsNothingEarly(t *testing.T) {
+	bothTypes(t, func(t *testing.T, kind routing.Backend) {
+		const backlog = 5
+		b := newBed(t, generation(kind, 1, 100), nil)
+		holder := rig.Channel(t, b.vhost.Dial(t))
+		held, err := holder.Consume(b.shards().Names[0], "", false, false, false, false, nil)
+		rig.Check(t, "consume", err)
+		b.fill(0, 0, backlog, nil)
+		standby := b.member().subscribe(0)
+		standby.FindEnd()
+		// The last of these is the standby's mark.
+		for range backlog + 1 {
+			<-held
+		}
+		rig.Check(t, "close", holder.Close())
+		if h := standby.awaitEnds(1); h.ends[0] != backlog {
+			t.Errorf("the end came after %d messages, want %d", h.ends[0], backlog)
+		}
+	})
+}
+
 func TestPlainQueueEndsBehindItsBacklogWhileStillBusy(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
 		b := plainBed(t, kind, 10)

@@ -378,7 +378,8 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	r.flagged = r.flagged || redelivered || r.frontName != "" && m.Exchange == r.frontName
 	if isMark {
 		r.marks = append(r.marks, tag)
-		r.reached = r.shed == 0 && r.search.arrived(nonce) || r.reached
+		// A mark that another reader has handed back may come while older returns are still gathered or queued.
+		r.reached = !redelivered && r.shed == 0 && r.search.arrived(nonce) || r.reached
 		return
 	}
 	passesOn, mayCopy := !r.search.sealed && r.ctx.Err() == nil, r.source.shards.Fronts != nil
