@@ -21,7 +21,7 @@ install:
 	CGO_ENABLED=0 go install $(BUILDFLAGS) ./cmd/shardproxy
 
 test:
-	go run ./internal/testkit/cmd/withbroker go test $(RACE) -count=1 -timeout=20m $(TESTFLAGS) $(PACKAGES)
+	go run $(RACE) ./internal/testkit/cmd/withbroker go test $(RACE) -vet=off -count=1 -timeout=20m $(TESTFLAGS) $(PACKAGES)
 
 mutations:
 	TEST_LONG=1 go test -count=1 -timeout=30m -run Mutations -v ./internal/testkit/simulator

@@ -98,7 +98,7 @@ func eachPipelinedBackend(t *testing.T, test func(*site)) { eachBackend(t, test,
 
 func eachBackend(t *testing.T, test func(*site), edits ...func(*site)) {
 	t.Parallel()
-	for _, backend := range []string{"classic", "quorum", "stream"} {
+	for _, backend := range rig.Backends(t) {
 		t.Run(backend, func(t *testing.T) {
 			t.Parallel()
 			test(newSite(t, backend, edits...))

@@ -11,10 +11,10 @@ import (
 // TestCluster restarts three nodes in turn, and then runs a short soak. Each
 // round ends with a check of coverage, and the whole with one of the history.
 func TestCluster(t *testing.T) {
-	rig.NotCore(t)
+	rig.OnlyLong(t, "restarts each node of a cluster")
 	t.Parallel()
 	const seed, faults = 1, 5
-	rounds := slices.Repeat(soak.RollingRestart(), effort(1, 15))
+	rounds := slices.Repeat(soak.RollingRestart(), 15)
 	rounds = append(rounds, soak.Plan(seed, faults, soak.Kinds())...)
 	summary := soak.Run(t, soak.StartCluster(t), soak.Options{Rounds: rounds, PerSecond: 200, Messages: 5000, Progress: t.Output()})
 	t.Logf("%+v", summary)

@@ -15,7 +15,7 @@ const queue = "orders"
 var backends = []string{"classic", "quorum", "stream"}
 
 func eachBackend(t *testing.T, test func(t *testing.T, backend string)) {
-	for _, backend := range backends {
+	for _, backend := range rig.Backends(t) {
 		t.Run(backend, func(t *testing.T) { test(t, backend) })
 	}
 }
@@ -38,7 +38,7 @@ func TestOneNode(t *testing.T) {
 	t.Parallel()
 	node := rig.StartNode(t, rig.Options{})
 	t.Run("memory alarm", func(t *testing.T) { testAlarm(t, node, memoryAlarm) })
-	if testing.Short() {
+	if !rig.Long() {
 		return
 	}
 	t.Run("disk alarm", func(t *testing.T) { testAlarm(t, node, diskAlarm) })

@@ -18,7 +18,7 @@ func TestMain(m *testing.M) { rig.Main(m) }
 
 func eachBackend(t *testing.T, test func(t *testing.T, backend string)) {
 	t.Parallel()
-	for _, backend := range []string{"classic", "quorum", "stream"} {
+	for _, backend := range rig.Backends(t) {
 		t.Run(backend, func(t *testing.T) {
 			t.Parallel()
 			test(t, backend)

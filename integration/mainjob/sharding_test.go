@@ -15,7 +15,7 @@ import (
 func TestMain(m *testing.M) { rig.Main(m) }
 
 func eachBackend(t *testing.T, test func(t *testing.T, backend string)) {
-	for _, backend := range []string{"classic", "quorum", "stream"} {
+	for _, backend := range rig.Backends(t) {
 		t.Run(backend, func(t *testing.T) { test(t, backend) })
 	}
 }

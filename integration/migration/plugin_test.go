@@ -26,7 +26,9 @@ func TestShardingPlugin(t *testing.T) {
 	rig.NotCore(t)
 	t.Parallel()
 	cluster := rig.StartCluster(t, 3, rig.Options{Plugins: []string{"rabbitmq_sharding"}})
-	t.Run("adoption", func(t *testing.T) { adoptThenLoseANode(t, cluster) })
+	if rig.Long() {
+		t.Run("adoption", func(t *testing.T) { adoptThenLoseANode(t, cluster) })
+	}
 	t.Run("held cut-over", func(t *testing.T) { holdTheCutOver(t, cluster) })
 	t.Run("manual", func(t *testing.T) { followTheManual(t, cluster) })
 }

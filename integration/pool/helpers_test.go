@@ -46,7 +46,7 @@ func extra(t *testing.T) {
 }
 
 func eachBackend(t *testing.T, test func(t *testing.T, backend string)) {
-	for _, backend := range []string{"classic", "quorum", "stream"} {
+	for _, backend := range rig.Backends(t) {
 		t.Run(backend, func(t *testing.T) {
 			t.Parallel()
 			test(t, backend)

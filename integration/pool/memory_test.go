@@ -11,9 +11,10 @@ import (
 
 // The broker drops a connection on which a write has waited for 30 s.
 func TestStalledAppOutlastsTheBrokersSendTimeout(t *testing.T) {
-	extra(t)
+	rig.OnlyLong(t, "waits out the broker's send timeout")
+	t.Parallel()
 	const size, messages, window = 256 << 10, 240, 4
-	for _, backend := range sized([]string{"classic"}, []string{"classic", "quorum", "stream"}) {
+	for _, backend := range rig.Backends(t) {
 		t.Run(backend, func(t *testing.T) {
 			t.Parallel()
 			p := newPool(t, backend, 2)

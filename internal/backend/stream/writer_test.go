@@ -197,9 +197,7 @@ func TestOnAPrivateBroker(t *testing.T) {
 }
 
 func TestLeaderChangeBehindMappedPorts(t *testing.T) {
-	if testing.Short() {
-		t.Skip("needs a cluster")
-	}
+	rig.OnlyLong(t, "needs a cluster")
 	t.Parallel()
 	cluster := rig.StartCluster(t, 3, rig.Options{})
 	vhost := cluster.Nodes[0].NewVHost(t)

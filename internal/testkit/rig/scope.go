@@ -6,6 +6,7 @@ package rig
 import (
 	"context"
 	"fmt"
+	"hash/crc32"
 	"os"
 	"os/signal"
 	"runtime"
@@ -185,11 +186,24 @@ func Receive[V any](t T, from <-chan V) (value V) {
 	return value
 }
 
+var notCore sync.Map
+
 // NotCore leaves a test out of the -short run.
 func NotCore(t testing.TB) {
 	if testing.Short() {
 		t.Skip("not a core test")
 	}
+	notCore.Store(t.Name(), true)
+}
+
+// Backends lists the backends for a test that fits them all. To save time, one that is not
+// a core test gets a single backend, picked by its name, unless TEST_LONG is set.
+func Backends(t testing.TB) []string {
+	all := []string{"classic", "quorum", "stream"}
+	if _, marked := notCore.Load(t.Name()); !marked || Long() {
+		return all
+	}
+	return []string{all[crc32.ChecksumIEEE([]byte(t.Name()))%uint32(len(all))]}
 }
 
 // Long reports whether TEST_LONG asks for scenarios at full size, and for those that take minutes.

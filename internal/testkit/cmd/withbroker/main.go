@@ -1,4 +1,4 @@
-// Command withbroker runs a command with one RabbitMQ for all its tests to share.
+// Command withbroker runs a command with one RabbitMQ and one build of the sidecar for all its tests to share.
 package main
 
 import (
@@ -18,6 +18,7 @@ func run(t rig.T) {
 	t.Logf("RabbitMQ %s at %s", broker.Version(), broker.Address)
 	cmd := exec.Command(os.Args[1], os.Args[2:]...)
 	cmd.Env = append(os.Environ(), broker.Environment()...)
+	cmd.Env = append(cmd.Env, rig.BinaryVariable+"="+rig.Binary(t))
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	process := rig.StartProcess(t, cmd)
 	<-process.Done()
