@@ -18,6 +18,8 @@ type Consumer struct {
 	Priority int
 	// Pulls marks one that only polls, for which nothing is borrowed.
 	Pulls bool
+	// AutoAck marks one whose app may still work on a message that is settled, so its keys must not wander.
+	AutoAck bool
 
 	// borrower is set when the consumer stands for another member.
 	borrower *Borrower

@@ -1,6 +1,9 @@
 package consumerpool
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // When a holder lends, what, and to whom.
 
@@ -38,6 +41,7 @@ type lendingTerm struct {
 
 // reviewLending starts and ends the shards' terms. It runs on ticks only, so deliveries pay nothing for it.
 func (g *Group) reviewLending(now time.Time) {
+	autoAcks := slices.ContainsFunc(g.consumers, func(c *Consumer) bool { return c.AutoAck })
 	for _, set := range g.sets {
 		for _, shard := range set.Shards {
 			s := shard.subscription
@@ -45,7 +49,7 @@ func (g *Group) reviewLending(now time.Time) {
 				continue
 			}
 			term := &s.lending
-			able := g.mayLend && g.settings.Lending != nil && !set.Source.Shared && s.flowing()
+			able := g.mayLend && !autoAcks && g.settings.Lending != nil && !set.Source.Shared && s.flowing()
 			// A hand-over would have to wait for the borrowers that it had just gained.
 			leavesSoon := !s.leaveAt.IsZero() && s.leaveAt.Sub(now).Abs() < longLoan
 			if able && !leavesSoon && s.isBehind(now) {
@@ -136,7 +140,7 @@ func (s *Subscription) idlestBorrower() (idlest *Borrower) {
 // relief returns the borrower that should get a lane in place of a local consumer
 // that has room, or nil. Without that, an app with a large prefetch would take all.
 func (g *Group) relief(c *Consumer, l *lane) *Borrower {
-	if l.holder != nil || l.head == g.trial.message {
+	if l.holder != nil || l.head == g.trial.message || l.head.Expiry.AtOnce {
 		return nil
 	}
 	b := l.head.subscription.idlestBorrower()

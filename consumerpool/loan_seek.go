@@ -37,7 +37,7 @@ type appetite struct {
 
 func (g *Group) appetite() (a appetite) {
 	for _, c := range g.consumers {
-		if c.Pulls || g.suspended {
+		if c.Pulls || c.AutoAck || g.suspended {
 			continue
 		}
 		if a.consumers == 0 || c.Priority > a.priority {
@@ -52,7 +52,7 @@ func (g *Group) appetite() (a appetite) {
 // hasIdleConsumer looks for one that has had no message since an earlier call, idleTime ago or more.
 func (g *Group) hasIdleConsumer(now time.Time) (found bool) {
 	for _, c := range g.consumers {
-		idle := c.hasRoom() && c.unacked == 0 && !c.Pulls
+		idle := c.hasRoom() && c.unacked == 0 && !c.Pulls && !c.AutoAck
 		if !idle || c.turn != c.idleTurn {
 			c.idleTurn, c.idleSince = c.turn, now
 		}

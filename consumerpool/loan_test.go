@@ -191,3 +191,28 @@ func TestAHotKeyNeverWaitsForItsHoldersOtherKeys(t *testing.T) {
 	own.settle(Acked, 1)
 	own.expect(5)
 }
+
+func TestAutoAckKeepsKeysFromWandering(t *testing.T) {
+	for _, side := range []string{"holder", "borrower"} {
+		p, _, remote := newPair(t, routing.OrderStrict, 1, 1)
+		map[string]*bench{"holder": p.holder, "borrower": p.borrower}[side].consumers[0].AutoAck = true
+		p.holder.send(1)
+		p.wait(lendAfter)
+		p.wait(lendAfter)
+		if p.borrowing != nil || len(remote.held) > 0 {
+			t.Errorf("with auto-ack at the %s, a key was lent", side)
+		}
+	}
+}
+
+func TestAMessageThatCannotWaitStaysWithAReadyConsumer(t *testing.T) {
+	p, own, remote := newPair(t, routing.OrderNone, 0, 0)
+	p.holder.send(0)
+	p.wait(bufferedFor)
+	before := len(own.held)
+	p.holder.readers[0].Receive(&Message{Delivery: backend.Delivery{ID: 3, Expiry: origin.Expiry{AtOnce: true}}}, p.holder.now)
+	p.wait(0)
+	if len(own.held) != before+1 || len(remote.held) > 0 {
+		t.Errorf("the consumers hold %d and %d", len(own.held), len(remote.held))
+	}
+}

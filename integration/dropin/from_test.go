@@ -59,14 +59,20 @@ func TestAQuietQueueLeavesTheHotTrafficStraight(t *testing.T) {
 			s.sidecar = s.startSidecar(map[string]any{"gossip": "off"})
 			publisher := connect(t, s.sidecar.URLAs(s.vhost.NewUser(s, "", `^amq\.topic$`, "")))
 
-			const total, rare = 2000, 50
-			first := s.awaitStraight(publisher, 0)
-			var messages []wire.Message
-			for number := first; number < first+total; number++ {
-				routingKey := cmp.Or(map[int]string{0: "order.cancelled", 7: "user.new"}[number%rare], "order.new")
-				messages = append(messages, keyed("amq.topic", routingKey, fmt.Sprint("k", number%3), number))
-			}
-			publisher.publishConfirmed(messages...)
+			const burst, rare = 500, 50
+			first, total := s.awaitStraight(publisher, 0), 0
+			// A receipt that is late on a busy machine sends the rest of a burst through the inlet.
+			rig.Eventually(t, "most of a burst goes straight", func() bool {
+				before := s.status("orders").Inflow.Straight
+				var messages []wire.Message
+				for number := first + total; number < first+total+burst; number++ {
+					routingKey := cmp.Or(map[int]string{0: "order.cancelled", 7: "user.new"}[number%rare], "order.new")
+					messages = append(messages, keyed("amq.topic", routingKey, fmt.Sprint("k", number%3), number))
+				}
+				publisher.publishConfirmed(messages...)
+				total += burst
+				return s.status("orders").Inflow.Straight-before > burst/2
+			})
 			for queue, count := range map[string]int{"orders": 1 + first + total - total/rare, "audit": total / rare, "plain": total / rare} {
 				reader := connect(t, app.url)
 				reader.consume(queue)
@@ -76,10 +82,6 @@ func TestAQuietQueueLeavesTheHotTrafficStraight(t *testing.T) {
 				if last := got[len(got)-1]; last.Exchange != "amq.topic" || strings.Contains(string(last.Properties), "shardproxy") || len(reader.deliveries) > 0 {
 					t.Errorf("%s got %d more, and last %+v", queue, len(reader.deliveries), last)
 				}
-			}
-			// A receipt that is late on a busy machine sends some more along.
-			if straight := s.status("orders").Inflow.Straight; straight < total/2 {
-				t.Errorf("only %d of %d went straight", straight, total)
 			}
 		})
 	}

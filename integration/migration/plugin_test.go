@@ -28,8 +28,8 @@ func TestShardingPlugin(t *testing.T) {
 	cluster := rig.StartCluster(t, 3, rig.Options{Plugins: []string{"rabbitmq_sharding"}})
 	if rig.Long() {
 		t.Run("adoption", func(t *testing.T) { adoptThenLoseANode(t, cluster) })
+		t.Run("held cut-over", func(t *testing.T) { holdTheCutOver(t, cluster) })
 	}
-	t.Run("held cut-over", func(t *testing.T) { holdTheCutOver(t, cluster) })
 	t.Run("manual", func(t *testing.T) { followTheManual(t, cluster) })
 }
 

@@ -45,6 +45,7 @@ func (h *host) Borrow(b *consumerpool.Borrowing) consumerpool.Lender {
 	request := loans.Request{
 		VHost: v.Name, Queue: h.queue.Name, Group: h.spec.name, Set: b.Shard.Set.Name, Shard: b.Shard.Index, Member: v.ID, ID: sharded.NewID() + sharded.NewID(),
 	}
+	request.Sign(v.Log.State().Secret)
 	place := placeOf(b.Shard)
 	v.Tasks.Go(func() { l.run(request, place) })
 	return l

@@ -1,14 +1,19 @@
 package consume
 
 import (
+	"context"
 	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/read"
+	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
+
+const catchUpTimeout, catchUpPause = 5 * time.Second, 100 * time.Millisecond
 
 // flagKeeper stands between a reader and its sink, and is each to the other. It holds
 // back the first deliveries while it takes the last reader's note, and leaves one in turn.
@@ -61,6 +66,9 @@ func (k *flagKeeper) Deliver(batch []backend.Delivery) {
 			k.waiting = []func(){}
 			first := batch[0]
 			k.taking.Go(func() { k.take(first) })
+		} else {
+			// Our copy of the log may lack a note yet. Left there, it would vouch for what we deliver.
+			k.taking.Go(func() { read.TakeNote(k.sink.queue.VHost, k.key) })
 		}
 	}
 	if k.waiting == nil {
@@ -78,7 +86,23 @@ func (k *flagKeeper) Deliver(batch []backend.Delivery) {
 	})
 }
 
+// catchUp returns once this member knows every layout that an earlier forwarder knew, or the reader is lost.
+func (k *flagKeeper) catchUp() {
+	v := k.sink.queue.VHost
+	for k.Fresh() {
+		ctx, cancel := context.WithTimeout(v.Ctx, catchUpTimeout)
+		err := v.Log.Sync(ctx)
+		cancel()
+		if err == nil || !wait.Sleep(v.Ctx, catchUpPause) {
+			return
+		}
+	}
+}
+
 func (k *flagKeeper) take(first backend.Delivery) {
+	if k.sink.spec.role == forForwarder {
+		k.catchUp()
+	}
 	note := read.TakeNote(k.sink.queue.VHost, k.key)
 	crashes := k.sink.takeCrashNote(first, note != nil)
 	k.mu.Lock()

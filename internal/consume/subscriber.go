@@ -16,7 +16,7 @@ type Subscription struct {
 	Mailbox *Mailbox
 	// Prefetch is 0 for no limit.
 	Prefetch, Priority int
-	Exclusive          bool
+	Exclusive, AutoAck bool
 	// Pulls marks the stand-in for basic.get, which apps do not count as a consumer.
 	Pulls bool
 
@@ -55,7 +55,10 @@ func (q *Queue) Subscribe(ctx context.Context, subscription Subscription) (*Subs
 	}
 	q.settings.LearnConsumerTimeout()
 	s := &Subscriber{queue: q, subscription: subscription}
-	s.consumer = consumerpool.Consumer{Outlet: subscription.Mailbox, Prefetch: subscription.Prefetch, Priority: subscription.Priority, Pulls: subscription.Pulls}
+	s.consumer = consumerpool.Consumer{
+		Outlet: subscription.Mailbox, Prefetch: subscription.Prefetch, Priority: subscription.Priority,
+		Pulls: subscription.Pulls, AutoAck: subscription.AutoAck,
+	}
 	if subscription.Exclusive {
 		return s, q.admitExclusive(ctx, s, spec)
 	}

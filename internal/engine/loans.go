@@ -16,7 +16,7 @@ func (e *Engine) ServeBorrower(conn net.Conn) {
 	}
 	defer link.Close()
 	for _, q := range e.queues() {
-		if q.VHost.Name != request.VHost || q.Name != request.Queue {
+		if q.VHost.Name != request.VHost || q.Name != request.Queue || !request.SignedWith(q.VHost.Log.State().Secret) {
 			continue
 		}
 		if readers := q.Consumers.Group(request.Group); readers != nil {

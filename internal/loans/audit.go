@@ -73,10 +73,7 @@ func (a *Auditor) Audit(ctx context.Context, missing []string) (found consumerpo
 	}
 	found.Present = map[string]bool{}
 	for _, borrower := range slices.Compact(slices.Sorted(slices.Values(append(stated, missing...)))) {
-		if len(missing) == 0 && found.Registered == 0 {
-			found.Present[borrower] = false
-			continue
-		}
+		// A count of 0 proves nothing here, since the node of the shard's queue may be down.
 		consumers, err := r.consumersOf(ctx, a.Place.queueOf(borrower))
 		if err != nil {
 			return found, err

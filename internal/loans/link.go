@@ -4,6 +4,8 @@ package loans
 
 import (
 	"context"
+	"crypto/hmac"
+	"crypto/sha256"
 	"encoding/gob"
 	"errors"
 	"fmt"
@@ -27,6 +29,22 @@ type Request struct {
 	Shard                    int
 	// ID is the name under which the member will register.
 	Member, ID string
+	// Proof is there because the link's certificate speaks only for the vhost that the pool was found in.
+	Proof []byte
+}
+
+// Sign adds the proof that the member can read the control log of the request's vhost, which has this secret.
+func (r *Request) Sign(secret []byte) { r.Proof = r.proof(secret) }
+
+// SignedWith checks the proof.
+func (r *Request) SignedWith(secret []byte) bool {
+	return len(secret) > 0 && hmac.Equal(r.Proof, r.proof(secret))
+}
+
+func (r *Request) proof(secret []byte) []byte {
+	mac := hmac.New(sha256.New, secret)
+	mac.Write([]byte("loan " + r.ID))
+	return mac.Sum(nil)
 }
 
 // welcome answers a Request that the holder admits. It closes the link on any other.

@@ -82,6 +82,7 @@ func (ch *receiver) consume(frame wire.Frame, m *wire.BasicConsume) error {
 	k := &consumer{receiver: ch, queue: name, tag: m.Tag, autoAck: m.NoAck}
 	subscription, err := k.describe(m, q.Layout())
 	if err == nil {
+		subscription.AutoAck = m.NoAck
 		err = ch.subscribe(k, q, subscription)
 	}
 	if err != nil {

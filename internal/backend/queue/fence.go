@@ -61,7 +61,7 @@ func (r *reader) readFenced() error {
 		return err
 	}
 	defer guard.Close()
-	if contested {
+	if contested || r.mayBeQuorum() {
 		if err := r.awaitLastHolder(); err != nil {
 			return err
 		}
@@ -71,12 +71,14 @@ func (r *reader) readFenced() error {
 }
 
 // awaitLastHolder is needed because a holder's fence can vanish just before its messages
-// are back in the queue. Consumers that are still there after fencePoll are apps.
+// are back in the queue. Consumers that are still there after a while are apps.
 func (r *reader) awaitLastHolder() error {
 	return r.onSideChannel(func(channel *amqpconn.Channel) error {
-		return wait.Retry(r.ctx, fencePauses(), fencePoll, func() (bool, error) {
+		return wait.Retry(r.ctx, fencePauses(), backend.StopTime, func() (bool, error) {
+			began := time.Now()
 			shown, err := r.countReaders(channel)
-			return err == nil && shown.Consumers > 0, err
+			// A quorum queue whose leader is slow to answer shows no consumers.
+			return err == nil && (shown.Consumers > 0 || time.Since(began) >= fencePoll), err
 		})
 	})
 }

@@ -106,7 +106,8 @@ func (r *reader) subscribe() error {
 	}
 	r.mu.Lock()
 	r.ahead.method = method
-	if longReturns > 0 && r.link.pauser != nil {
+	// A standby may wait for long, while another reader leaves the returns out of order.
+	if longReturns > 0 && r.link.pauser != nil && s.Fenced {
 		width, r.returns.state = max(longReturns, s.Prefetch), gathered
 	}
 	r.mu.Unlock()

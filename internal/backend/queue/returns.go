@@ -182,7 +182,7 @@ func (r *reader) gatherMore() (complete bool, err error) {
 	case full && (shown.Messages == 0 || more == 0):
 		return true, nil
 	case full:
-		if done, err := r.widen(more, lateDelivery); done || err != nil {
+		if done, err := r.widen(more, closeLimit); done || err != nil {
 			return false, err
 		}
 	case shown.Messages == 0:

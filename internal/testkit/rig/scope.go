@@ -196,11 +196,11 @@ func NotCore(t testing.TB) {
 	notCore.Store(t.Name(), true)
 }
 
-// Backends lists the backends for a test that fits them all. To save time, one that is not
-// a core test gets a single backend, picked by its name, unless TEST_LONG is set.
+// Backends lists the backends for a test that fits them all. To save time, it gets a single one,
+// picked by its name, in a -short run or if it is no core test. With TEST_LONG it gets all.
 func Backends(t testing.TB) []string {
 	all := []string{"classic", "quorum", "stream"}
-	if _, marked := notCore.Load(t.Name()); !marked || Long() {
+	if _, marked := notCore.Load(t.Name()); Long() || !marked && !testing.Short() {
 		return all
 	}
 	return []string{all[crc32.ChecksumIEEE([]byte(t.Name()))%uint32(len(all))]}
