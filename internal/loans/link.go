@@ -5,7 +5,6 @@ package loans
 import (
 	"context"
 	"crypto/hmac"
-	"crypto/sha256"
 	"encoding/gob"
 	"errors"
 	"fmt"
@@ -14,6 +13,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/support/secret"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 )
 
@@ -34,18 +34,14 @@ type Request struct {
 }
 
 // Sign adds the proof that the member can read the control log of the request's vhost, which has this secret.
-func (r *Request) Sign(secret []byte) { r.Proof = r.proof(secret) }
+func (r *Request) Sign(root []byte) { r.Proof = r.proof(root) }
 
 // SignedWith checks the proof.
-func (r *Request) SignedWith(secret []byte) bool {
-	return len(secret) > 0 && hmac.Equal(r.Proof, r.proof(secret))
+func (r *Request) SignedWith(root []byte) bool {
+	return len(root) > 0 && hmac.Equal(r.Proof, r.proof(root))
 }
 
-func (r *Request) proof(secret []byte) []byte {
-	mac := hmac.New(sha256.New, secret)
-	mac.Write([]byte("loan " + r.ID))
-	return mac.Sum(nil)
-}
+func (r *Request) proof(root []byte) []byte { return secret.Derive(root, "loan "+r.ID) }
 
 // welcome answers a Request that the holder admits. It closes the link on any other.
 type welcome struct{ KeySpec string }

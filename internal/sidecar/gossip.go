@@ -3,8 +3,6 @@ package sidecar
 import (
 	"bytes"
 	"context"
-	"crypto/hmac"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net"
@@ -15,6 +13,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/config"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/support/secret"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/membership"
 )
@@ -37,10 +36,10 @@ func (s *Sidecar) gossipOnce(ctx context.Context) error {
 	if err := home.Await(ctx, func(state *layout.State) bool { return state.Secret != nil }); err != nil {
 		return err
 	}
-	secret := home.Log.State().Secret
+	root := home.Log.State().Secret
 	pool, err := s.startPool(ctx, membership.Config{
 		Name: s.engine.ID, Advertise: s.config.GossipAdvertise, Join: s.config.Join, Resolver: resolverAt(s.config.JoinResolver),
-		Key: derive(secret, "gossip key"), Label: fmt.Sprintf("shardproxy-%x", derive(secret, "gossip label")[:8]),
+		Key: secret.Derive(root, "gossip key"), Label: fmt.Sprintf("shardproxy-%x", secret.Derive(root, "gossip label")[:8]),
 		Seeds:  func() []string { return home.Log.State().Peers },
 		Report: s.engine.PeerReport, Serve: s.engine.ServeBorrower, Logger: s.logger,
 	})
@@ -56,7 +55,7 @@ func (s *Sidecar) gossipOnce(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	announcing.Go(func() { s.announce(ctx, pool) })
-	return home.Await(ctx, func(state *layout.State) bool { return state.Secret != nil && !bytes.Equal(state.Secret, secret) })
+	return home.Await(ctx, func(state *layout.State) bool { return state.Secret != nil && !bytes.Equal(state.Secret, root) })
 }
 
 // announce puts this member's address in the log. While an alarm or a fault
@@ -90,12 +89,6 @@ func resolverAt(server string) *net.Resolver {
 	return &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, network, server)
 	}}
-}
-
-func derive(secret []byte, purpose string) []byte {
-	mac := hmac.New(sha256.New, secret)
-	mac.Write([]byte(purpose))
-	return mac.Sum(nil)
 }
 
 func (s *Sidecar) startPool(ctx context.Context, settings membership.Config) (*membership.Pool, error) {
