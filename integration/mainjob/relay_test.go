@@ -105,6 +105,11 @@ func TestBrokersCloseReasonReachesTheApp(t *testing.T) {
 	vhost, sidecar := start(t, ordersPolicy, "classic")
 	user := vhost.NewUser(t, ".*", ".*", ".*")
 	closes := rig.Dial(t, sidecar.URLAs(user)).NotifyClose(make(chan *amqp.Error, 1))
+	// The broker can close only the connections that it lists, and lists them a moment after they open.
+	rig.Eventually(t, "the broker lists the connection", func() bool {
+		listed, err := vhost.Management.ListConnectionsOfUser(user.Name)
+		return err == nil && len(listed) == 1
+	})
 	rig.Check(t, "close the user's connections", rig.Done(vhost.Management.CloseAllConnectionsOfUser(user.Name)))
 	if reason := rig.Receive(t, closes); reason.Code != amqp.ConnectionForced || !strings.Contains(reason.Reason, "management") {
 		t.Errorf("closed with %v", reason)

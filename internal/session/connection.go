@@ -191,7 +191,7 @@ func (c *connection) readApp() {
 	c.endAppBatch()
 	if reason := new(wire.Error); errors.As(err, &reason) {
 		c.abort(reason)
-		c.flush(&c.app)
+		c.flushBeforeClose(&c.app)
 		c.unlocked(c.app.socket.Linger)
 	}
 	c.end()
@@ -215,7 +215,8 @@ func (c *connection) readBroker() {
 	c.broker.broken = true
 	_ = c.broker.socket.Close()
 	if c.state == connectionClosing {
-		// The app has heard the broker's last word, and may be waiting for the socket to close.
+		// Once the app has heard the broker's last word, it may be waiting for the socket to close.
+		c.flushBeforeClose(&c.app)
 		c.unlocked(func() { _ = c.app.socket.Close() })
 	}
 	c.abort(wire.Errorf(wire.ConnectionForced, "shardproxy lost its connection to the broker"))
@@ -300,7 +301,7 @@ func (c *connection) end() {
 	// A layout change must not think these publishes lost while they may arrive.
 	c.await(confirmTimeout, func() bool { return c.broker.broken || !c.hasUnconfirmed() })
 	c.beginClosing()
-	c.flush(&c.broker)
+	c.flushBeforeClose(&c.broker)
 	c.dropSockets()
 	for _, ch := range c.channels {
 		ch.silence()

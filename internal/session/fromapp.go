@@ -66,7 +66,7 @@ func (c *connection) connectionFrameFromApp(frame wire.Frame) {
 		case wire.ConnectionCloseID:
 			c.app.writeMethod(0, wire.ConnectionCloseOKID)
 		case wire.ConnectionCloseOKID:
-			c.flush(&c.app)
+			c.flushBeforeClose(&c.app)
 			_ = c.app.socket.Close()
 		}
 		return

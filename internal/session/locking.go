@@ -88,8 +88,8 @@ func (c *connection) setBlocked(cause *bool, blocked bool, reason string) {
 	c.kick(&c.app)
 }
 
-// flush writes what waits for a peer, and returns once that is done. This is
-// how a slow peer slows the other.
+// flush writes what waits for a peer. This is how a slow peer slows the other. It
+// does not wait for bytes that another goroutine has already taken to write.
 func (c *connection) flush(p *peer) {
 	for p.writing && p.queued() > 0 {
 		c.progress.Wait()
@@ -97,6 +97,15 @@ func (c *connection) flush(p *peer) {
 	if !p.writing {
 		p.writing = true
 		c.drain(p)
+	}
+}
+
+// flushBeforeClose also waits for a write that is under way, which closing the socket would cut off.
+func (c *connection) flushBeforeClose(p *peer) {
+	c.flush(p)
+	_ = p.socket.SetWriteDeadline(time.Now().Add(CloseTimeout))
+	for p.writing {
+		c.progress.Wait()
 	}
 }
 
