@@ -2,6 +2,7 @@ package backend
 
 import (
 	"strings"
+	"time"
 
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -25,6 +26,10 @@ type Shards struct {
 	RealQueue bool
 	// Quorum says that the queues are quorum queues, whoever made them.
 	Quorum bool
+	// DisconnectedTimeout is how long a quorum queue keeps the messages of a consumer whose node is lost, or 0 for the broker's default.
+	DisconnectedTimeout time.Duration
+	// DropsReturns says that the delivery limit is 0, so that the queue gives up on whatever a reader hands back.
+	DropsReturns bool
 	// Bare says that the shards have none of the queue's settings, and dead-letter to the dead queue.
 	Bare bool
 	// Fenced readers take turns by an exclusive queue, in place of a single active consumer.

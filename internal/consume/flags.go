@@ -151,7 +151,7 @@ func (k *flagKeeper) seenAtClose(allNew bool) read.Note {
 	defer s.mu.Unlock()
 	// A forwarder that has passed everything on needs no note. One that stayed on the real
 	// queue would vouch for messages that a consumer with no sidecar takes meanwhile.
-	if s.inherited == nil && !s.pastFlagged && !allNew || s.spec.role == forForwarder && s.handedBack == nil {
+	if s.inherited == nil && !s.pastFlagged && !allNew || s.spec.role == forForwarder && s.handedBack == nil && !k.keepsAny() {
 		return nil
 	}
 	seen := read.Note{}
@@ -162,4 +162,10 @@ func (k *flagKeeper) seenAtClose(allNew bool) read.Note {
 		}
 	}
 	return seen
+}
+
+// keepsAny reports whether the reader has messages that it never passed on.
+func (k *flagKeeper) keepsAny() bool {
+	delayer, delays := k.Reader.(backend.Delayer)
+	return delays && delayer.Delayed() > 0
 }

@@ -113,6 +113,8 @@ func (v *VHost) look(ctx context.Context, action reconcile.Action) (reconcile.Ob
 		return reconcile.ProvedEmpty(a), nil
 	case reconcile.CountRealQueue:
 		return v.countRealQueue(ctx, a)
+	case reconcile.CheckReplicas:
+		return v.checkReplicas(ctx, a)
 	case reconcile.CheckFence:
 		fenced, err := v.Queues.IsFenced(ctx, a.Queue)
 		return reconcile.FenceChecked{CheckFence: a, Fenced: fenced || err != nil}, nil
@@ -162,6 +164,14 @@ func (v *VHost) countRealQueue(ctx context.Context, a reconcile.CountRealQueue) 
 		census, err = v.Topology.Count(ctx, a.Census)
 	}
 	return reconcile.RealQueueCounted{CountRealQueue: a, Messages: shown.Messages, Consumers: shown.Consumers, Sidecars: census.Consumers}, err
+}
+
+func (v *VHost) checkReplicas(ctx context.Context, a reconcile.CheckReplicas) (_ reconcile.Observation, err error) {
+	checked := reconcile.ReplicasChecked{CheckReplicas: a}
+	if api := v.Management.IfReachable(ctx); api != nil {
+		checked.Down, err = api.ReplicasDown(ctx, v.Name, a.Queue)
+	}
+	return checked, err
 }
 
 // Sweep removes from the broker what the control log has given up.

@@ -46,6 +46,10 @@ func (l *Layout) ShardsOf(g *routing.Generation) backend.Shards {
 
 func (l *Layout) describeRealQueue(s *backend.Shards) {
 	s.Quorum = l.QueueType() == routing.QuorumQueue
+	if s.Quorum && slices.Equal(s.Names, []string{l.Name}) {
+		s.DropsReturns = limit(l.Arguments, "x-delivery-limit") == 0
+		s.DisconnectedTimeout = max(0, milliseconds(l.Arguments, "x-consumer-disconnected-timeout"))
+	}
 	if l.QueueType() == routing.StreamQueue {
 		s.Backend = routing.Stream
 	}

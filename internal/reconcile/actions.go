@@ -118,6 +118,18 @@ type (
 		// Consumers is what the last count showed, for the planner's own use.
 		Consumers int
 	}
+	// CheckReplicas asks how many nodes of a quorum queue are down.
+	CheckReplicas struct {
+		Queue string
+		// Consumers is how many seem to bypass the sidecars, for the planner's own use.
+		Consumers int
+	}
+	// ReplicasChecked has a Down of 0 when there is no management API to tell.
+	ReplicasChecked struct {
+		CheckReplicas
+		Down int
+	}
+
 	// FenceChecked has Fenced set when that cannot be ruled out.
 	FenceChecked struct {
 		CheckFence

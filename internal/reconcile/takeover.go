@@ -18,6 +18,8 @@ const (
 	looksToBeSure = 2
 	// fenceCheckInterval limits the errors that looking at a fence leaves in the broker's log.
 	fenceCheckInterval = 10 * time.Second
+	// replicaCheckInterval limits the requests to the management API while a node is down.
+	replicaCheckInterval = 5 * time.Second
 	// takeOverPause follows a try, since after a refusal somebody has to act first.
 	takeOverPause = 5 * time.Second
 )
@@ -29,6 +31,8 @@ type TakeOver struct {
 	generation       string
 	lookAt, fencedAt time.Time
 	agreeingLooks    int
+	// excusedAt is when lost nodes last accounted for the real queue's other consumers.
+	excusedAt time.Time
 	// interval is the time to the next look. It starts over when the signs or the count change.
 	interval time.Duration
 	signs    signs
@@ -77,7 +81,12 @@ func (t *TakeOver) Step(v View, seen Observation) []Action {
 		if seen.Fenced {
 			t.fencedAt, seen.Consumers = v.Now, seen.Consumers-1
 		}
-		return t.giveWay(v, seen.Consumers)
+		return t.judge(v, seen.Consumers)
+	case ReplicasChecked:
+		if seen.Consumers > seen.Down {
+			return giveWay(l)
+		}
+		t.excusedAt = v.Now
 	}
 	return nil
 }
@@ -140,17 +149,27 @@ func (t *TakeOver) discountForwarder(v View, counted RealQueueCounted) (actions 
 		// A member that gossip does not know of may be the forwarder.
 		return append(actions, CheckFence{counted.Queue, counted.Consumers})
 	}
-	return append(actions, t.giveWay(v, max(0, counted.Consumers-1))...)
+	return append(actions, t.judge(v, max(0, counted.Consumers-1))...)
 }
 
-func (t *TakeOver) giveWay(v View, bypassing int) []Action {
-	l, g := v.Layout, v.Layout.Generation
+func (t *TakeOver) judge(v View, bypassing int) []Action {
 	switch sure := t.isSure(bypassing > 0); {
 	case bypassing == 0:
 		return []Action{Report{Code: status.DirectConsumers}}
 	case !sure || v.Blocked:
 		return nil
-	case g.Traits().Positions && len(l.Groups) > 1:
+	case v.Layout.QueueType() != routing.QuorumQueue || !v.Attended():
+		return giveWay(v.Layout)
+	case v.Now.Sub(t.excusedAt) < replicaCheckInterval:
+		return nil
+	}
+	// A quorum queue counts a forwarder whose node was lost until that node is back.
+	return []Action{CheckReplicas{v.Layout.Name, bypassing}}
+}
+
+func giveWay(l *layout.Layout) []Action {
+	g := l.Generation
+	if g.Traits().Positions && len(l.Groups) > 1 {
 		return []Action{Report{status.DirectConsumers,
 			"consumers that bypass the sidecars take messages that several groups should each get", "point them at a sidecar, or stop them"}}
 	}

@@ -1,7 +1,9 @@
 package reconcile
 
 import (
+	"fmt"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -33,5 +35,30 @@ func TestQuietRealQueuesAreCountedRarelyAndBusyOnesOften(t *testing.T) {
 		if looks < c.least || looks > c.most {
 			t.Errorf("%+v: %d looks in a minute", c, looks)
 		}
+	}
+}
+
+func TestAForwarderOnALostNodeIsNoConsumerThatBypassesTheSidecars(t *testing.T) {
+	for _, c := range []struct {
+		others, down, apps int
+		givesWay           bool
+	}{{1, 1, 1, false}, {1, 0, 1, true}, {2, 1, 1, true}, {1, 1, 0, true}} {
+		l := sharded("0g", routing.Quorum)
+		l.Arguments = queueType(routing.QuorumQueue)
+		v, planner, taken := viewOf(l), &TakeOver{}, ""
+		v.ForwardsHere, v.Consumers = true, c.apps
+		for range looksToBeSure {
+			v.Now = v.Now.Add(time.Second)
+			taken += round(planner, v, func(action Action) (Observation, error) {
+				switch a := action.(type) {
+				case CountRealQueue:
+					return RealQueueCounted{CountRealQueue: a, Consumers: 1 + c.others}, nil
+				case CheckReplicas:
+					return ReplicasChecked{a, c.down}, nil
+				}
+				return nil, nil
+			})
+		}
+		expect(t, fmt.Sprintf("%+v", c), strings.Contains(taken, "reshape"), c.givesWay)
 	}
 }

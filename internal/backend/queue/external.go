@@ -30,7 +30,7 @@ type externalSearch struct {
 	began time.Time
 	// enough is how many deliveries must cover all that the queue held, or 0 while that is unknown.
 	enough int
-	// stoppedAt is when the reader cancelled its consumer.
+	// stoppedAt is when the reader stopped taking messages.
 	stoppedAt time.Time
 }
 
@@ -119,8 +119,9 @@ func (m *marker) reachEnd(nonce string, seal bool) {
 	}
 }
 
-// cancel ends the deliveries. A quorum queue takes back, and counts, those that
-// are on their way at that moment, so the acks that would bring more wait.
+// cancel ends the deliveries, if that is safe. A quorum queue takes back those that are on their
+// way at that moment, and would deliver them ahead of older ones that the reader hands back later.
+// Only a full window rules that out. Otherwise the consumer stays, and all go back together.
 func (r *reader) cancel() error {
 	defer r.withholdAcks()()
 	r.mu.Lock()
@@ -131,6 +132,9 @@ func (r *reader) cancel() error {
 	}
 	r.leaveCensus()
 	r.awaitFullWindow()
+	if s := &r.source.shards; r.mayBeQuorum() && !s.Shared && !s.DropsReturns && !r.windowIsFull() {
+		return nil
+	}
 	r.consuming = false
 	err := r.cancelConsumer(r.ahead.consumer)
 	r.mu.Lock()

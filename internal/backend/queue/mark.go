@@ -44,7 +44,9 @@ type search struct {
 	nonce string
 	// sealed says that what still arrives is not passed on.
 	sealed bool
-	// stop says that the reader is to cancel its consumer, and report that point as the end.
+	// beyond counts those messages.
+	beyond int
+	// stop says that the reader is to take no more messages, and report that point as the end.
 	stop     bool
 	received int
 }

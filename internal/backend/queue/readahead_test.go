@@ -141,10 +141,13 @@ func TestReturnsThatAReaderHasRotatedComeInOrder(t *testing.T) {
 	}
 }
 
-// drain reads on with new readers for as long as they shed, and says how many it took.
-func (m *member) drain(messages int) (readers int) {
+// drain reads on with new readers for as long as they shed, and says how many it took. It calls between after the first.
+func (m *member) drain(messages int, between func()) (readers int) {
 	m.bed.Helper()
 	for next := 0; next < messages; readers++ {
+		if readers == 1 {
+			between()
+		}
 		p := m.open(0)
 		for next < messages {
 			h := p.await("a delivery", func(h heard) bool { return h.closed || len(h.deliveries) > p.acked })
@@ -172,7 +175,7 @@ func TestReturnsThatDoNotFitKeepTheirOrder(t *testing.T) {
 			b.takeAndReturn(5)
 		}
 		b.budget = budget.New(16 * size)
-		if readers := b.member().drain(messages); readers > 3 {
+		if readers := b.member().drain(messages, func() {}); readers > 3 {
 			t.Errorf("rotated %t: it took %d readers", rotated, readers)
 		}
 	}

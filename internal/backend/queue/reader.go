@@ -187,6 +187,9 @@ func (r *reader) read() error {
 	if r.source.shards.Census != "" {
 		r.joinCensus()
 	}
+	if err := r.awaitPredecessor(); err != nil {
+		r.stop(err)
+	}
 	r.work()
 	r.leaveCensus()
 	defer r.freeCharges()
@@ -372,7 +375,7 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 			return
 		}
 	}
-	if own && !redelivered {
+	if own && !redelivered && !r.returns.awaited {
 		r.batch = r.takeReturns(r.batch)
 	}
 	r.flagged = r.flagged || redelivered || r.frontName != "" && m.Exchange == r.frontName
@@ -384,6 +387,7 @@ func (r *reader) received(tag uint64, redelivered bool, m wire.Message) {
 	}
 	passesOn, mayCopy := !r.search.sealed && r.ctx.Err() == nil, r.source.shards.Fronts != nil
 	if !passesOn && !mayCopy {
+		r.search.beyond++
 		return
 	}
 	kept := r.keepOrShed(m.Size())

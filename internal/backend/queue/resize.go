@@ -100,15 +100,16 @@ func (b *Backend) isUpgraded(ctx context.Context) bool {
 // subscribe starts the reader's first consumer.
 func (r *reader) subscribe() error {
 	s, method := &r.source.shards, r.chooseMethod()
-	width, longReturns := 1, int(r.history.longReturns.Swap(0))
+	width, long := 1, r.history.longReturns.Swap(nil)
 	if method == fixed || s.Prefetch <= smallWindow || s.Shared && s.Prefetch <= smallSharedWindow || r.mayBeQuorum() && r.source.hasOlderPeers() {
 		width = s.Prefetch
 	}
 	r.mu.Lock()
 	r.ahead.method = method
-	// A standby may wait for long, while another reader leaves the returns out of order.
-	if longReturns > 0 && r.link.pauser != nil && s.Fenced {
-		width, r.returns.state = max(longReturns, s.Prefetch), gathered
+	r.returns.awaited = r.predecessorPatience() > 0
+	// A standby may wait for long, and should not start with so wide a window.
+	if long != nil && r.link.pauser != nil && s.Fenced {
+		width, r.returns.expected = max(long.count, s.Prefetch), long
 	}
 	r.mu.Unlock()
 	return r.consume(width)

@@ -34,6 +34,23 @@ type returns struct {
 	charged int
 	// moved says that the returns did not come in order.
 	moved bool
+	// awaited says that more returns may still be with an earlier reader, so new messages are gathered too.
+	awaited bool
+	// firstShed is for the next reader, and expected is from the last.
+	firstShed, expected *longReturns
+}
+
+// longReturns describes returns that went back in order. Every reader takes the first of them
+// first. So if that one has had no further delivery, no other reader has been there to rotate them.
+type longReturns struct {
+	count int
+	// first is the fingerprint of the first, and deliveries the count that it has when it is back.
+	first      string
+	deliveries int64
+}
+
+func (l *longReturns) startsWith(m *wire.Message, deliveries int64) bool {
+	return l != nil && l.deliveries == deliveries && l.first == origin.Fingerprint("", m)
 }
 
 type returned struct {
@@ -46,7 +63,7 @@ func (d *returned) weight() int { return d.Size() + backend.MessageOverhead }
 // gather takes a delivery if it is one of the returns. It needs the lock.
 func (r *reader) gather(d backend.Delivery) (taken bool) {
 	g := &r.returns
-	if g.state == gathered || !d.Redelivered {
+	if g.state == gathered || !d.Redelivered && !g.awaited {
 		return false
 	}
 	header := wire.DeliveryCountHeader
@@ -57,16 +74,21 @@ func (r *reader) gather(d backend.Delivery) (taken bool) {
 	if g.state == ungathered {
 		g.state = gathered
 		// Ordinary consumers keep no order among themselves.
-		if !counted || !r.mayBeQuorum() || r.source.shards.Shared || r.search.sealed || r.shed > 0 {
+		unsorted := !counted || !r.mayBeQuorum() || r.source.shards.Shared || r.search.sealed || r.shed > 0
+		if unsorted && !g.awaited || g.expected.startsWith(&d.Message, deliveries) {
+			g.awaited = false
 			return false
 		}
 		g.state = gathering
 	}
-	r.flagged = true
+	r.flagged = r.flagged || d.Redelivered
 	at := sort.Search(len(g.sorted), func(i int) bool { return g.sorted[i].deliveries < deliveries })
 	g.moved = g.moved || at < len(g.sorted)
 	arrival, fits := returned{d, deliveries}, r.fits(d.Size())
 	if at > g.kept || at == g.kept && !fits {
+		if g.firstShed == nil {
+			g.firstShed = &longReturns{first: origin.Fingerprint("", &d.Message), deliveries: deliveries + 1}
+		}
 		arrival.Message = wire.Message{}
 		g.sorted = slices.Insert(g.sorted, at, arrival)
 		r.noteShed()
@@ -99,7 +121,8 @@ func (r *reader) takeReturns(batch []backend.Delivery) []backend.Delivery {
 	}
 	if g.kept < len(g.sorted) && !g.moved {
 		// Gathering them anew for each part that fits would read them over and over.
-		r.history.longReturns.Store(int64(len(g.sorted)))
+		g.firstShed.count = len(g.sorted)
+		r.history.longReturns.Store(g.firstShed)
 	}
 	if g.moved {
 		r.renumberReturns()
@@ -139,7 +162,7 @@ func (r *reader) dropReturns() {
 func (r *reader) Delayed() int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.returns.kept + r.shed
+	return r.returns.kept + r.shed + r.search.beyond
 }
 
 func (r *reader) isGathering() bool {

@@ -21,6 +21,8 @@ type source struct {
 	running    sync.WaitGroup
 	stallLimit time.Duration
 	leakAfter  time.Duration
+	// keepsMessages has tests wait for an earlier reader on a broker that needs no such wait.
+	keepsMessages time.Duration
 	// readers counts those that are open, which share the account.
 	readers atomic.Int32
 	// notQuorum is set when an external queue has refused the consumer arguments for a quorum queue.
@@ -39,8 +41,8 @@ type history struct {
 	released time.Time
 	// suspect says that the queue has brought down a connection, or failed to close a reader.
 	suspect atomic.Bool
-	// longReturns counts the messages that a reader handed back in order, when they did not fit the memory budget.
-	longReturns atomic.Int64
+	// longReturns is set by a reader that hands messages back in order, when they did not fit the memory budget.
+	longReturns atomic.Pointer[longReturns]
 }
 
 // NewSource implements backend.Backend.

@@ -29,6 +29,7 @@ var policyArguments = map[string]precedence{
 	"max-age": policyWins, "stream-max-segment-size-bytes": policyWins, "stream-filter-size-bytes": policyWins,
 	"initial-cluster-size": policyWins,
 	"delayed-retry-type":   policyWins, "delayed-retry-min": lowerWins, "delayed-retry-max": lowerWins,
+	"consumer-disconnected-timeout": lowerWins,
 }
 
 // Effective merges the arguments of a queue that need not exist with the

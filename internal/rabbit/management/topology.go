@@ -40,17 +40,7 @@ func (c *Client) QueueSettings(ctx context.Context, vhost, name string) (Queue, 
 
 // QueueUnder is QueueSettings for policies that have been read already.
 func (c *Client) QueueUnder(ctx context.Context, policies []Policy, vhost, name string) (Queue, error) {
-	info, err := ask(ctx, c, fmt.Sprintf("queue %q", name), func(api *rabbithole.Client) (*rabbithole.DetailedQueueInfo, error) {
-		if name != "." && name != ".." {
-			return api.GetQueueWithParameters(vhost, name, withoutStatistics())
-		}
-		// No URL can end in these names.
-		all, err := api.ListQueuesWithParametersIn(vhost, withoutStatistics())
-		if at := slices.IndexFunc(all, func(q rabbithole.QueueInfo) bool { return q.Name == name }); at >= 0 {
-			return new(rabbithole.DetailedQueueInfo(all[at])), nil
-		}
-		return nil, cmp.Or[error](err, rabbithole.ErrorResponse{StatusCode: http.StatusNotFound})
-	})
+	info, err := c.queue(ctx, vhost, name)
 	if notFound(err) {
 		arguments, err := Effective(policies, name, classic, nil)
 		return Queue{Arguments: arguments}, err
@@ -149,4 +139,27 @@ func (c *Client) QueuesContaining(ctx context.Context, vhost, text string) ([]Li
 			return queues, err
 		}
 	}
+}
+
+// ReplicasDown counts the nodes of a quorum queue on which it is not running.
+func (c *Client) ReplicasDown(ctx context.Context, vhost, name string) (int, error) {
+	info, err := c.queue(ctx, vhost, name)
+	if err != nil || len(info.Online) == 0 {
+		return 0, err
+	}
+	return len(info.Members) - len(info.Online), nil
+}
+
+func (c *Client) queue(ctx context.Context, vhost, name string) (*rabbithole.DetailedQueueInfo, error) {
+	return ask(ctx, c, fmt.Sprintf("queue %q", name), func(api *rabbithole.Client) (*rabbithole.DetailedQueueInfo, error) {
+		if name != "." && name != ".." {
+			return api.GetQueueWithParameters(vhost, name, withoutStatistics())
+		}
+		// No URL can end in these names.
+		all, err := api.ListQueuesWithParametersIn(vhost, withoutStatistics())
+		if at := slices.IndexFunc(all, func(q rabbithole.QueueInfo) bool { return q.Name == name }); at >= 0 {
+			return new(rabbithole.DetailedQueueInfo(all[at])), nil
+		}
+		return nil, cmp.Or[error](err, rabbithole.ErrorResponse{StatusCode: http.StatusNotFound})
+	})
 }
