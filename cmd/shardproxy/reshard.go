@@ -51,7 +51,7 @@ var shapeFlags = map[string]string{
 	"max-bytes":      "streams: keep at most this `SIZE` in each partition",
 }
 
-// changeFlags is the command line of reshard, migrate and unshard.
+// changeFlags is the command line of reshard, migrate, unshard and cancel.
 type changeFlags struct {
 	request        migration.Request
 	dryRun, asJSON bool
@@ -69,7 +69,10 @@ func (f *changeFlags) add(cmd *cobra.Command) {
 	cmd.Args, cmd.ValidArgsFunction = cobra.ExactArgs(1), cobra.NoFileCompletions
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "print the plan and change nothing")
 	cmd.Flags().BoolVar(&f.asJSON, "json", false, "print the plan as JSON; progress then goes to standard error")
-	cmd.Flags().BoolVar(&f.request.Force, "force", false, "deliver from the new shards without waiting for the old backlog, which gives up order")
+	if !f.request.Cancel {
+		cmd.Flags().BoolVar(&f.request.Supersede, "supersede", false, "replace a change that is under way, in order")
+		cmd.Flags().BoolVar(&f.request.Force, "force", false, "deliver from the new shards without waiting for the old backlog, which gives up order")
+	}
 	cmd.Flags().String("admin", "", "`HOST:PORT` of a sidecar's admin server, to show what the sidecars and their apps hold")
 	addConfigFlags(cmd, "admin-password", "admin-password-file")
 }

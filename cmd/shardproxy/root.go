@@ -48,7 +48,7 @@ a queue that a policy names becomes several shards, in order by key, and all els
 		newRunCommand(sidecar.Run),
 		newAdviseCommand(),
 		newDoctorCommand(),
-		newReshardCommand(), newMigrateCommand(), newUnshardCommand(),
+		newReshardCommand(), newMigrateCommand(), newUnshardCommand(), newCancelCommand(),
 		newDLQCommand(), newOffsetsCommand(),
 		newRouteCommand(),
 		newStatusCommand(),

@@ -119,10 +119,10 @@ func describe(l *layout.Layout, g *routing.Generation, group string, polled poll
 	if g.Traits().Positions {
 		report.Stream = g.Base
 	}
-	isOld, gates := g != &l.Generation, l.Gates(group)
+	old, gates := l.Leaving(g.ID), l.GatesOf(g, group)
 	for i, name := range g.ShardNames() {
-		shard := status.ShardReport{Name: name, Role: status.RoleNone, Backlog: -1, Drained: isOld && l.Old.Done(group, i) >= layout.Drained}
-		if !isOld && !gates[i] {
+		shard := status.ShardReport{Name: name, Role: status.RoleNone, Backlog: -1, Drained: old != nil && old.Done(group, i) >= layout.Drained}
+		if !shard.Drained && !gates[i] {
 			shard.Role = status.RoleGated
 		}
 		if b := polled(g.ID, i); b != nil {
@@ -175,7 +175,7 @@ func (q *Queue) sharedBlockers(l *layout.Layout) (blockers []string) {
 	if q.VHost.Log.Blocked() || q.VHost.Queues.Blocked() {
 		blockers = append(blockers, "a memory or disk alarm on the broker blocks the control log and the end marks")
 	}
-	if writers := l.Old.Writers; len(writers) > 0 {
+	if writers := l.AwaitedWriters(); len(writers) > 0 {
 		const named = 5
 		blockers = append(blockers, fmt.Sprintf("%d sidecars have unconfirmed publishes to the old shards, or do not answer: %s",
 			len(writers), strings.Join(writers[:min(len(writers), named)], ", ")))

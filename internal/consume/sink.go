@@ -225,7 +225,7 @@ func (s *sink) receive(messages []consumerpool.Message) {
 		source.failures = 0
 		q.Resolve(status.ReaderFailing)
 	}
-	if l.Old != nil && l.Old.Generation.ID == source.shards.ID && s.spec.role == forGroup && l.Old.Done(s.spec.name, s.shard) >= layout.Drained {
+	if old := l.Leaving(source.shards.ID); old != nil && s.spec.role == forGroup && old.Done(s.spec.name, s.shard) >= layout.Drained {
 		q.Counters.Late.Add(uint64(len(messages)))
 	}
 	if s.hotKeys == nil && s.spec.role != forForwarder {

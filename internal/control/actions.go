@@ -38,9 +38,17 @@ func (v *VHost) view(q *Queue) reconcile.View {
 }
 
 // run takes a planner through one round, and returns its first failure. The queue may be nil.
-func (v *VHost) run(ctx context.Context, q *Queue, planner reconcile.Planner) (failure error) {
+func (v *VHost) run(ctx context.Context, q *Queue, planner reconcile.Planner) error {
+	return v.runWith(ctx, q, planner, v.do)
+}
+
+// doer carries out one action.
+type doer func(context.Context, *Queue, reconcile.Action) (reconcile.Observation, error)
+
+// runWith is run for a planner that has actions of its own.
+func (v *VHost) runWith(ctx context.Context, q *Queue, planner reconcile.Planner, do doer) (failure error) {
 	for round := reconcile.Start(planner, v.view(q)); round.Next() != nil; {
-		seen, err := v.do(ctx, q, round.Next())
+		seen, err := do(ctx, q, round.Next())
 		if err != nil && failure == nil && ctx.Err() != nil {
 			var cancel context.CancelFunc
 			ctx, cancel = context.WithTimeout(v.Ctx, cleanUpTimeout)

@@ -69,6 +69,11 @@ func (v *VHost) Change(ctx context.Context, p layout.Proposal) error {
 	return v.open(ctx, &reconcile.Opening{Proposal: p})
 }
 
+// Abandon calls off the changes of a queue that have not opened yet.
+func (v *VHost) Abandon(ctx context.Context, queue string) error {
+	return v.run(ctx, nil, reconcile.AbandonProposals(v.Log.State(), queue))
+}
+
 func (v *VHost) open(ctx context.Context, opening *reconcile.Opening) error {
 	p := &opening.Proposal
 	if err := p.Spec.Generation.Validate(); err != nil {

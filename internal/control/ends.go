@@ -66,7 +66,7 @@ func (q *Queue) findEnds(wanted layout.Read) {
 	// A shard that a consumer's reader took first must not hold up the next search for good.
 	ctx, cancel = context.WithTimeout(ctx, sharded.CallTimeout)
 	defer cancel()
-	pumps := q.newPumps(l.ShardsOf(&l.Old.Generation), wanted.Group)
+	pumps := q.newPumps(l.ShardsOf(&l.Leaving(wanted.Generation).Generation), wanted.Group)
 	defer pumps.close()
 	var searches sync.WaitGroup
 	for _, shard := range wanted.Shards {
@@ -80,7 +80,10 @@ func (q *Queue) findEnds(wanted layout.Read) {
 			found.Shards = []int{shard}
 			q.VHost.Tell(found)
 			// The reader stays until the log has the record, so that no other reads past the end first.
-			_ = q.Await(ctx, func(l *layout.Layout) bool { return l.Old == nil || l.Old.Done(wanted.Group, shard) >= wanted.Round })
+			_ = q.Await(ctx, func(l *layout.Layout) bool {
+				old := l.Leaving(wanted.Generation)
+				return old == nil || old.Done(wanted.Group, shard) >= wanted.Round
+			})
 		})
 	}
 	searches.Wait()

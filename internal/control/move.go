@@ -3,8 +3,6 @@ package control
 import (
 	"cmp"
 	"context"
-	"errors"
-	"maps"
 	"slices"
 	"time"
 
@@ -14,43 +12,58 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/origin"
 	"github.com/shardproxy/shardproxy/internal/read"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// On the way back to one ordinary queue, consumers behind sidecars drain the old
-// shards, which keeps every key in order. When there are none, any sidecar or the
-// command moves the shards' messages into the real queue.
-
 const (
-	// moveAfter lets the consumers' readers show up before a shard counts as unattended.
-	moveAfter      = time.Second
 	moveRetryDelay = time.Second
 	moveJob        = "the old messages cannot be moved into the ordinary queue"
 )
 
-var errAttended = errors.New("another reader has the shard")
-
-// mover moves the backlog of one generation, in one round.
+// mover carries out the actions of a reconcile.Move.
 type mover struct {
 	*Queue
-	layout *layout.Layout
-	read   layout.Read
+	// shard and realQueue are nil unless they are held.
+	shard, realQueue *heldShard
+}
+
+type heldShard struct {
+	*read.Pump
+	pumps *pumps
+	reconcile.HoldShard
+}
+
+func (q *Queue) hold(a reconcile.HoldShard) *heldShard {
+	pumps := q.newPumps(a.Source, a.Group)
+	return &heldShard{pumps.open(a.Shard), pumps, a}
+}
+
+// release returns nil when the broker has all the acks.
+func release(held **heldShard) error {
+	h := *held
+	if h == nil {
+		return nil
+	}
+	*held = nil
+	defer h.pumps.close()
+	return h.Close()
 }
 
 // moveBacklog carries out reconcile.MoveBacklog.
 func (q *Queue) moveBacklog() {
-	l := q.Layout()
-	if !l.Unsharding() || l.Old.Round() == 0 {
+	old := q.Layout().Old
+	if old == nil {
 		return
 	}
-	m := mover{q, l, layout.Read{
-		Ref: layout.Ref{Queue: q.Name, Generation: l.Old.Generation.ID}, Round: l.Old.Round(), Group: slices.Min(slices.Collect(maps.Keys(l.Old.Rounds))),
-	}}
-	ctx, cancel := q.during(func(l *layout.Layout) bool { return l.IsLeaving(m.read.Generation, m.read.Round) })
+	ctx, cancel := q.during(func(l *layout.Layout) bool { return l.Unsharding() && l.IsLeaving(old.Generation.ID, old.Round()) })
 	defer cancel()
-	err := m.moveAll(ctx)
-	if err == nil || ctx.Err() != nil || layout.IsVerdict(err) || errors.Is(err, errAttended) {
+	m := &mover{Queue: q}
+	err := q.Control.runWith(ctx, q, &reconcile.Move{}, m.do)
+	// After a failure, the broker takes back what was not moved.
+	_, _ = release(&m.realQueue), release(&m.shard)
+	if err == nil || ctx.Err() != nil || layout.IsVerdict(err) {
 		q.Backlog.SetBlocker(moveJob, "")
 		return
 	}
@@ -59,89 +72,65 @@ func (q *Queue) moveBacklog() {
 	wait.Sleep(ctx, moveRetryDelay)
 }
 
-func (m *mover) moveAll(ctx context.Context) error {
-	l, shards := m.layout, m.layout.ShardsOf(&m.layout.Old.Generation)
-	if !l.Moving() {
-		wait.Sleep(ctx, moveAfter)
-		if ctx.Err() != nil || m.Backlog.Attended() {
-			return errAttended
+func (m *mover) do(ctx context.Context, q *Queue, action reconcile.Action) (_ reconcile.Observation, err error) {
+	switch a := action.(type) {
+	case reconcile.Pause:
+		wait.Sleep(ctx, time.Duration(a))
+		err = ctx.Err()
+	case reconcile.HoldShard:
+		m.shard = q.hold(a)
+		patience, cancel := context.WithTimeout(ctx, a.Patience)
+		defer cancel()
+		if a.Patience > 0 && m.shard.AwaitTurn(patience) != nil {
+			return reconcile.ShardAttended{}, nil
 		}
-	}
-	now := m.Layout()
-	if !now.IsLeaving(shards.ID, m.read.Round) {
-		return nil
-	}
-	unfinished := now.Old.Unfinished(m.read.Group)
-	backlogs, err := m.VHost.Backend(shards.Backend).Count(ctx, shards, l.Position(&shards, m.read.Group), unfinished)
-	if err != nil {
-		return err
-	}
-	if !l.Moving() && slices.ContainsFunc(backlogs, func(b backend.Backlog) bool { return b.Readers > 0 }) {
-		return errAttended
-	}
-	pumps := m.newPumps(shards, m.read.Group)
-	defer pumps.close()
-	for i, shard := range unfinished {
-		// An empty shard is finished like any other's, and is no reason to give up on the consumers.
-		if backlogs[i].Messages == 0 && !m.Layout().Moving() {
-			continue
-		}
-		finished := m.read
-		finished.Shards = []int{shard}
-		if !backlogs[i].Gone {
-			pump := pumps.open(shard)
-			err = m.moveShard(ctx, pump, &shards, shard)
-			err = cmp.Or(err, pump.Close())
-		}
+	case reconcile.MoveShard:
+		err = m.moveShard(ctx, a)
+		err = cmp.Or(err, release(&m.shard))
+	case reconcile.HoldRealQueue:
+		m.realQueue = q.hold(reconcile.HoldShard{Source: a.Source})
+		err = m.realQueue.AwaitTurn(ctx)
 		if err == nil {
-			err = m.VHost.Log.Append(ctx, finished)
+			err = q.VHost.Log.Sync(ctx)
 		}
-		if err != nil {
-			return err
-		}
+	case reconcile.EmptyRealQueue:
+		err = m.emptyRealQueue(ctx, a.To)
+	case reconcile.ReleaseRealQueue:
+		// What comes back for a lost ack is in the shards too.
+		_ = release(&m.realQueue)
+	default:
+		return q.Control.do(ctx, q, action)
 	}
-	return nil
+	return nil, err
 }
 
-func (m *mover) moveShard(ctx context.Context, pump *read.Pump, shards *backend.Shards, shard int) error {
-	if !m.Layout().Moving() {
-		// Being delivered to proves that no consumer reads the shard. And while we hold
-		// it, the change cannot end under what begin adds to the old shards.
-		patience, cancel := context.WithTimeout(ctx, moveAfter)
-		defer cancel()
-		if pump.AwaitTurn(patience) != nil {
-			return errAttended
-		}
-		if err := m.begin(ctx); err != nil {
-			return err
-		}
-	}
-	pump.FindEnd()
-	return pump.Run(ctx, func(batch []backend.Delivery) error {
+func (m *mover) moveShard(ctx context.Context, a reconcile.MoveShard) error {
+	m.shard.FindEnd()
+	return m.shard.Run(ctx, func(batch []backend.Delivery) error {
 		size := len(batch)
-		if m.Settings().LimitsLength() {
-			// A full queue refuses part of a batch, and the rest would be moved again at each try.
+		if a.OneByOne {
 			size = 1
 		}
 		for part := range slices.Chunk(batch, size) {
-			if err := m.moveBatch(ctx, part, shards, shard); err != nil {
+			if err := m.moveBatch(ctx, part, a.Key); err != nil {
 				return err
 			}
-			pump.Ack(part)
+			m.shard.Ack(part)
 		}
 		return nil
 	})
 }
 
-func (m *mover) moveBatch(ctx context.Context, batch []backend.Delivery, shards *backend.Shards, shard int) error {
+func (m *mover) moveBatch(ctx context.Context, batch []backend.Delivery, key routing.Key) error {
+	shards, shard, group := &m.shard.Source, m.shard.Shard, m.shard.Group
 	var dead []deadletter.Letter
 	var alive []backend.Delivery
 	for _, d := range batch {
-		if origin.IsForAnotherGroup(&d.Message, m.read.Group) || m.Layout().Purge.Removed(shards.ID, shard, &d) {
+		if origin.IsForAnotherGroup(&d.Message, group) || m.Layout().Purge.Removed(shards.ID, shard, &d) {
 			continue
 		}
 		read.Restore(m.Queue.Queue, shards, shard, &d, time.Now())
-		letter := deadletter.Letter{Delivery: d, Fate: consumerpool.FateExpired, Key: m.layout.Old.Generation.Key, Shard: shards.Names[shard], Group: m.read.Group}
+		letter := deadletter.Letter{Delivery: d, Fate: consumerpool.FateExpired, Key: key, Shard: shards.Names[shard], Group: group}
 		if d.Undecodable != nil {
 			letter.Fate = consumerpool.FateUndecodable
 		}
@@ -157,44 +146,20 @@ func (m *mover) moveBatch(ctx context.Context, batch []backend.Delivery, shards 
 	return m.DeadLetters.MoveToRealQueue(ctx, alive)
 }
 
-// begin first puts what waits in the real queue behind the old shards' messages,
-// as it is newer. With consumers on the real queue there is no such order to keep.
-func (m *mover) begin(ctx context.Context) error {
-	v, l, begun := m.VHost, m.layout, layout.Force{Ref: m.read.Ref}
-	shown, err := v.Topology.Inspect(ctx, m.Name)
-	if err != nil {
-		return err
-	}
-	if shown.Messages == 0 || shown.Consumers > 0 || l.Old.Cut || l.QueueType() == routing.StreamQueue {
-		return v.Log.Append(ctx, begun)
-	}
-	route, pumps := m.Publishing.NewRoute(&l.Old.Generation), m.newPumps(l.InletOf(m.Name).Shards(), "")
+func (m *mover) emptyRealQueue(ctx context.Context, to *routing.Generation) error {
+	route, held := m.Publishing.NewRoute(to), m.realQueue
 	defer route.Close()
-	defer pumps.close()
-	pump := pumps.open(0)
-	// The record follows while the fence is still held, so that no rival can take what we have moved for new.
-	defer func() { _ = pump.Close() }()
-	if err := pump.AwaitTurn(ctx); err != nil {
-		return err
-	}
-	if err := v.Log.Sync(ctx); err != nil || m.Layout().Moving() {
-		return err
-	}
-	pump.FindEnd()
-	err = pump.Run(ctx, func(batch []backend.Delivery) error {
+	held.FindEnd()
+	return held.Run(ctx, func(batch []backend.Delivery) error {
 		var alive []backend.Delivery
 		for _, d := range batch {
-			read.Restore(m.Queue.Queue, &pumps.shards, 0, &d, time.Now())
+			read.Restore(m.Queue.Queue, &held.Source, 0, &d, time.Now())
 			if d.Exchange == m.DeadLetters.RejectExchange {
-				pump.Reject(d.ID)
+				held.Reject(d.ID)
 			} else {
 				alive = append(alive, d)
 			}
 		}
 		return route.Republish(ctx, alive)
 	})
-	if err != nil {
-		return err
-	}
-	return v.Log.Append(ctx, begun)
 }

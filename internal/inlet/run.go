@@ -98,6 +98,10 @@ func (r *forwardRun) takeNext() (more bool) {
 }
 
 func (r *forwardRun) send(careful bool) {
+	if r.queue.Layout().ReadsExternal() {
+		r.pipeline.Stop(publish.ErrNoShards)
+		return
+	}
 	deliveries, keys := make([]backend.Delivery, 0, r.granted), map[string]bool{}
 	for _, m := range r.next[:r.granted] {
 		if careful {

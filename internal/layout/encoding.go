@@ -153,15 +153,19 @@ func (l *Layout) valid() bool {
 	if l == nil || !l.Spec.valid() || slices.ContainsFunc(l.Kept, unnameable) {
 		return false
 	}
-	if l.Old == nil {
-		return true
+	return (l.Old != nil || l.Superseded == nil) && !slices.ContainsFunc(l.Olds(), func(o *Old) bool { return !o.valid() })
+}
+
+func (o *Old) valid() bool {
+	if o == nil {
+		return false
 	}
-	for _, rounds := range l.Old.Rounds {
-		if len(rounds) != l.Old.Generation.Shards || slices.ContainsFunc(rounds, func(round byte) bool { return round > Emptied }) {
+	for _, rounds := range o.Rounds {
+		if len(rounds) != o.Generation.Shards || slices.ContainsFunc(rounds, func(round byte) bool { return round > Emptied }) {
 			return false
 		}
 	}
-	return validGeneration(&l.Old.Generation) && l.Old.Arguments.Validate() == nil
+	return validGeneration(&o.Generation) && o.Arguments.Validate() == nil
 }
 
 func (s *State) valid() bool {

@@ -67,8 +67,10 @@ type Layout struct {
 	// ID tells the queue from an earlier one of the same name.
 	ID string `json:"id"`
 	Spec
-	// Old is the generation being left. There is one change at a time.
+	// Old is the generation being left, or the oldest of several.
 	Old *Old `json:"old,omitempty"`
+	// Superseded lists those that came after Old and were replaced before it was retired, the oldest first.
+	Superseded []*Old `json:"superseded,omitempty"`
 	// Swap is the replacement of inlets that is under way.
 	Swap *Swap `json:"swap,omitempty"`
 	// Kept lists the super streams of earlier generations, which go only on request.
@@ -127,6 +129,8 @@ type Old struct {
 	Rounds map[string][]byte `json:"rounds"`
 	// Cut says that nothing can be published to it any more.
 	Cut bool `json:"cut,omitempty"`
+	// Cancelled says that the change which made it was cancelled.
+	Cancelled bool `json:"cancelled,omitempty"`
 }
 
 // RoundsFor names the entry of Rounds that a group's readers fill. Only a
@@ -176,50 +180,66 @@ func (o *Old) Finished() bool {
 }
 
 // Gates reports which shards of the current generation a group may read.
-func (l *Layout) Gates(group string) []bool {
-	if l.Old == nil || l.Old.Forced {
-		return slices.Repeat([]bool{true}, l.Generation.Shards)
+func (l *Layout) Gates(group string) []bool { return l.GatesOf(&l.Generation, group) }
+
+// GatesOf is Gates for any live generation. A shard waits for all that came before its own.
+func (l *Layout) GatesOf(g *routing.Generation, group string) []bool {
+	open := slices.Repeat([]bool{true}, g.Shards)
+	for _, old := range l.Olds() {
+		if old.Generation.ID == g.ID {
+			break
+		}
+		if old.Forced {
+			continue
+		}
+		for shard, unblocked := range old.unblocks(g, group) {
+			open[shard] = open[shard] && unblocked
+		}
 	}
-	awaited := []string{l.Old.RoundsFor(group)}
-	if !l.Generation.Traits().Positions {
+	return open
+}
+
+func (o *Old) unblocks(next *routing.Generation, group string) []bool {
+	awaited := []string{o.RoundsFor(group)}
+	if !next.Traits().Positions {
 		// Queues have one set of consumers, whichever group read the backlog.
-		awaited = slices.Collect(maps.Keys(l.Old.Rounds))
+		awaited = slices.Collect(maps.Keys(o.Rounds))
 	}
-	return routing.Unblocked(&l.Old.Generation, &l.Generation, func(shard int) bool {
+	return routing.Unblocked(&o.Generation, next, func(shard int) bool {
 		return !slices.ContainsFunc(awaited, func(group string) bool {
 			// A group that the log has yet to learn of has read nothing.
-			rounds := l.Old.Rounds[group]
+			rounds := o.Rounds[group]
 			return rounds == nil || rounds[shard] < Drained
 		})
 	})
 }
 
-// HasStream reports whether either live generation is a stream.
-func (l *Layout) HasStream() bool {
-	return l.Generation.Traits().Positions || l.Old != nil && l.Old.Generation.Traits().Positions
-}
+// HasStream reports whether any live generation is a stream.
+func (l *Layout) HasStream() bool { return l.Generation.Traits().Positions || len(l.OldStreams()) > 0 }
 
 // GroupToJoin is the group as which a new consumer reads while a stream becomes queues.
 // It will share the queues with that group, so it shares the backlog too.
 func (l *Layout) GroupToJoin(group string) string {
-	if l.Generation.Traits().Positions || !l.HasStream() || l.Old.Rounds[group] != nil || len(l.Old.Rounds) == 0 {
+	streams := l.OldStreams()
+	if l.Generation.Traits().Positions || len(streams) == 0 || streams[0].Rounds[group] != nil || len(streams[0].Rounds) == 0 {
 		return group
 	}
-	return slices.Min(slices.Collect(maps.Keys(l.Old.Rounds)))
+	return slices.Min(slices.Collect(maps.Keys(streams[0].Rounds)))
 }
 
-// Generations lists the live generations, the old one first.
+// Generations lists the live generations, the oldest first.
 func (l *Layout) Generations() []*routing.Generation {
-	if l.Old == nil {
-		return []*routing.Generation{&l.Generation}
+	generations := make([]*routing.Generation, 0, 2)
+	for _, old := range l.Olds() {
+		generations = append(generations, &old.Generation)
 	}
-	return []*routing.Generation{&l.Old.Generation, &l.Generation}
+	return append(generations, &l.Generation)
 }
 
 // Has reports whether a generation is, or as far as is known was, the queue's.
 func (l *Layout) Has(generation string) bool {
 	is := func(g routing.Generation) bool { return g.ID == generation }
-	return l.ID == generation || is(l.Generation) || l.Old != nil && is(l.Old.Generation) || slices.ContainsFunc(l.Kept, is)
+	return l.ID == generation || is(l.Generation) || l.Leaving(generation) != nil || slices.ContainsFunc(l.Kept, is)
 }
 
 // Unsharded reports whether the queue is an ordinary one again.

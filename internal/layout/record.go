@@ -91,7 +91,7 @@ type (
 		Round  int    `json:"round,omitempty"`
 		Shards []int  `json:"shards,omitempty"`
 	}
-	// Force lets consumers read the new shards before the old ones are drained.
+	// Force lets consumers read the new shards before the old ones are drained. Its Ref is the newest old generation.
 	Force struct{ Ref }
 	// Cut says that nothing can be published to the old shards any more.
 	Cut struct{ Ref }
@@ -114,6 +114,10 @@ type Proposal struct {
 	Finer  bool                `json:"finer,omitempty"`
 	Forced bool                `json:"forced,omitempty"`
 	At     time.Time           `json:"at"`
+	// Supersedes lets it open while another change is under way, and Cancels says that it undoes that one.
+	// The first release knows neither, so they are set only when they are needed.
+	Supersedes bool `json:"supersedes,omitempty"`
+	Cancels    bool `json:"cancels,omitempty"`
 }
 
 // The records of a swap of inlets. The last three need only the swap's ID.

@@ -136,7 +136,7 @@ func (s *State) restoreLayouts(given *State, base []string) {
 
 // succeeds reports whether l is changing away from the other's generation.
 func (l *Layout) succeeds(other *Layout) bool {
-	return l.ID == other.ID && l.Old != nil && l.Old.Generation.ID == other.Generation.ID
+	return l.ID == other.ID && l.Leaving(other.Generation.ID) != nil
 }
 
 func (l *Layout) uses(g routing.Generation) bool {

@@ -7,28 +7,29 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// editOld is State.edit for a record about the generation that the queue is leaving.
-func (r Ref) editOld(s *State, change func(*Layout) error) error {
+// editOld is State.edit for a record about a generation that the queue is leaving.
+func (r Ref) editOld(s *State, change func(*Layout, *Old) error) error {
 	return s.edit(r.Queue, func(l *Layout) error {
-		if l.Old == nil || l.Old.Generation.ID != r.Generation {
+		old := l.Leaving(r.Generation)
+		if old == nil {
 			return ErrStale
 		}
-		return change(l)
+		return change(l, old)
 	})
 }
 
 func (r Switched) apply(s *State) error {
-	return r.editOld(s, func(l *Layout) error {
-		l.Old.Writers = without(l.Old.Writers, func(writer string) bool { return writer == r.Writer })
+	return r.editOld(s, func(_ *Layout, old *Old) error {
+		old.Writers = without(old.Writers, func(writer string) bool { return writer == r.Writer })
 		return nil
 	})
 }
 
 func (r Read) apply(s *State) error {
-	return r.editOld(s, func(l *Layout) error {
-		group := l.Old.RoundsFor(r.Group)
-		rounds := slices.Clone(l.Old.Rounds[group])
-		if rounds == nil || r.Round < Drained || r.Round > l.Old.Round() {
+	return r.editOld(s, func(_ *Layout, old *Old) error {
+		group := old.RoundsFor(r.Group)
+		rounds := slices.Clone(old.Rounds[group])
+		if rounds == nil || r.Round < Drained || r.Round > old.Round() {
 			return ErrStale
 		}
 		for _, shard := range r.Shards {
@@ -36,41 +37,46 @@ func (r Read) apply(s *State) error {
 				rounds[shard] = max(rounds[shard], byte(r.Round))
 			}
 		}
-		l.Old.Rounds = with(l.Old.Rounds, group, rounds)
+		old.Rounds = with(old.Rounds, group, rounds)
 		return nil
 	})
 }
 
+// A Force that was meant for a change which has been superseded since must not give up the next one's order.
 func (r Force) apply(s *State) error {
-	return r.editOld(s, func(l *Layout) error {
-		l.Old.Forced = true
+	return r.editOld(s, func(l *Layout, named *Old) error {
+		if named != l.Previous() {
+			return ErrStale
+		}
+		for _, old := range l.Olds() {
+			old.Forced = true
+		}
 		return nil
 	})
 }
 
 func (r Cut) apply(s *State) error {
-	return r.editOld(s, func(l *Layout) error {
-		if !l.Old.Reached(Drained) {
+	return r.editOld(s, func(_ *Layout, old *Old) error {
+		if !old.Reached(Drained) {
 			return ErrBusy
 		}
-		l.Old.Cut = true
+		old.Cut = true
 		return nil
 	})
 }
 
 func (r Retire) apply(s *State) error {
-	return r.editOld(s, func(l *Layout) error {
-		if !l.Old.Finished() {
+	return r.editOld(s, func(l *Layout, retired *Old) error {
+		if !retired.Finished() {
 			return ErrBusy
 		}
-		old := l.Old.Generation
-		l.Old = nil
-		if old.Traits().Positions {
-			l.Kept = plus(l.Kept, old)
+		l.setOlds(without(l.Olds(), func(old *Old) bool { return old == retired }))
+		if g := retired.Generation; g.Traits().Positions {
+			l.Kept = plus(l.Kept, g)
 		} else {
-			s.discard(old)
+			s.discard(g)
 		}
-		s.dropNotes(old.ID)
+		s.dropNotes(r.Generation)
 		return nil
 	})
 }
@@ -117,8 +123,10 @@ func (r AddGroup) apply(s *State) error {
 			epoch, l.Purge = r.Epoch, nil
 		}
 		l.Groups = with(l.Groups, r.Group, epoch)
-		if !known && l.Old != nil && l.Old.Generation.Traits().Positions {
-			l.awaitGroup(r.Group)
+		for _, old := range l.OldStreams() {
+			if !known {
+				l.awaitGroup(old, r.Group)
+			}
 		}
 		return nil
 	})
@@ -126,8 +134,7 @@ func (r AddGroup) apply(s *State) error {
 
 // awaitGroup has a group that arrives during a change read the old stream first.
 // A change with no known group waits for the unnamed one, and this group replaces that.
-func (l *Layout) awaitGroup(group string) {
-	old := l.Old
+func (l *Layout) awaitGroup(old *Old, group string) {
 	if _, awaited := old.Rounds[group]; !awaited {
 		old.Rounds = with(old.Rounds, group, make([]byte, old.Generation.Shards))
 	}
@@ -139,8 +146,10 @@ func (l *Layout) awaitGroup(group string) {
 func (r RemoveGroup) apply(s *State) error {
 	return s.edit(r.Queue, func(l *Layout) error {
 		l.Groups = lacking(l.Groups, r.Group)
-		if l.Old != nil && l.Old.Generation.Traits().Positions && len(l.Old.Rounds) > 1 {
-			l.Old.Rounds = lacking(l.Old.Rounds, r.Group)
+		for _, old := range l.OldStreams() {
+			if len(old.Rounds) > 1 {
+				old.Rounds = lacking(old.Rounds, r.Group)
+			}
 		}
 		return nil
 	})

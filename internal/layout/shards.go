@@ -67,13 +67,19 @@ type Inlet struct {
 // InletOf returns an inlet of these queues, whether or not it is forwarded now.
 func (l *Layout) InletOf(queues ...string) *Inlet { return &Inlet{l, queues} }
 
+// ReadsExternal reports whether a live generation is queues that are not ours. Their messages
+// are then for consumers, and one that was forwarded would be overtaken by those that stay.
+func (l *Layout) ReadsExternal() bool {
+	return slices.ContainsFunc(l.Generations(), func(g *routing.Generation) bool { return g.Traits().External })
+}
+
 // Inlet is nil while nothing is to be forwarded: when consumers read those queues, or a swap is sealed.
 func (l *Layout) Inlet() *Inlet {
 	queues := l.Inlets
 	if l.Swap != nil {
 		queues = l.Swap.forwarded()
 	}
-	if len(queues) == 0 || slices.ContainsFunc(l.Generations(), func(g *routing.Generation) bool { return g.Traits().External }) {
+	if len(queues) == 0 || l.ReadsExternal() {
 		return nil
 	}
 	return l.InletOf(queues...)

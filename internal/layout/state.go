@@ -12,12 +12,13 @@ import (
 
 // Limits on the parts of a state. See sizeLimit for the whole.
 const (
-	MaxLayouts   = 4096
-	MaxGroups    = 256
-	maxProposals = 256
-	maxPeers     = 32
-	maxFailures  = 64
-	maxNoteBytes = 1 << 20
+	MaxLayouts    = 4096
+	MaxGroups     = 256
+	MaxSuperseded = 8
+	maxProposals  = 256
+	maxPeers      = 32
+	maxFailures   = 64
+	maxNoteBytes  = 1 << 20
 )
 
 // Verdicts on records that change nothing.
@@ -108,15 +109,21 @@ func (s *State) edit(queue string, change func(*Layout) error) error {
 		return ErrNoQueue
 	}
 	edited := *current
-	if current.Old != nil {
-		old := *current.Old
-		edited.Old = &old
-	}
+	edited.copyOlds()
 	if err := change(&edited); err != nil {
 		return err
 	}
 	s.put(&edited)
 	return nil
+}
+
+// copyOlds lets a copy of a layout change its old generations.
+func (l *Layout) copyOlds() {
+	olds := l.Olds()
+	for i, old := range olds {
+		olds[i] = new(*old)
+	}
+	l.setOlds(olds)
 }
 
 // IsVerdict reports whether an error says that the log has a record, and refused it.
@@ -174,13 +181,14 @@ func (r Register) apply(s *State) error {
 	}
 	s.Writers = replace(s.Writers)
 	for name, l := range s.Layouts {
-		awaited := l.Old != nil && slices.ContainsFunc(l.Old.Writers, gone)
-		if !awaited && !gone(l.Exclusive) {
+		if !slices.ContainsFunc(l.AwaitedWriters(), gone) && !gone(l.Exclusive) {
 			continue
 		}
 		_ = s.edit(name, func(l *Layout) error {
-			if awaited {
-				l.Old.Writers = replace(l.Old.Writers)
+			for _, old := range l.Olds() {
+				if slices.ContainsFunc(old.Writers, gone) {
+					old.Writers = replace(old.Writers)
+				}
 			}
 			if gone(l.Exclusive) {
 				l.Exclusive = r.Writer
@@ -205,7 +213,7 @@ func (s *State) admits(p *Proposal) error {
 		return ErrNoQueue
 	case current.Generation.ID != p.From, current.Has(p.Spec.Generation.ID):
 		return ErrStale
-	case current.Old != nil || current.Swap != nil:
+	case current.Swap != nil, current.Old != nil && (!p.Supersedes || !current.MaySupersede(&p.Spec.Generation)):
 		return ErrBusy
 	case current.Revision != p.Spec.Revision:
 		return ErrStale
@@ -250,10 +258,7 @@ func (r Open) apply(s *State) error {
 		opened, before = *current, &current.Generation
 	}
 	if before != nil {
-		opened.Old = &Old{
-			Generation: *before, Arguments: opened.Arguments, Finer: p.Finer, Forced: p.Forced,
-			Writers: s.Writers, Rounds: opened.newRounds(before),
-		}
+		opened.leave(before, p, s.Writers)
 	}
 	opened.Spec = p.Spec
 	opened.Kept = without(opened.Kept, func(g routing.Generation) bool { return sameStream(&g, &opened.Generation) })
@@ -261,6 +266,23 @@ func (r Open) apply(s *State) error {
 	s.Proposals = without(s.Proposals, func(other Proposal) bool { return other.Spec.Generation.ID == r.Generation })
 	s.dropProposals(func(rival *Proposal) bool { return rival.Queue == p.Queue })
 	return nil
+}
+
+// leave puts a generation on its way out, behind any that already are.
+func (l *Layout) leave(g *routing.Generation, p *Proposal, writers []string) {
+	l.copyOlds()
+	for _, old := range l.Olds() {
+		// A backlog is dispatched by the newest key only if every change since has kept the promise.
+		old.Finer = old.Finer && (p.Finer || g.Key.Equal(p.Spec.Generation.Key))
+		// Unsharding moves the backlogs of all generations, or of none.
+		old.Forced = p.Forced || old.Forced && !p.Spec.Generation.Traits().RealQueue
+	}
+	l.setOlds(append(l.Olds(), &Old{
+		Generation: *g, Arguments: l.Arguments, Finer: p.Finer, Forced: p.Forced, Writers: writers, Rounds: l.newRounds(g),
+	}))
+	for _, old := range l.Superseded {
+		old.Cancelled = old.Cancelled || p.Cancels
+	}
 }
 
 func (l *Layout) newRounds(g *routing.Generation) map[string][]byte {
@@ -298,7 +320,7 @@ func (s *State) dropProposals(dropped func(*Proposal) bool) {
 func (s *State) Shares(g *routing.Generation) bool {
 	twin := func(other routing.Generation) bool { return other.ID != g.ID && sameStream(&other, g) }
 	for _, l := range s.Layouts {
-		if twin(l.Generation) || l.Old != nil && twin(l.Old.Generation) || slices.ContainsFunc(l.Kept, twin) {
+		if slices.ContainsFunc(l.Generations(), func(live *routing.Generation) bool { return twin(*live) }) || slices.ContainsFunc(l.Kept, twin) {
 			return true
 		}
 	}

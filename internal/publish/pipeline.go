@@ -36,6 +36,9 @@ func (q *Queue) NewPipeline(ctx context.Context, progress wait.Signal) *Pipeline
 // Err returns the first failure, or nil.
 func (p *Pipeline) Err() error { return context.Cause(p.ctx) }
 
+// Stop fails the pipeline.
+func (p *Pipeline) Stop(reason error) { p.fail(reason) }
+
 // Send starts a batch. When the layout has changed or the sidecar must register, it waits
 // for that instead, and returns false. The caller then decides again what to send.
 func (p *Pipeline) Send(messages []backend.Delivery) (sent bool) {

@@ -5,6 +5,7 @@ package publish
 import (
 	"context"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -108,14 +109,14 @@ func (r *Route) Pack(m *wire.Message, properties *wire.Properties, forWriter boo
 // AwaitsRealQueue reports whether a queue with `from` still reads the backlog that it took over. That is read
 // first, with all that bindings add to it meanwhile, which would overtake an earlier publish to a shard.
 func (r *Route) AwaitsRealQueue() bool {
-	old := r.Queue.Layout().Old
-	return old != nil && len(r.Queue.From) > 0 && old.Generation.Traits().RealQueue
+	isRealQueue := func(old *layout.Old) bool { return old.Generation.Traits().RealQueue }
+	return len(r.Queue.From) > 0 && slices.ContainsFunc(r.Queue.Layout().Olds(), isRealQueue)
 }
 
-// IsKnownToAll reports whether no writer can still publish to the generation before this one.
+// IsKnownToAll reports whether no writer can still publish to a generation before this one.
 func (r *Route) IsKnownToAll() bool {
 	l := r.Queue.Layout()
-	return l.Old == nil || len(l.Old.Writers) == 0 || l.Generation.ID != r.Generation.ID || r.Queue.Ctx.Err() != nil
+	return len(l.AwaitedWriters()) == 0 || l.Generation.ID != r.Generation.ID || r.Queue.Ctx.Err() != nil
 }
 
 // Paused reports whether a publish should wait for a move of the backlog, which it would get ahead of.

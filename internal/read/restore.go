@@ -34,10 +34,11 @@ func NewSource(q *sharded.Queue, s backend.Shards, options backend.SourceOptions
 // what is left in the real queue is the forwarder's.
 func wantsFront(q *sharded.Queue, s *backend.Shards) bool {
 	l := q.Layout()
-	if l.Old == nil || l.Old.Generation.ID != s.ID {
+	old := l.Leaving(s.ID)
+	if old == nil {
 		return l.Generation.ID == s.ID && q.Ctx.Err() == nil
 	}
-	return !s.External || l.Old.Done("", 0) < layout.Drained
+	return !s.External || old.Done("", 0) < layout.Drained
 }
 
 // repack makes the copy of a message for a front queue.

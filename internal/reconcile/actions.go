@@ -63,7 +63,7 @@ type (
 	// FindEnds starts a reader on each of these old shards, in the background. One that
 	// reaches the end with no message before it appends the Read for its shard.
 	FindEnds struct{ Read layout.Read }
-	// MoveBacklog starts to move the old shards' messages into the real queue, in the background.
+	// MoveBacklog starts a Move in the background.
 	MoveBacklog struct{}
 
 	// Report raises a problem of the queue, or with no cause ends it.

@@ -13,19 +13,20 @@ import (
 const writerPatience = 500 * time.Millisecond
 
 // Switch tells the log that the broker has confirmed all that this member sent to the old shards.
-func Switch(v View) Script {
-	old := v.Layout.Old
-	if old == nil || v.Unconfirmed || !slices.Contains(old.Writers, v.Writer) {
-		return nil
+func Switch(v View) (script Script) {
+	for _, old := range v.Layout.Olds() {
+		if !v.Unconfirmed && slices.Contains(old.Writers, v.Writer) {
+			script = append(script, Append{layout.Switched{Ref: refOf(v.Layout, old), Writer: v.Writer}})
+		}
 	}
-	return Script{Append{layout.Switched{Ref: oldRef(v.Layout), Writer: v.Writer}}}
+	return script
 }
 
-func oldRef(l *layout.Layout) layout.Ref {
-	return layout.Ref{Queue: l.Name, Generation: l.Old.Generation.ID}
+func refOf(l *layout.Layout, old *layout.Old) layout.Ref {
+	return layout.Ref{Queue: l.Name, Generation: old.Generation.ID}
 }
 
-// Change takes a queue from an open generation to the retirement of the old one.
+// Change takes a queue from an open generation to the retirement of the old ones.
 type Change struct {
 	// askedAt is when the change last began to wait for its writers.
 	askedAt time.Time
@@ -48,20 +49,35 @@ func (c *Change) Step(v View, seen Observation) []Action {
 	return nil
 }
 
-func (c *Change) next(v View) []Action {
-	l, old := v.Layout, v.Layout.Old
-	if old == nil || len(old.Writers) == 0 {
+func (c *Change) next(v View) (actions []Action) {
+	l := v.Layout
+	writers := l.AwaitedWriters()
+	if len(writers) == 0 {
 		c.askedAt = time.Time{}
 	}
 	switch {
-	case old == nil, v.Blocked:
+	case v.Blocked:
 		return nil
-	case len(old.Writers) > 0:
-		return c.awaitWriters(v)
+	case len(writers) > 0:
+		return c.awaitWriters(v, writers)
+	}
+	for i, old := range l.Olds() {
+		// A queue that is not ours goes on filling until its turn comes, and a move may yet add to the newest shards.
+		if i == 0 || !old.Generation.Traits().External && !l.Unsharding() {
+			actions = append(actions, leave(v, old)...)
+		}
+	}
+	return actions
+}
+
+// leave takes the next step for one old generation, to which no writer publishes any more.
+func leave(v View, old *layout.Old) []Action {
+	l := v.Layout
+	switch {
 	case old.Finished():
-		return append(DeleteRealQueueFront(l), Append{layout.Retire{Ref: oldRef(l)}})
+		return append(deleteFront(l, old), Append{layout.Retire{Ref: refOf(l, old)}})
 	case !old.Cut && old.Reached(layout.Drained):
-		return []Action{CutOff{&old.Generation}, Append{layout.Cut{Ref: oldRef(l)}}}
+		return []Action{CutOff{&old.Generation}, Append{layout.Cut{Ref: refOf(l, old)}}}
 	case l.Moving():
 		return []Action{MoveBacklog{}}
 	}
@@ -70,7 +86,7 @@ func (c *Change) next(v View) []Action {
 		actions = append(actions, MoveBacklog{})
 	}
 	for _, group := range slices.Sorted(maps.Keys(old.Rounds)) {
-		read := layout.Read{Ref: oldRef(l), Group: group, Round: old.Round(), Shards: old.Unfinished(group)}
+		read := layout.Read{Ref: refOf(l, old), Group: group, Round: old.Round(), Shards: old.Unfinished(group)}
 		if len(read.Shards) > 0 {
 			actions = append(actions, count(l, &old.Generation, read))
 		}
@@ -78,7 +94,7 @@ func (c *Change) next(v View) []Action {
 	return actions
 }
 
-func (c *Change) awaitWriters(v View) []Action {
+func (c *Change) awaitWriters(v View, writers []string) []Action {
 	if c.askedAt.IsZero() {
 		c.askedAt = v.Now
 	}
@@ -86,7 +102,7 @@ func (c *Change) awaitWriters(v View) []Action {
 		return nil
 	}
 	c.askedAt = v.Now
-	return []Action{CheckWriters{v.Layout.Old.Writers}}
+	return []Action{CheckWriters{writers}}
 }
 
 func dropWriters(dead DeadWriters) []Action {
@@ -106,7 +122,7 @@ func finishUnread(v View, counted ShardsCounted) (actions []Action) {
 	finished.Shards, unproved.Shards = nil, nil
 	for i, shard := range counted.Read.Shards {
 		switch backlog := counted.Backlogs[i]; {
-		case backlog.Gone && isMadeAgain(l.Old):
+		case backlog.Gone && isMadeAgain(l.Leaving(finished.Generation)):
 			actions = Repair(l)
 		case backlog.Gone, backlog.Messages == 0 && counted.Source.Streamed():
 			finished.Shards = append(finished.Shards, shard)
@@ -133,12 +149,16 @@ func isMadeAgain(old *layout.Old) bool {
 }
 
 // DeleteRealQueueFront removes the front queue that the real queue had during its take-over.
-func DeleteRealQueueFront(l *layout.Layout) Script {
-	if l.Old == nil {
-		return nil
+func DeleteRealQueueFront(l *layout.Layout) (script Script) {
+	for _, old := range l.Olds() {
+		script = append(script, deleteFront(l, old)...)
 	}
-	if shards := l.ShardsOf(&l.Old.Generation); shards.External && shards.Fronts != nil {
-		return Script{DeleteFronts{shards.Fronts}}
+	return script
+}
+
+func deleteFront(l *layout.Layout, old *layout.Old) []Action {
+	if shards := l.ShardsOf(&old.Generation); shards.External && shards.Fronts != nil {
+		return []Action{DeleteFronts{shards.Fronts}}
 	}
 	return nil
 }

@@ -59,7 +59,7 @@ func PaceOf(l *layout.Layout, f Forwarder) Pace {
 
 // ForwarderPlan says what a member reads in order to forward it.
 func ForwarderPlan(l *layout.Layout, pace Pace, suspended bool) consumerpool.Plan {
-	plan := consumerpool.Plan{Order: routing.OrderStrict, Suspended: suspended || pace.Rests, Flushes: !l.Generation.Traits().External}
+	plan := consumerpool.Plan{Order: routing.OrderStrict, Suspended: suspended || pace.Rests, Flushes: !l.ReadsExternal()}
 	if inlet := l.Inlet(); inlet != nil {
 		shards := inlet.Shards()
 		shards.Prefetch = pace.Prefetch

@@ -23,8 +23,10 @@ func Sweep(state *layout.State) (script Script) {
 // Repair declares again what somebody has deleted.
 func Repair(l *layout.Layout) Script {
 	script := Script{MakeShards{&l.Generation, l.Arguments, true}}
-	if old := l.Old; old != nil && !old.Finished() && isMadeAgain(old) {
-		script = append(script, MakeShards{Generation: &old.Generation, Arguments: old.Arguments})
+	for _, old := range l.Olds() {
+		if !old.Finished() && isMadeAgain(old) {
+			script = append(script, MakeShards{Generation: &old.Generation, Arguments: old.Arguments})
+		}
 	}
 	return append(script, BindInlets{})
 }

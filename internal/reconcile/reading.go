@@ -25,8 +25,10 @@ type Group struct {
 // ConsumerPlan says what a member reads for a group of apps' consumers.
 func ConsumerPlan(l *layout.Layout, group Group) consumerpool.Plan {
 	plan := planFor(l, group)
-	if l.Old != nil && !l.Moving() {
-		plan.Duties = append(plan.Duties, oldDuty(l, group))
+	for _, old := range l.Olds() {
+		if !l.Moving() {
+			plan.Duties = append(plan.Duties, oldDuty(l, old, group))
+		}
 	}
 	shards := l.ShardsOf(&l.Generation)
 	if shards.Shared {
@@ -75,18 +77,17 @@ func IsInletClaim(name string) bool {
 	return strings.HasSuffix(id, layout.InletSuffix)
 }
 
-func oldDuty(l *layout.Layout, group Group) consumerpool.Duty {
-	old := l.Old
+func oldDuty(l *layout.Layout, old *layout.Old, group Group) consumerpool.Duty {
 	d := duty(l, l.ShardsOf(&old.Generation), old.Generation.Key, group)
 	if old.Finer {
 		d.Key = l.Generation.Key
 	}
 	_, awaited := old.Rounds[old.RoundsFor(group.Name)]
 	reads := awaited && (d.Source.HasGroups() || inheritsBacklog(l, group))
-	for shard := range d.Open {
+	for shard, unblocked := range l.GatesOf(&old.Generation, group.Name) {
 		done := old.Done(group.Name, shard)
 		// An external queue that is drained becomes an inlet, which the forwarder reads.
-		d.Open[shard] = reads && (done < layout.Drained || !d.Source.External)
+		d.Open[shard] = unblocked && reads && (done < layout.Drained || !d.Source.External)
 		if done < old.Round() {
 			d.EndRound[shard] = old.Round()
 		}
@@ -109,7 +110,7 @@ func Unread(l *layout.Layout, unread []routing.Generation) []routing.Generation 
 	}
 	return slices.DeleteFunc(unread, func(g routing.Generation) bool {
 		kept := slices.ContainsFunc(l.Kept, func(kept routing.Generation) bool { return kept.ID == g.ID })
-		return !kept && g.Traits().Positions && g.ID != l.Generation.ID && (l.Old == nil || l.Old.Generation.ID != g.ID)
+		return !kept && g.Traits().Positions && g.ID != l.Generation.ID && l.Leaving(g.ID) == nil
 	})
 }
 

@@ -58,8 +58,8 @@ func (r *Retention) Step(v View, seen Observation) (actions []Action) {
 // maxAgeOf is how long a stream keeps messages, or 0 when no such limit is known.
 func maxAgeOf(l *layout.Layout, id string) time.Duration {
 	g := &l.Generation
-	if l.Old != nil && l.Old.Generation.ID == id {
-		g = &l.Old.Generation
+	if old := l.Leaving(id); old != nil {
+		g = &old.Generation
 	}
 	switch {
 	case g.Traits().External:

@@ -19,7 +19,7 @@ func (v *VHost) FitKey(ctx context.Context, key routing.Key) (routing.Key, error
 	if possible && older.Equal(key) {
 		return key, nil
 	}
-	found, err := v.hasOlderSidecars(ctx)
+	found, err := v.HasOlderSidecars(ctx)
 	switch {
 	case err != nil || !found:
 		return key, err
@@ -43,9 +43,9 @@ func (v *VHost) FitPolicy(ctx context.Context, policy routing.Policy) (_ *routin
 	return &policy, err
 }
 
-// hasOlderSidecars asks three witnesses, as none sees all. Gossip knows the sidecars that consume, but a
+// HasOlderSidecars asks three witnesses, as none sees all. Gossip knows the sidecars that consume, but a
 // command has no gossip. The log knows those that publish. The management API knows idle ones too, some seconds late.
-func (v *VHost) hasOlderSidecars(ctx context.Context) (bool, error) {
+func (v *VHost) HasOlderSidecars(ctx context.Context) (bool, error) {
 	if v.Peers.HasOlderPeers() {
 		return true, nil
 	}

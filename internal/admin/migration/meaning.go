@@ -11,8 +11,10 @@ import (
 )
 
 const (
-	forcedMeaning    = "order: new messages are delivered without waiting for older ones of their key"
-	rebindingMeaning = "order: while the plugin's queues are unbound the broker moves keys among them, " +
+	forcedMeaning     = "order: new messages are delivered without waiting for older ones of their key"
+	supersededMeaning = "order: what the change under way has put into its shards stays there, and is delivered after the older backlog and before new messages"
+	deferredMeaning   = "wait: this change can begin only when the one under way has gone further, so the command must keep running until then"
+	rebindingMeaning  = "order: while the plugin's queues are unbound the broker moves keys among them, " +
 		"so publishers without a sidecar can have a moment's messages reordered; none is lost"
 	fanoutMeaning = "exchange: before RabbitMQ 4.3 it is declared again as a fanout. Sidecars translate their apps' declares. " +
 		"An app without one may have its channel closed once, and must then declare a fanout"

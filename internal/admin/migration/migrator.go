@@ -26,6 +26,8 @@ const (
 	alarmBlocker = "a memory or disk alarm on the broker blocks the control log"
 )
 
+var errSuperseded = errors.New("this change was cancelled or superseded")
+
 // Migrator changes the layout of one queue.
 type Migrator struct {
 	VHost *control.VHost
@@ -79,7 +81,15 @@ func (m *Migrator) Plan(ctx context.Context, r Request) (*Plan, error) {
 			return nil, err
 		}
 	}
-	f.backlog = m.sample(ctx).remaining
+	f.proposed = len(reconcile.AbandonProposals(m.VHost.Log.State(), l.Name)) > 0
+	supersedes := l.Old != nil && !f.same && (r.Supersede || r.Cancel)
+	if supersedes {
+		f.olderSidecars, err = m.VHost.HasOlderSidecars(ctx)
+		if err != nil {
+			return nil, err
+		}
+	}
+	f.backlog = m.sample(ctx, supersedes).remaining
 	plan, err := decide(l, &r, &f)
 	if err != nil {
 		return nil, err
@@ -122,6 +132,8 @@ func (m *Migrator) Run(ctx context.Context, p *Plan) error {
 	err := m.run(ctx, p, screen)
 	screen.clear()
 	switch {
+	case errors.Is(err, errSuperseded):
+		return fmt.Errorf("%w; the queue is going to %s", err, shapeOf(&m.Queue.Layout().Generation))
 	case errors.Is(err, layout.ErrStale) && m.Queue.Layout().Generation.ID == p.proposal.From:
 		return fmt.Errorf("%w, so this one was not made; run the command again", err)
 	case errors.Is(err, layout.ErrStale), errors.Is(err, layout.ErrBusy):
@@ -137,13 +149,21 @@ func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
 		screen.say("Nothing to change.")
 		return nil
 	}
+	if p.Action == ActionAbandon {
+		return m.abandon(ctx, p, screen)
+	}
+	if p.Action == ActionSupersede || p.Action == ActionCancel {
+		if err := m.drain(ctx, p.proposal.From, screen, p.mayOpen); err != nil {
+			return err
+		}
+	}
 	if m.Queue.Layout().Swap != nil {
 		if err := m.awaitSwap(ctx, screen); err != nil {
 			return err
 		}
 		p.swapped(m.Queue.Layout())
 	}
-	if p.Action == ActionChange && p.To.Backend.Traits().RealQueue && !m.Queue.Layout().HasRealQueue() {
+	if p.Action.opens() && p.To.Backend.Traits().RealQueue && !m.Queue.Layout().HasRealQueue() {
 		if err := m.restoreQueue(ctx, screen); err != nil {
 			return err
 		}
@@ -152,8 +172,16 @@ func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
 	if err := m.begin(ctx, p, screen); err != nil {
 		return err
 	}
-	if err := m.drain(ctx, p.proposal.From, screen); err != nil {
+	// The point of a cancellation may be that the backlog is stuck.
+	over := func(l *layout.Layout) bool {
+		return l.Old == nil || p.Action == ActionCancel && len(l.AwaitedWriters()) == 0
+	}
+	if err := m.drain(ctx, p.proposal.Spec.Generation.ID, screen, over); err != nil {
 		return err
+	}
+	if p.Action == ActionCancel && m.Queue.Layout().Old != nil {
+		screen.say("Cancelled: %q is published to as %s. The sidecars deliver the earlier shards first, and then remove them.", p.Queue, p.To)
+		return nil
 	}
 	if p.Finish {
 		if err := m.finish(ctx, screen); err != nil {
@@ -169,6 +197,20 @@ func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
 		}
 	}
 	screen.say("Done: %q is %s.", p.Queue, p.To)
+	return nil
+}
+
+func (m *Migrator) abandon(ctx context.Context, p *Plan, screen *screen) error {
+	if err := within(ctx, stepTimeout, func(ctx context.Context) error { return m.VHost.Abandon(ctx, p.Queue) }); err != nil {
+		return err
+	}
+	if m.Queue.Layout().Generation.ID != p.proposal.From {
+		return errors.New("the change has just opened; run the command again")
+	}
+	if err := within(ctx, buildTimeout, m.VHost.Sweep); err != nil {
+		return fmt.Errorf("removing its shards: %w", err)
+	}
+	screen.say("Cancelled: %q stays %s.", p.Queue, p.To)
 	return nil
 }
 
@@ -205,7 +247,7 @@ func (m *Migrator) record(ctx context.Context, p *Plan) error {
 		}
 	}
 	switch p.Action {
-	case ActionChange:
+	case ActionChange, ActionSupersede, ActionCancel:
 		return within(ctx, buildTimeout, func(ctx context.Context) error { return m.VHost.Change(ctx, p.proposal) })
 	case ActionAmend:
 		return m.append(ctx, layout.Amend{Queue: m.Queue.Name, Spec: &p.proposal.Spec})
@@ -218,11 +260,21 @@ func (m *Migrator) record(ctx context.Context, p *Plan) error {
 	return nil
 }
 
-// drain shows the progress until a generation is no longer being left.
-func (m *Migrator) drain(ctx context.Context, generation string, screen *screen) error {
+// drain shows the progress of the change to a generation, until that has gone far enough.
+func (m *Migrator) drain(ctx context.Context, to string, screen *screen, enough func(*layout.Layout) bool) error {
 	var meter meter
-	over := func(l *layout.Layout) bool { return l.Old == nil || l.Old.Generation.ID != generation }
-	return m.await(ctx, over, func(*layout.Layout) { screen.show(meter.observe(m.sample(ctx), time.Now())) })
+	var superseded bool
+	from := m.Queue.Layout().Old
+	err := m.await(ctx, func(l *layout.Layout) bool {
+		replaced := l.Generation.ID != to
+		// Another change may also have followed this one's end.
+		superseded = superseded || replaced && (len(l.Superseded) > 0 || from != nil && from.Generation.ID != to && l.Leaving(from.Generation.ID) != nil)
+		return replaced || enough(l)
+	}, func(*layout.Layout) { screen.show(meter.observe(m.sample(ctx, false), time.Now())) })
+	if err == nil && superseded {
+		return errSuperseded
+	}
+	return err
 }
 
 // await drives the queue's work until it is over, and calls meanwhile now and then.
@@ -252,16 +304,23 @@ func (m *Migrator) usable(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// sample looks at the oldest generation, through the broker and then through a sidecar.
-func (m *Migrator) sample(ctx context.Context) sample {
+// sample looks at the old generations, through the broker and then through a sidecar.
+// It adds the current one if asked to, or if there is no other.
+func (m *Migrator) sample(ctx context.Context, withCurrent bool) sample {
 	ctx, cancel := context.WithTimeout(ctx, sampleTimeout)
 	defer cancel()
 	m.Queue.Backlog.Poll(ctx, true)
 	var s sample
 	reports := m.Queue.Backlog.Report()
+	generations := len(reports[0].Generations)
+	if !withCurrent {
+		generations = max(1, generations-1)
+	}
 	for _, report := range reports {
-		for _, shard := range report.Generations[0].Shards {
-			s.add(shard.Name, shard.Drained, shard.Backlog)
+		for _, g := range report.Generations[:generations] {
+			for _, shard := range g.Shards {
+				s.add(shard.Name, shard.Drained, shard.Backlog)
+			}
 		}
 		s.blockers = append(s.blockers, report.Blockers...)
 	}
@@ -269,7 +328,7 @@ func (m *Migrator) sample(ctx context.Context) sample {
 		s.blockers = append(s.blockers, "the broker: "+health.Error())
 	}
 	if m.Pool != nil {
-		s = m.askPool(ctx, &reports[0], s)
+		s = m.askPool(ctx, &reports[0], generations, s)
 	}
 	slices.Sort(s.blockers)
 	s.blockers = slices.Compact(s.blockers)
@@ -277,18 +336,20 @@ func (m *Migrator) sample(ctx context.Context) sample {
 }
 
 // askPool improves on the broker's view, which lacks what sidecars and apps hold.
-func (m *Migrator) askPool(ctx context.Context, own *status.QueueReport, fallback sample) sample {
+func (m *Migrator) askPool(ctx context.Context, own *status.QueueReport, generations int, fallback sample) sample {
 	pool, err := m.Pool(ctx)
 	if err != nil {
 		return fallback
 	}
 	var s sample
 	for _, q := range pool.Queues {
-		if q.VHost != own.VHost || q.Name != own.Name || len(q.Generations) == 0 || q.Generations[0].ID != own.Generations[0].ID {
+		if q.VHost != own.VHost || q.Name != own.Name || len(q.Generations) < generations || q.Generations[0].ID != own.Generations[0].ID {
 			continue
 		}
-		for _, shard := range q.Generations[0].Shards {
-			s.add(shard.Name, shard.Drained, shard.Lag)
+		for _, g := range q.Generations[:generations] {
+			for _, shard := range g.Shards {
+				s.add(shard.Name, shard.Drained, shard.Lag)
+			}
 		}
 		if q.Change != nil {
 			s.blockers = append(s.blockers, q.Change.Blockers...)

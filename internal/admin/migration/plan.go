@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -26,7 +27,15 @@ const (
 	// ActionFollow waits for the change that is under way, and ActionForce opens its gate first.
 	ActionFollow Action = "follow"
 	ActionForce  Action = "force"
+	// ActionSupersede opens a new generation in place of the change that is under way.
+	ActionSupersede Action = "supersede"
+	// ActionCancel does so with the shape from before that change.
+	ActionCancel Action = "cancel"
+	// ActionAbandon calls off a change that has not opened yet.
+	ActionAbandon Action = "abandon"
 )
+
+func (a Action) opens() bool { return a == ActionChange || a == ActionSupersede || a == ActionCancel }
 
 // Plan says what a request will do. The names of new shards carry a random id,
 // which differs from run to run.
@@ -91,6 +100,10 @@ type facts struct {
 	// strangers are bound to the plugin's exchange beside its queues.
 	strangers     []string
 	hasManagement bool
+	// proposed says that shards are being made for a change that has not opened.
+	proposed bool
+	// olderSidecars says that some are of the first release. It is known only for a request that may need it.
+	olderSidecars bool
 }
 
 // decide works out the plan, or says why the request is impossible.
@@ -102,8 +115,14 @@ func decide(l *layout.Layout, r *Request, f *facts) (*Plan, error) {
 	}
 	var err error
 	switch {
+	case r.Cancel && f.same:
+		if f.proposed {
+			p.Action = ActionAbandon
+		}
+	case l.Old != nil && !f.same && (r.Supersede || r.Cancel):
+		err = p.supersede(l, r, f)
 	case l.Old != nil && !f.same:
-		return nil, fmt.Errorf("%w, to %s; wait for it, or hurry it with --force alone", layout.ErrBusy, p.To)
+		return nil, fmt.Errorf("%w, to %s; wait for it, replace it with --supersede, or undo it with `shardproxy cancel`", layout.ErrBusy, p.To)
 	case l.Old != nil:
 		p.follow(l, r, f)
 	case !f.same, l.NeedsShardsFor(f.spec.Arguments), r.renews(&l.Generation):
@@ -124,16 +143,52 @@ func decide(l *layout.Layout, r *Request, f *facts) (*Plan, error) {
 
 func (p *Plan) follow(l *layout.Layout, r *Request, f *facts) {
 	p.Action, p.From, p.Backlog = ActionFollow, shapeOf(&l.Old.Generation), f.backlog
-	p.proposal.From, p.proposal.Spec = l.Old.Generation.ID, l.Spec
-	p.leave(&l.Old.Generation)
+	p.proposal.From, p.proposal.Spec = l.Previous().Generation.ID, l.Spec
+	for _, old := range l.Olds() {
+		p.leave(&old.Generation)
+	}
 	r.Dispatch.applyTo(&p.proposal.Spec)
 	p.Meaning = append(p.Meaning, settingsChanges(&l.Spec, &p.proposal.Spec)...)
 	if len(p.Meaning) > 0 {
 		p.alsoSets = &r.Dispatch
 	}
-	if r.Force && !l.Old.Forced {
+	if r.Force && !l.Previous().Forced {
 		p.Action, p.Meaning = ActionForce, append(p.Meaning, forcedMeaning)
 	}
+}
+
+func (p *Plan) supersede(l *layout.Layout, r *Request, f *facts) error {
+	if f.olderSidecars {
+		return errors.New("sidecars of the first release still run in this vhost, and can follow only one change at a time: upgrade them first")
+	}
+	for _, old := range l.Olds() {
+		p.leave(&old.Generation)
+	}
+	if err := p.change(l, r, f); err != nil {
+		return err
+	}
+	p.Action = ActionSupersede
+	if r.Cancel {
+		p.Action = ActionCancel
+	}
+	if !r.Force {
+		p.Meaning = append(p.Meaning, supersededMeaning)
+	}
+	if !p.mayOpen(l) {
+		p.Meaning = append(p.Meaning, deferredMeaning)
+	}
+	if target := reconcile.CancelTarget(l); r.Cancel && target.Traits().Positions && !target.Disposable() {
+		p.Meaning = append(p.Meaning, fmt.Sprintf("stream: %q can be attached to again with --stream-name once it is drained", target.Base))
+	}
+	return nil
+}
+
+// mayOpen readies the proposal for the layout as it is now, and reports whether the change under way lets it open.
+func (p *Plan) mayOpen(l *layout.Layout) bool {
+	// The real queue takes an inlet's place by a swap, which no change may overlap.
+	needsSwap := p.To.Backend.Traits().RealQueue && !l.HasRealQueue()
+	ready := reconcile.Supersede(l, &p.proposal, p.Action == ActionCancel)
+	return ready && (l.Old == nil || !needsSwap)
 }
 
 // swapped brings the plan past a swap that it has waited for. Any other
@@ -176,12 +231,12 @@ func (p *Plan) change(l *layout.Layout, r *Request, f *facts) error {
 func checkChange(l *layout.Layout, r *Request, f *facts) error {
 	from, to := &l.Generation, &f.spec.Generation
 	switch {
-	case from.Traits().Positions && !to.Traits().Positions && len(l.Groups) > 1:
+	case l.HasStream() && !to.Traits().Positions && len(l.Groups) > 1:
 		return fmt.Errorf("the groups %q each read the whole stream, but a queue gives a message to one consumer only; "+
 			"forget all but one with `shardproxy offsets forget NAME --group GROUP`", slices.Sorted(maps.Keys(l.Groups)))
 	case r.Finer && from.Key.Equal(to.Key):
 		return errors.New("--finer needs a new --key")
-	case to.Traits().Positions && to.Base == from.Base:
+	case to.Traits().Positions && slices.ContainsFunc(l.Generations(), func(g *routing.Generation) bool { return g.Base == to.Base }):
 		return fmt.Errorf("the queue is on super stream %q now, and a super stream cannot be changed; give another --stream-name", to.Base)
 	case to.Traits().Positions && to.Base == l.Name:
 		return errors.New("the super stream needs a name other than the queue's")

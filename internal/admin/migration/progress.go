@@ -21,7 +21,7 @@ const (
 	eraseLine    = "\r\x1b[K"
 )
 
-// sample is the old generation at one moment. A stream's shards count once for each group.
+// sample is the old generations at one moment. A stream's shards count once for each group.
 type sample struct {
 	remaining  int64
 	shards     int

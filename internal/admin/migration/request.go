@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -28,6 +29,10 @@ type Request struct {
 	Dispatch   Dispatch
 
 	Finer, Force, Finish bool
+	// Supersede lets the request replace a change that is under way.
+	Supersede bool
+	// Cancel asks for the shape that the queue had before that change, and for nothing else.
+	Cancel bool
 }
 
 // Dispatch holds the settings for which no message has to move.
@@ -46,6 +51,9 @@ func (d *Dispatch) applyTo(spec *layout.Spec) {
 
 // shape is the generation that the request asks for, not yet named.
 func (r *Request) shape(l *layout.Layout, policy *routing.Policy) (routing.Generation, error) {
+	if r.Cancel {
+		return earlierShape(l)
+	}
 	current := &l.Generation
 	g := routing.Generation{Backend: cmp.Or(r.Backend, current.Backend), Key: current.Key}
 	if g.Traits().External {
@@ -78,6 +86,20 @@ func (r *Request) shape(l *layout.Layout, policy *routing.Policy) (routing.Gener
 	}
 	g.Stream.MaxAge, g.Stream.MaxBytes = cmp.Or(r.MaxAge, g.Stream.MaxAge), cmp.Or(r.MaxBytes, g.Stream.MaxBytes)
 	return g, g.Validate()
+}
+
+func earlierShape(l *layout.Layout) (routing.Generation, error) {
+	switch target := reconcile.CancelTarget(l); {
+	case l.Swap != nil:
+		return l.Generation, errors.New("an inlet is being replaced, which changes no shard and cannot be cancelled; " +
+			"stop the command that began it, and the sidecars go no further")
+	case target == nil:
+		return l.Generation, nil
+	case target.Traits().External:
+		return unsharded(l)
+	default:
+		return *target, nil
+	}
 }
 
 func (r *Request) setsStream() bool { return r.StreamName != "" || r.MaxAge > 0 || r.MaxBytes > 0 }
@@ -119,7 +141,9 @@ func (r *Request) has(g, shape *routing.Generation) bool {
 		// Unsharding a queue that awaits its take-over calls that off.
 		return g.Backend == shape.Backend && (!r.Backend.Traits().RealQueue || !g.Has(routing.MarkAwaiting))
 	}
-	return g.Backend == shape.Backend && g.Shards == shape.Shards && slices.Equal(g.Weights, shape.Weights) &&
+	// A change that only went to a super stream of the operator's choice can be cancelled too.
+	leavesNamedStream := r.Cancel && !g.Disposable() && g.ID != shape.ID
+	return !leavesNamedStream && g.Backend == shape.Backend && g.Shards == shape.Shards && slices.Equal(g.Weights, shape.Weights) &&
 		g.Key.Equal(shape.Key) && g.Prefetch == shape.Prefetch && reflect.DeepEqual(g.Stream, shape.Stream) &&
 		(r.StreamName == "" || r.StreamName == g.Base)
 }

@@ -36,15 +36,23 @@ func (p *Plan) Print(out io.Writer) error {
 			lines, label = append(lines, display.Text(fmt.Sprintf("  %-8s %s", label, item))), ""
 		}
 	}
-	if p.Action == ActionNone || p.Action == ActionAmend {
+	if p.Action == ActionNone || p.Action == ActionAmend || p.Action == ActionAbandon {
 		add("stays", p.To.String())
 	} else {
 		add("from", p.From.String())
 		add("to", p.To.String())
 		add("backlog", fmt.Sprintf("%d messages to drain, and those that sidecars hold", p.Backlog))
 	}
-	if p.Action == ActionFollow || p.Action == ActionForce {
+	switch p.Action {
+	case ActionFollow, ActionForce:
 		add("state", "this change is already under way")
+	case ActionSupersede:
+		add("state", "this replaces the change that is under way")
+	case ActionCancel:
+		add("state", "this undoes the change that is under way")
+	case ActionAbandon:
+		add("state", "this calls off a change whose shards are still being made")
+	default:
 	}
 	add("makes", abridged(p.Made)...)
 	add("removes", abridged(p.Removed)...)

@@ -49,7 +49,7 @@ func (g Group) Places(ctx context.Context) ([]Place, error) {
 // record that names it. So a reset is made in all partitions or in none.
 func (g Group) Reset(ctx context.Context, to routing.Start, dryRun bool) ([]Place, error) {
 	v, l, epoch, skips := g.Queue.VHost, g.Queue.Layout(), sharded.NewID(), to.Kind == routing.StartNext
-	if !skips && l.Old != nil && slices.Contains(l.Streams(), &l.Old.Generation) {
+	if !skips && slices.ContainsFunc(l.Streams(), func(stream *routing.Generation) bool { return stream != &l.Generation }) {
 		return nil, errors.New("a layout change is under way; until it ends, a group can only skip to `next`")
 	}
 	_, hasRead := l.Groups[g.Name]
@@ -75,7 +75,7 @@ func (g Group) Reset(ctx context.Context, to routing.Start, dryRun bool) ([]Plac
 // again, but it skips none of the current generation.
 func (g Group) Forget(ctx context.Context) error {
 	v, l := g.Queue.VHost, g.Queue.Layout()
-	if l.Old != nil && l.Old.Generation.Traits().Positions && len(l.Old.Rounds) == 1 && l.Old.Rounds[g.Name] != nil {
+	if slices.ContainsFunc(l.OldStreams(), func(old *layout.Old) bool { return len(old.Rounds) == 1 && old.Rounds[g.Name] != nil }) {
 		return errors.New("no other group reads the old shards; to give up their messages, reset this one to `next`")
 	}
 	// Without its epoch, the group would find the position from before its reset.

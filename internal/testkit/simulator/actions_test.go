@@ -22,9 +22,11 @@ func (m *member) view() reconcile.View {
 }
 
 // run takes one of the product's planners through a round. The world moves on during each action.
-func (t *task) run(planner reconcile.Planner) {
+func (t *task) run(planner reconcile.Planner) { t.runWith(planner, t.act) }
+
+func (t *task) runWith(planner reconcile.Planner, act func(reconcile.Action) (reconcile.Observation, error)) {
 	for round := reconcile.Start(planner, t.view()); round.Next() != nil; {
-		seen, err := t.act(round.Next())
+		seen, err := act(round.Next())
 		round.Done(t.view(), seen, err)
 	}
 }

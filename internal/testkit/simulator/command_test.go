@@ -39,9 +39,41 @@ func reshaping(name string, edit func(*task, *layout.Proposal, *routing.Generati
 		}
 		g.Weights = nil
 		edit(t, &p, &g)
-		t.run(reconcile.Script{reconcile.Reshape{Proposal: p, Shape: reconcile.Shape{Generation: g}, Mark: routing.MarkBare}})
+		t.propose(p, g)
 	}}
 }
+
+// propose opens a generation of this shape. A command that supersedes first waits until it can.
+func (t *task) propose(p layout.Proposal, g routing.Generation) {
+	p.Spec.Generation = g
+	cancels, mark := p.Cancels, routing.MarkBare
+	if g.Traits().External {
+		t.judge.mayGiveWay, mark = true, ""
+	}
+	for t.supersedes && !reconcile.Supersede(t.layout(), &p, cancels) {
+		t.advance()
+		t.sleep(t.upTo(400 * ms))
+	}
+	t.run(reconcile.Script{reconcile.Reshape{Proposal: p, Shape: reconcile.Shape{Generation: g}, Mark: mark}})
+}
+
+// superseding is a command with --supersede.
+func superseding(c command) command {
+	return command{c.name + " in place of any change", func(t *task, l *layout.Layout) {
+		t.supersedes, t.judge.maySupersede = true, true
+		c.begin(t, l)
+	}}
+}
+
+var cancel = superseding(command{"the earlier shape", func(t *task, l *layout.Layout) {
+	p := layout.Proposal{Queue: queueName, From: l.Generation.ID, Spec: l.Spec, Cancels: true}
+	switch target := reconcile.CancelTarget(l); {
+	case target == nil:
+		t.run(reconcile.AbandonProposals(t.state, queueName))
+	case !target.Traits().External || l.HasRealQueue():
+		t.propose(p, *target)
+	}
+}})
 
 // reshapings must all keep every key's order.
 var reshapings = []command{
@@ -78,11 +110,7 @@ var forcedChange = reshaping("a forced change", func(_ *task, p *layout.Proposal
 
 var unshard = command{"one ordinary queue", func(t *task, l *layout.Layout) {
 	if l.HasRealQueue() && !l.Generation.Traits().External {
-		t.judge.mayGiveWay = true
-		t.run(reconcile.Script{reconcile.Reshape{
-			Proposal: layout.Proposal{Queue: queueName, From: l.Generation.ID, Spec: l.Spec},
-			Shape:    reconcile.Shape{Generation: layout.External("", routing.Plain, l.Generation.Key, []string{queueName})},
-		}})
+		t.propose(layout.Proposal{Queue: queueName, From: l.Generation.ID, Spec: l.Spec}, layout.External("", routing.Plain, l.Generation.Key, []string{queueName}))
 	}
 }}
 

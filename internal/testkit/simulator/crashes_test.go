@@ -23,6 +23,21 @@ func operations() []operation {
 		{"giving way", sharded, (*world).addBypasser},
 		{"take-over", func(w *world) { w.useQueue(10); w.addBypasser(); w.begin(2); w.settle() }, (*world).dropBypassers},
 		{"unsharding", sharded, issuing(unshard)},
+		{"cancelling", func(w *world) {
+			sharded(w)
+			for _, m := range w.members {
+				m.dropApp(false)
+				m.dropApp(false)
+			}
+			w.runFor(3 * second)
+			w.issue(reshapings[0])
+			w.runFor(second)
+		}, func(w *world) {
+			w.issue(cancel)
+			for _, m := range w.sidecars() {
+				m.after(second, m.addApp)
+			}
+		}},
 	}
 	for _, c := range reshapings {
 		all = append(all, operation{c.name, sharded, issuing(c)})

@@ -42,7 +42,7 @@ func (f *forwarder) Offer(m *consumerpool.Message) bool {
 func (f *forwarder) forward() {
 	m := f.member
 	f.sending = true
-	if !m.writer.registered || m.layout().Generation.Traits().External {
+	if !m.writer.registered || m.layout().ReadsExternal() {
 		m.after(200*ms, func() { f.settle(consumerpool.Unseen) })
 		return
 	}

@@ -72,6 +72,8 @@ type judge struct {
 	paused map[*reader]bool
 	// mayGiveWay is set once the real queue has had an ordinary consumer.
 	mayGiveWay bool
+	// maySupersede is set once a command has been allowed to replace a change.
+	maySupersede bool
 	// tally counts what the run went through, to show that the checks had work to do.
 	tally map[string]int
 }
@@ -192,8 +194,12 @@ func (j *judge) logged(was, is *layout.Layout) {
 	}
 	opened := was.Generation.ID != is.Generation.ID
 	switch {
-	case opened && (was.Old != nil || was.Swap != nil), is.Old != nil && is.Swap != nil:
+	case opened && (was.Old != nil && !j.maySupersede || was.Swap != nil), is.Old != nil && is.Swap != nil:
 		j.world.fail(oneChange, "a change or a swap began during another")
+	case opened && was.Old != nil && is.Previous().Cancelled:
+		j.tally["cancellations"]++
+	case opened && was.Old != nil:
+		j.tally["superseded changes"]++
 	case opened && is.AwaitsTakeOver() && !j.mayGiveWay:
 		j.world.fail(takeOver, "the shards were given up although no consumer bypasses the sidecars")
 	case opened && was.AwaitsTakeOver():
@@ -212,7 +218,9 @@ func (j *judge) logged(was, is *layout.Layout) {
 	}
 }
 
-func isForced(l *layout.Layout) bool { return l.Old != nil && l.Old.Forced }
+func isForced(l *layout.Layout) bool {
+	return slices.ContainsFunc(l.Olds(), func(old *layout.Old) bool { return old.Forced })
+}
 
 func (j *judge) watchPauses(m *member) {
 	for _, r := range m.readers {
@@ -220,5 +228,18 @@ func (j *judge) watchPauses(m *member) {
 		if pooled && r.subscription.promoted && s.Shard().Holdings().Role == status.RoleDraining {
 			j.paused[r] = true
 		}
+	}
+}
+
+// checkRealQueue wants each key in order there, as a single consumer would get them.
+func (j *judge) checkRealQueue() {
+	latest, seen := map[sequence]int{}, map[*message]bool{}
+	for _, e := range j.world.broker.queues[queueName].entries {
+		m := e.message
+		line := sequence{m.publisher, m.order}
+		if !seen[m] && latest[line] > m.number {
+			j.world.fail(inOrder, "%s lies behind message %d in the real queue", m, latest[line])
+		}
+		latest[line], seen[m] = max(latest[line], m.number), true
 	}
 }

@@ -21,7 +21,7 @@ const (
 type member struct {
 	*world
 	name                   string
-	isCommand              bool
+	isCommand, supersedes  bool
 	dead, frozen, stopping bool
 	// disconnected says that the broker takes no more requests from it.
 	disconnected bool

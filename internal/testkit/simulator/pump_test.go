@@ -1,10 +1,11 @@
 package simulator
 
 import (
-	"slices"
+	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 )
 
 // pumpPatience keeps a shard that another reader has from holding up a job for good.
@@ -13,21 +14,20 @@ const pumpPatience = 5 * second
 // pump reads one shard for a job of the member's own, with no consumer behind it.
 type pump struct {
 	*reader
-	unread     []entry
-	reachedEnd bool
+	unread             []entry
+	active, reachedEnd bool
 }
 
 func (m *member) openPump(shards backend.Shards, shard int) *pump {
 	p := &pump{}
 	p.reader = m.openReader(shards, shard, p)
-	p.FindEnd()
 	return p
 }
 
 func (*pump) Subscribed()             {}
 func (*pump) closed(error)            {}
 func (p *pump) ReachedEnd()           { p.reachedEnd = true }
-func (p *pump) deliver(batch []entry) { p.unread = append(p.unread, batch...) }
+func (p *pump) deliver(batch []entry) { p.active, p.unread = true, append(p.unread, batch...) }
 func (p *pump) hasNews() bool         { return p.reachedEnd || len(p.unread) > 0 || p.finished }
 func (p *pump) isEmpty() bool         { return p.reachedEnd && len(p.unread) == 0 }
 
@@ -41,7 +41,8 @@ func (t *task) findEnds(wanted layout.Read) {
 	searching := len(wanted.Shards)
 	for _, shard := range wanted.Shards {
 		t.spawn(func(t *task) {
-			p, found := t.openPump(l.ShardsOf(&l.Old.Generation), shard), wanted
+			p, found := t.openPump(l.ShardsOf(&l.Leaving(wanted.Generation).Generation), shard), wanted
+			p.FindEnd()
 			found.Shards = []int{shard}
 			t.await(pumpPatience, func() bool { return p.hasNews() || isOver() })
 			if p.isEmpty() {
@@ -55,54 +56,79 @@ func (t *task) findEnds(wanted layout.Read) {
 	t.await(2*pumpPatience, func() bool { return searching == 0 })
 }
 
+// mover carries out the actions of a reconcile.Move.
+type mover struct {
+	*task
+	shard, realQueue *pump
+}
+
 // moveBacklog carries out reconcile.MoveBacklog.
 func (t *task) moveBacklog() {
-	// The pause lets the consumers' readers show up.
-	t.sleep(second)
-	l := t.layout()
-	if !l.Unsharding() || l.Old.Round() == 0 {
-		return
-	}
-	shards, unfinished := l.ShardsOf(&l.Old.Generation), l.Old.Unfinished("")
-	ref := layout.Ref{Queue: queueName, Generation: shards.ID}
-	var backlogs []backend.Backlog
-	err := t.look(func() { backlogs = t.broker.countShards(shards, unfinished) })
-	if err != nil {
-		return
-	}
-	if !l.Moving() {
-		attended := slices.ContainsFunc(backlogs, func(b backend.Backlog) bool { return b.Readers > 0 })
-		if !attended && slices.ContainsFunc(backlogs, func(b backend.Backlog) bool { return b.Messages > 0 }) {
-			_ = t.append(layout.Force{Ref: ref})
-		}
-		return
-	}
-	for i, shard := range unfinished {
-		moved := backlogs[i].Gone || t.moveShard(t.openPump(shards, shard))
-		if moved {
-			_ = t.append(layout.Read{Ref: ref, Round: l.Old.Round(), Shards: []int{shard}})
+	m := &mover{task: t}
+	t.runWith(&reconcile.Move{}, m.act)
+	for _, p := range []*pump{m.realQueue, m.shard} {
+		if p != nil {
+			p.Close(0)
 		}
 	}
 }
 
-func (t *task) moveShard(p *pump) bool {
-	defer p.Close(0)
-	for t.await(pumpPatience, p.hasNews) && len(p.unread) > 0 && p.Fresh() {
-		batch := p.unread
+func (m *mover) act(action reconcile.Action) (_ reconcile.Observation, err error) {
+	switch a := action.(type) {
+	case reconcile.Pause:
+		m.sleep(time.Duration(a))
+	case reconcile.HoldShard:
+		m.shard = m.openPump(a.Source, a.Shard)
+		if a.Patience > 0 && !m.await(a.Patience, func() bool { return m.shard.active }) {
+			return reconcile.ShardAttended{}, nil
+		}
+	case reconcile.MoveShard:
+		m.judge.tally["moves"]++
+		err = m.move(m.shard, func(*message) string { return queueName })
+		m.shard.Close(0)
+	case reconcile.HoldRealQueue:
+		// The reader's first news comes behind the control log's.
+		m.realQueue = m.openPump(a.Source, 0)
+		if !m.await(pumpPatience, func() bool { return m.realQueue.active }) {
+			err = errNoAnswer
+		}
+	case reconcile.EmptyRealQueue:
+		m.judge.tally["emptied real queues"]++
+		err = m.move(m.realQueue, func(moved *message) string { return a.To.ShardName(a.To.Placement().Shard(moved.keyBy(a.To.Key))) })
+	case reconcile.ReleaseRealQueue:
+		m.realQueue.Close(0)
+	default:
+		return m.task.act(action)
+	}
+	return nil, err
+}
+
+// move republishes what a pump reads, up to its end, for as long as the queue is being unsharded.
+func (m *mover) move(p *pump, destination func(*message) string) error {
+	p.FindEnd()
+	for m.await(pumpPatience, p.hasNews) && len(p.unread) > 0 && p.Fresh() && m.layout().Unsharding() {
+		batch, refused := p.unread, false
 		p.unread = nil
-		err := t.alter(func() {
+		err := m.alter(func() {
 			for _, e := range batch {
 				// A move that fails is made again, so moved messages are not checked for repeats.
 				e.message.duplicated = true
-				t.broker.queues[queueName].append(entry{message: e.message, redelivered: e.redelivered})
+				to := m.broker.queues[destination(e.message)]
+				refused = refused || to == nil || to.cut
+				if !refused {
+					to.append(entry{message: e.message, redelivered: e.redelivered})
+				}
 			}
 		})
-		if err != nil {
-			return false
+		if err != nil || refused {
+			return errNoAnswer
 		}
 		for _, e := range batch {
 			p.Ack([]uint64{e.offset})
 		}
 	}
-	return p.isEmpty()
+	if !p.isEmpty() {
+		return errNoAnswer
+	}
+	return nil
 }

@@ -83,12 +83,51 @@ func TestChangeNeedsNoConsumer(t *testing.T) {
 		}
 		w.publishing = true
 		w.runFor(2 * second)
+		if w.chance(0.5) {
+			w.issue(pick(w, reshapings...))
+			w.runFor(2 * second)
+		}
+		w.issue(superseding(unshard))
+		w.runFor(second / 2)
 		w.publishing = false
-		w.issue(unshard)
+		w.runFor(10 * second)
 		finishes(unshard.name)
+		w.judge.checkRealQueue()
 		w.calm()
 		w.rest(false, second)
-	}, "changes", "unshardings", "deliveries")
+	}, "changes", "unshardings", "deliveries", "superseded changes", "emptied real queues")
+}
+
+// Changes are cancelled and superseded at any stage, often behind a backlog that nobody consumes.
+func TestSupersedingUnderFaults(t *testing.T) {
+	search(t, 20, func(w *world) {
+		w.useQueue(w.IntN(30))
+		w.begin(1 + w.IntN(3))
+		if w.chance(0.7) {
+			w.settle()
+		}
+		commands := []command{cancel, cancel, cancel}
+		for _, c := range reshapings {
+			commands = append(commands, superseding(c))
+		}
+		if w.chance(0.3) {
+			commands = append(commands, superseding(unshard), superseding(unshard))
+		}
+		unattended := w.chance(0.5)
+		for _, m := range w.members {
+			for i := 0; unattended && i < len(m.apps)+2; i++ {
+				m.dropApp(false)
+			}
+		}
+		w.rough = true
+		for range 8 {
+			w.issue(pick(w, commands...))
+			w.runFor(w.upTo(pick(w, 50*ms, 3*second)))
+			w.disturb(commands, false)
+		}
+		w.calm()
+		w.rest(false, second)
+	}, "cancellations", "superseded changes", "ordered deliveries")
 }
 
 // Gossip sees nobody leave, so the standbys that the broker promoted must hand back by themselves.
