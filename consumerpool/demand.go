@@ -10,20 +10,25 @@ func (s *Shard) Demand() backend.Demand {
 	if sub == nil || !sub.flowing() {
 		return demand
 	}
-	// Advance has delivered all that it can, so a consumer that has room is short of work.
-	shortOfWork, source := len(s.group().dispatcher.ready) > 0 || sub.wantsKeysToLend(), &s.Set.Source
+	shortOfWork, source := sub.isShortOfWork(), &s.Set.Source
 	switch {
 	case source.Shared && (!shortOfWork || sub.counts[unacked] < source.Prefetch):
 		// That is the sum of the apps' own. More would be taken from the queue's other
 		// consumers, and handed back late when the queue is sharded.
 		demand.Messages = min(2*sub.counts[unacked], source.Prefetch)
-	case shortOfWork && source.Fronts == nil:
+	case shortOfWork && source.Fronts == nil && !s.Set.IsSide:
 		demand.Messages = 2 * (sub.counts[unacked] + sub.counts[waiting])
 	default:
-		// Where there is a front queue, all that waits must be copied there in a hand-over.
+		// Where there is a front queue, all that waits must be copied there in a hand-over. A side queue has no other key.
 		demand.Messages = 2 * sub.counts[unacked]
 	}
 	return demand
+}
+
+// isShortOfWork relies on Advance having delivered all that it can, so that a consumer which has room wants more.
+func (s *Subscription) isShortOfWork() bool {
+	g := s.shard.group()
+	return len(g.dispatcher.ready) > 0 && !g.onlyLends() || s.wantsKeysToLend()
 }
 
 // HasReader reports whether the shard has a reader that was not asked to close.

@@ -27,6 +27,7 @@ func TestDemandFollowsWhatAppsHoldAndLack(t *testing.T) {
 			group.dispatcher.ready.push(&Consumer{})
 		}
 		shard := Shard{Set: &ShardSet{Duty: Duty{Source: c.source}, group: group}, subscription: sub}
+		sub.shard = &shard
 		if got := shard.Demand().Messages; got != c.want {
 			t.Errorf("%s: %d, want %d", name, got, c.want)
 		}

@@ -137,6 +137,7 @@ func (d *dispatcher) release(m *Message, again bool, retryAt int64) {
 		l.retryAt = max(l.retryAt, retryAt)
 	} else {
 		m.lane = nil
+		l.settled++
 	}
 	d.place(l)
 }

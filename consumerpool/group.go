@@ -51,6 +51,8 @@ type Settings struct {
 	KeepsExpired bool
 	// Lending is nil for a group that no member ever lends for.
 	Lending Lending
+	// Siding is nil for a group that sets no key aside.
+	Siding Siding
 }
 
 // Retries says what happens to a message that fails.
@@ -76,6 +78,7 @@ type Group struct {
 	lingerUntil time.Time
 
 	sequence uint64
+	handling handlingTime
 	// touched lists the shards to look at in the next Advance.
 	touched []*Shard
 
@@ -171,6 +174,9 @@ func (g *Group) weight() int {
 	return len(g.consumers)
 }
 
+// onlyLends reports whether this member's own consumers get nothing more.
+func (g *Group) onlyLends() bool { return g.suspended && !g.flushes }
+
 func (g *Group) consumersChanged() {
 	if len(g.consumers) <= 1 {
 		g.touchAll()
@@ -217,6 +223,7 @@ func (g *Group) Settle(s Settlement, now time.Time) {
 		g.finish(m, false)
 		return
 	}
+	g.handling.note(now.UnixNano() - m.since)
 	var delay time.Duration
 	failed := s.Outcome.Blames()
 	if s.Outcome == Crashed {
@@ -273,7 +280,11 @@ func (g *Group) Buried(m *Message) {
 }
 
 func (g *Group) acknowledge(m *Message) {
-	m.subscription.acks = append(m.subscription.acks, m.ID)
+	acks := &m.subscription.acks
+	if m.ahead {
+		acks = &m.subscription.asideOf(m.Key).acks
+	}
+	*acks = append(*acks, m.ID)
 	g.finish(m, true)
 }
 
@@ -286,6 +297,9 @@ func (g *Group) finish(m *Message, settled bool) {
 	}
 	if settled {
 		m.Shard().Settled++
+	}
+	if settled && m.ahead {
+		m.subscription.asideOf(m.Key).ahead--
 	}
 	g.host.Freed(m, settled)
 }
@@ -317,6 +331,13 @@ func (g *Group) Tick(now time.Time) {
 	g.expireWaiting(now)
 	g.reviewLending(now)
 	g.reviewBorrowings(now)
+	g.handling.age(now)
+	for s := range g.subscriptions {
+		if s.borrowing == nil {
+			s.watchKeys(now)
+		}
+	}
+	g.reviewSideGates(now)
 	g.touchAll()
 	g.Advance(now)
 }
@@ -346,7 +367,7 @@ func (g *Group) Advance(now time.Time) {
 // next picks the next pair to serve, or nil. Local consumers come before borrowers that are as busy.
 func (g *Group) next(now time.Time) (*Consumer, *lane) {
 	consumer, l := g.dispatcher.next()
-	if l == nil {
+	if l == nil || g.onlyLends() {
 		return g.nextLoan()
 	}
 	if b := g.relief(consumer, l); b != nil {

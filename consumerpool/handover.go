@@ -1,6 +1,7 @@
 package consumerpool
 
 import (
+	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -17,6 +18,8 @@ const (
 	// promotionGrace is how long a standby that the broker promoted keeps the
 	// shard although the owner seems ready. Gossip needs that long to find it dead.
 	promotionGrace = 8 * time.Second
+	// leastPatience is how long a hand-over first waits for a message, when apps take no longer as a rule.
+	leastPatience = 500 * time.Millisecond
 
 	reopenDelay  = 50 * time.Millisecond
 	maxDoublings = 6
@@ -59,7 +62,7 @@ func (s *Shard) touch() {
 	}
 }
 
-func (s *Shard) gateOpen() bool { return !s.Set.Leaving && s.Set.Open[s.Index] }
+func (s *Shard) gateOpen() bool { return !s.Set.Leaving && (s.Set.Open[s.Index] || s.Set.openHere) }
 
 // Visit reads the shard for a while although nobody has consumers, or its gate
 // is closed. That lets its messages expire, and shows the broker that it is in use.
@@ -101,6 +104,9 @@ func (s *Shard) advance(now time.Time) {
 	if sub.phase >= closing {
 		return
 	}
+	if len(sub.asides) > 0 {
+		sub.tendAsides(now)
+	}
 	sub.flushAcks()
 	sub.auditIfDue(now)
 	if !sub.flushUntil.IsZero() {
@@ -128,7 +134,7 @@ func (s *Shard) shouldOpen(now time.Time) bool {
 	if s.visiting(now) {
 		return !now.Before(s.reopenAt)
 	}
-	assigned := s.group().weight() > 0 && (s.isOwner() || s.assignment.Standby)
+	assigned := s.group().weight() > 0 && (s.isOwner() || s.assignment.Standby || s.Set.openHere)
 	if !s.gateOpen() || !assigned {
 		s.wantedSince = time.Time{}
 		return false
@@ -147,6 +153,7 @@ func (s *Shard) open() {
 		sub.behind = s.assignment.Owner
 	}
 	s.subscription = sub
+	sub.followSides()
 	sub.reader = s.group().host.Open(sub)
 }
 
@@ -202,24 +209,29 @@ func (s *Shard) wantsToLeave(sub *Subscription, now time.Time) bool {
 	if sub.leaveAt.IsZero() || now.Before(sub.leaveAt) {
 		return false
 	}
-	// An app that has held a message this long will not ack it in time either,
-	// so pausing its shard would be for nothing.
-	since, holds := sub.heldSince()
-	return sub.phase == draining || !holds || now.Sub(since) < s.group().settings.HandoverTimeout
+	// Pausing the shard for a message that is overdue would only hold up its other keys.
+	return sub.phase == draining || sub.heldFor(now) < s.patience()
+}
+
+// patience is how long a hand-over waits for a message. It grows with each try, for an app
+// that acks by a timer when its batch does not fill.
+func (s *Shard) patience() time.Duration {
+	g := s.group()
+	return min(g.handling.overdue(leastPatience)<<(2*min(s.failedHandovers, maxDoublings)), g.settings.HandoverTimeout)
 }
 
 // handOver drains within a time limit. Order outranks balance: when the acks
 // do not come, the shard stays and flows, and the move is tried later.
 func (s *Shard) handOver(sub *Subscription, now time.Time) {
-	timeout := s.group().settings.HandoverTimeout
 	if sub.giveUpAt.IsZero() {
-		sub.giveUpAt = now.Add(timeout)
+		sub.giveUpAt = now.Add(s.group().settings.HandoverTimeout)
 	}
-	if sub.held() == 0 || now.Before(sub.giveUpAt) {
+	patience := s.patience()
+	if sub.held() == 0 || now.Before(sub.giveUpAt) && sub.heldFor(now) < patience {
 		s.drain(sub, now)
 		return
 	}
-	sub.leaveAt, sub.giveUpAt = now.Add(timeout<<min(s.failedHandovers, maxDoublings)), time.Time{}
+	sub.leaveAt, sub.giveUpAt = now.Add(patience<<min(max(2, s.failedHandovers), maxDoublings)), time.Time{}
 	s.failedHandovers++
 	sub.setPhase(subscribed)
 }
@@ -256,18 +268,28 @@ func (s *Shard) drain(sub *Subscription, now time.Time) {
 }
 
 func (s *Shard) findEnd(sub *Subscription) {
-	// A key that an earlier reader's borrower holds must not go on in the next generation.
-	keysFree := (sub.audit.cleared || !sub.active) && len(sub.audit.holds) == 0
-	if sub.end == endReached && keysFree && (sub.oldest == nil || sub.oldest.sequence > sub.endSequence) {
+	if sub.end == endReached && sub.endRound == 0 {
 		sub.end = endNotSought
-		s.group().host.Emptied(s, sub.askedRound)
 	}
-	round := s.Set.EndRound[s.Index]
+	if sub.end == endReached && sub.isClearToEnd() {
+		sub.end = endNotSought
+		s.group().host.Emptied(s, sub.endRound)
+	}
 	mayBeActive := sub.active || s.isOwner()
-	if round > sub.askedRound && sub.end == endNotSought && sub.phase == subscribed && mayBeActive {
-		sub.askedRound, sub.end = round, endSought
-		sub.reader.FindEnd()
+	if sub.end != endNotSought || sub.phase != subscribed || !mayBeActive {
+		return
 	}
+	switch round := s.Set.EndRound[s.Index]; {
+	case round > sub.askedRound:
+		sub.askedRound, sub.endRound = round, round
+	case !s.Set.Source.External && slices.ContainsFunc(sub.asides, sub.expects):
+		// What a side queue waits for may have expired, and an empty shard does not tell a reader that it is active.
+		sub.endRound = 0
+	default:
+		return
+	}
+	sub.end = endSought
+	sub.reader.FindEnd()
 }
 
 // Holdings is what a member has of a shard at one moment.

@@ -6,7 +6,8 @@ import "math"
 type lane struct {
 	key        uint64
 	head, tail *Message
-	length     int
+	// length counts the waiting messages, and settled those that apps have finished with.
+	length, settled int
 	// holder has the key's unacked messages, and alone may be given more.
 	holder  *Consumer
 	unacked int

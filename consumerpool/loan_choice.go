@@ -32,7 +32,7 @@ const (
 // lendingTerm says whether a shard lends keys that no borrower has yet.
 type lendingTerm struct {
 	on, offered bool
-	// stuck says that all that waits is behind keys which apps have held for long.
+	// stuck says that all that waits is behind keys which apps hold.
 	stuck bool
 	// behindAt is when a message was last found waiting.
 	behindAt time.Time
@@ -51,12 +51,11 @@ func (g *Group) reviewLending(now time.Time) {
 			term := &s.lending
 			able := g.mayLend && !autoAcks && g.settings.Lending != nil && !set.Source.Shared && s.flowing()
 			// A hand-over would have to wait for the borrowers that it had just gained.
-			leavesSoon := !s.leaveAt.IsZero() && s.leaveAt.Sub(now).Abs() < longLoan
+			leavesSoon := !s.leaveAt.IsZero() && s.leaveAt.Sub(now).Abs() < longLoan && s.heldFor(now) < shard.patience()
 			if able && !leavesSoon && s.isBehind(now) {
 				term.extend(now)
 			}
-			heldSince, holds := s.heldSince()
-			term.stuck = able && holds && now.Sub(heldSince) >= bufferedFor && s.counts[waiting] > 0 && s.oldestFreeLane() == nil
+			term.stuck = able && s.counts[waiting] > 0 && s.oldestFreeLane() == nil
 			since := now.Sub(term.behindAt)
 			term.on = able && since < term.length
 			if offered := term.on && since < offerTime; offered != term.offered {

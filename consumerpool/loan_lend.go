@@ -59,7 +59,7 @@ func (b *loanOutlet) Offer(m *Message) bool {
 	b.serial++
 	b.loans[b.serial], b.bytes, b.due = m, b.bytes+m.Size(), true
 	b.next.Loans = append(b.next.Loans, Loan{
-		Message: m.Message, Serial: b.serial, ID: m.ID, Key: m.Key, Expiry: m.Expiry,
+		Message: m.Message, Serial: b.serial, Offset: m.Offset, Key: m.Key, Expiry: m.Expiry,
 		Failures: m.Failures, Strikes: m.Strikes, Redelivered: m.Redelivered, Suspect: m.Suspect,
 	})
 	return true
@@ -221,11 +221,14 @@ func (s *Subscription) lentFor(now time.Time) time.Duration {
 	return 0
 }
 
-// staysToLend keeps a shard flowing for its borrowers when this member has no consumer
-// left, and cannot hand the shard over because another member's app holds a message for long.
+// staysToLend keeps a shard flowing for other members when this one must leave, and
+// cannot hand the shard over because an app holds a message for long.
 func (s *Shard) staysToLend(sub *Subscription, now time.Time) bool {
 	g := s.group()
-	return s.gateOpen() && !g.suspended && g.mayLend && sub.hasLinkedBorrowers() && sub.lentFor(now) > longLoan
+	if !s.gateOpen() || !g.mayLend || g.settings.Lending == nil || s.Set.Source.Shared || g.writesOff || sub.drained(now) {
+		return false
+	}
+	return sub.heldFor(now) > g.handling.overdue(longLoan) || !g.suspended && sub.hasLinkedBorrowers() && sub.lentFor(now) > longLoan
 }
 
 // drained reports whether the reader may close. Loans whose results cannot come in time are

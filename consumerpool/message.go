@@ -12,6 +12,7 @@ type messageState uint8
 const (
 	waiting messageState = iota
 	unacked
+	// burying is on its way elsewhere: to a dead-letter exchange, to be parked, or to a side queue.
 	burying
 	finished
 )
@@ -31,7 +32,10 @@ type Message struct {
 	// trial. Strikes counts the crashes that count against it if it is found guilty. The host may set both before Receive.
 	Suspect bool
 	Strikes int
-	// Returns, Weight and Span belong to the host.
+	// PastReturns says that all which earlier readers handed back has come before it. The host sets it before Receive.
+	PastReturns bool
+	// Offset, Returns, Weight and Span belong to the host.
+	Offset  uint64
 	Returns int
 	Weight  int
 	Span    observe.Span
@@ -39,6 +43,8 @@ type Message struct {
 	state messageState
 	// purged marks a loan that is dropped if it comes back unseen.
 	purged bool
+	// ahead marks a message that comes before all in its key's side queue.
+	ahead bool
 	// serial is that of the loan, at a borrower.
 	sequence, serial uint64
 	// since is when it was read or, once delivered, when that happened.

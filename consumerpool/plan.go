@@ -32,6 +32,14 @@ type Duty struct {
 	Open []bool
 	// EndRound, where it is above 0, has a shard's reader find its end, once for each round.
 	EndRound []int
+
+	// Sides are the side queues for which keys of these shards must wait. With SetsAside, their readers may make more.
+	Sides     []Side
+	SetsAside bool
+	// HandsOnKeys says that the first round need not wait for those keys, since the next generation's readers will.
+	HandsOnKeys bool
+	// IsSide says that the set is a side queue, and IsNext that no other has older messages of its key.
+	IsSide, IsNext bool
 }
 
 // Follow brings the group in line with a plan. The sets that the plan no longer
@@ -73,7 +81,14 @@ func (s *ShardSet) take(duty Duty) {
 			shard.Restart()
 		}
 	}
-	s.Key, s.Open, s.EndRound, s.Leaving = duty.Key, duty.Open, duty.EndRound, false
+	// The readers go on with the source that they were opened on.
+	duty.Source = s.Source
+	s.Duty, s.Leaving = duty, false
+	for _, shard := range s.Shards {
+		if shard.subscription != nil {
+			shard.subscription.followSides()
+		}
+	}
 }
 
 // Abandon closes every reader at once, whatever apps hold.

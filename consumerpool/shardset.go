@@ -12,6 +12,8 @@ type ShardSet struct {
 	Host any
 
 	group *Group
+	// openHere lets this member read a side queue that the plan does not open yet.
+	openHere bool
 }
 
 // Sets lists the sets in the order in which they were added.

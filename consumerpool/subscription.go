@@ -53,11 +53,17 @@ type Subscription struct {
 	acks           []uint64
 	firstUnseen    uint64
 
-	// askedRound is the round of the last FindEnd. Once that is answered, all
-	// up to endSequence must be settled.
-	askedRound  int
-	end         endState
-	endSequence uint64
+	// askedRound is the last round that a FindEnd was for, and endRound that of the one at hand, or 0
+	// for the reader's own. Once that is answered, all up to endSequence must be settled.
+	askedRound, endRound int
+	end                  endState
+	endSequence          uint64
+	// pastReturns says that all which earlier readers handed back has come.
+	pastReturns bool
+
+	asides    []*aside
+	watch     keyWatch
+	crampedAt time.Time
 
 	// keySpec says how the messages' keys are taken.
 	keySpec   string
@@ -109,17 +115,18 @@ func (s *Subscription) Receive(m *Message, now time.Time) {
 	}
 	s.newest = m
 	s.counts[waiting]++
+	s.pastReturns = s.pastReturns || m.PastReturns
 	if m.Fate != 0 {
 		g.bury(m, m.Fate)
 	} else {
 		s.noteExpiry(m)
-		g.dispatcher.add(m)
+		s.line(m)
 	}
 }
 
 // ReachedEnd records the answer to FindEnd.
 func (s *Subscription) ReachedEnd() {
-	s.end, s.endSequence = endReached, s.shard.group().sequence
+	s.end, s.endSequence, s.pastReturns = endReached, s.shard.group().sequence, true
 	s.shard.touch()
 }
 
@@ -185,12 +192,12 @@ func (s *Subscription) oldestUnacked() *Message {
 	return nil
 }
 
-// heldSince is when the app got the oldest message that it holds.
-func (s *Subscription) heldSince() (since time.Time, holds bool) {
+// heldFor is how long an app has had the oldest message that it holds, or 0.
+func (s *Subscription) heldFor(now time.Time) time.Duration {
 	if m := s.oldestUnacked(); m != nil {
-		return m.Since(), true
+		return now.Sub(m.Since())
 	}
-	return time.Time{}, false
+	return 0
 }
 
 // setPhase stops or resumes dispatching.
@@ -223,6 +230,7 @@ func (s *Subscription) flushAcks() {
 }
 
 func (s *Subscription) close() {
+	s.releaseAcks()
 	s.flushAcks()
 	s.phase = closing
 	s.dropWaiting()

@@ -23,3 +23,9 @@ type Delayer interface {
 	// Delayed counts those messages. It is like the methods of Reader.
 	Delayed() int
 }
+
+// Filler is an Adapter whose window can stop growing before the memory runs out.
+type Filler interface {
+	// Full reports whether the window is full, and is not about to be widened. It is like the methods of Reader.
+	Full() bool
+}

@@ -40,6 +40,8 @@ type Shards struct {
 	Fronts []string
 	// Census, when set, names a queue whose consumers count the sidecars' readers.
 	Census string
+	// CarriesOffsets says that the queue holds copies of a stream's messages, each with its offset.
+	CarriesOffsets bool
 	// Purged is where the last purge of a stream ended.
 	Purged Purged
 }

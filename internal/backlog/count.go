@@ -49,15 +49,23 @@ func (q *Queue) Attended() bool {
 }
 
 // places lists all where the queue's messages may wait on the broker, in the order in which they pass.
-func places(l *layout.Layout) (all []backend.Shards) {
+// Of the side queues of streams, it has those of the groups that are wanted.
+func (q *Queue) places(l *layout.Layout, wanted func(group string) bool) (all []backend.Shards) {
 	if inlet := l.Inlet(); inlet != nil {
 		all = append(all, inlet.Shards())
 	}
 	for _, g := range l.Generations() {
 		all = append(all, l.ShardsOf(g))
 	}
+	for _, side := range q.Sides() {
+		if side.InUse() && (!side.Grouped || wanted(side.Group)) {
+			all = append(all, side.Shards())
+		}
+	}
 	return all
 }
+
+func only(group string) func(string) bool { return func(other string) bool { return other == group } }
 
 func isInlet(s *backend.Shards) bool { return strings.HasSuffix(s.ID, layout.InletSuffix) }
 
@@ -80,9 +88,10 @@ func (q *Queue) Count(ctx context.Context) (Count, error) {
 func (q *Queue) countSteadily(ctx context.Context, limit int, askPeers func() []peerShare) (Count, error) {
 	previous := -1
 	for samples := 1; ; samples++ {
-		l := q.Layout()
-		count, err := q.sample(ctx, places(l), q.DefaultGroupName(), askPeers())
-		if err != nil && q.Layout() == l || samples == limit || err == nil && count.Messages == previous && !count.moving {
+		l, group := q.Layout(), q.DefaultGroupName()
+		places := q.places(l, only(group))
+		count, err := q.sample(ctx, places, group, askPeers())
+		if err != nil && q.Layout() == l && len(q.places(l, only(group))) == len(places) || samples == limit || err == nil && count.Messages == previous && !count.moving {
 			return count, err
 		}
 		previous = count.Messages
@@ -96,9 +105,9 @@ func (q *Queue) countSteadily(ctx context.Context, limit int, askPeers func() []
 // that one which nobody uses stops nothing.
 func (q *Queue) InShards(ctx context.Context) (int, error) {
 	l, least, peers := q.Layout(), math.MaxInt, q.askPeers(ctx, false)
-	// During a take-over the real queue is an old generation, and the broker counts it.
-	ours := slices.DeleteFunc(places(l), func(s backend.Shards) bool { return s.External })
 	for _, group := range l.StreamGroups(q.DefaultGroupName()) {
+		// During a take-over the real queue is an old generation, and the broker counts it.
+		ours := slices.DeleteFunc(q.places(l, only(group)), func(s backend.Shards) bool { return s.External })
 		count, err := q.sample(ctx, ours, group, peers)
 		if err != nil {
 			return 0, err

@@ -26,7 +26,7 @@ func (q *Queue) Purge(ctx context.Context) (int, error) {
 		return 0, err
 	}
 	record := &layout.Purge{Through: map[string]uint64{}, Offsets: map[string][]uint64{}}
-	for _, s := range places(l) {
+	for _, s := range q.places(l, func(string) bool { return true }) {
 		positions := []string{l.Position(&s, q.DefaultGroupName())}
 		for group := range l.Groups {
 			positions = append(positions, l.Position(&s, group))

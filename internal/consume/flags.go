@@ -58,18 +58,9 @@ func (k *flagKeeper) Deliver(batch []backend.Delivery) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if !k.looked && len(batch) > 0 {
-		k.looked = true
-		flagged := slices.ContainsFunc(batch, func(d backend.Delivery) bool { return d.Redelivered })
-		// Taking a note catches up with the control log. An inlet's reader needs that anyway:
-		// the one before it may have followed a layout change that this member has yet to hear of.
-		if flagged || k.sink.source.shards.External || len(k.sink.queue.VHost.Log.Peek(k.key)) > 0 {
-			k.waiting = []func(){}
-			first := batch[0]
-			k.taking.Go(func() { k.take(first) })
-		} else {
-			// Our copy of the log may lack a note yet. Left there, it would vouch for what we deliver.
-			k.taking.Go(func() { read.TakeNote(k.sink.queue.VHost, k.key) })
-		}
+		k.looked, k.waiting = true, []func(){}
+		first := batch[0]
+		k.taking.Go(func() { k.take(first) })
 	}
 	if k.waiting == nil {
 		k.sink.Deliver(batch)
@@ -86,25 +77,29 @@ func (k *flagKeeper) Deliver(batch []backend.Delivery) {
 	})
 }
 
-// catchUp returns once this member knows every layout that an earlier forwarder knew, or the reader is lost.
-func (k *flagKeeper) catchUp() {
+// catchUp returns once this member knows all that an earlier reader left in the log, such as a side
+// queue or the layout that it forwarded by. It gives up only with the reader.
+func (k *flagKeeper) catchUp() (caughtUp bool) {
 	v := k.sink.queue.VHost
 	for k.Fresh() {
 		ctx, cancel := context.WithTimeout(v.Ctx, catchUpTimeout)
 		err := v.Log.Sync(ctx)
 		cancel()
 		if err == nil || !wait.Sleep(v.Ctx, catchUpPause) {
-			return
+			return err == nil
 		}
 	}
+	return false
 }
 
 func (k *flagKeeper) take(first backend.Delivery) {
-	if k.sink.spec.role == forForwarder {
-		k.catchUp()
+	var note read.Note
+	var crashes *crashNote
+	// A reader that is lost delivers nothing, so it leaves the notes to the next.
+	if k.catchUp() {
+		note = read.TakeNote(k.sink.queue.VHost, k.key)
+		crashes = k.sink.takeCrashNote(first, note != nil)
 	}
-	note := read.TakeNote(k.sink.queue.VHost, k.key)
-	crashes := k.sink.takeCrashNote(first, note != nil)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.sink.inherited = note

@@ -130,7 +130,7 @@ func (q *Queue) followAll() {
 
 func (q *Queue) follow(g *group) {
 	l := q.Layout()
-	known := reconcile.Group{Name: g.spec.name, Member: q.VHost.ID, DefaultGroup: q.DefaultGroupName()}
+	known := reconcile.Group{Name: g.spec.name, Member: q.VHost.ID, DefaultGroup: q.DefaultGroupName(), Sides: q.Sides()}
 	known.Suspended = q.VHost.Withdrawn() || l.Exclusive != "" && q.exclusive == nil
 	for _, s := range g.subscribers {
 		known.Prefetch += cmp.Or(s.consumer.Prefetch, layout.ExternalPrefetch)

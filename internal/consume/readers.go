@@ -66,7 +66,7 @@ func newReaders(q *deadletter.Queue, spec groupSpec) *Readers {
 	v := q.VHost
 	settings := consumerpool.Settings{Self: v.ID, HandoverTimeout: v.Config.HandoverTimeout, KeepsExpired: spec.role == forForwarder}
 	if spec.role == forGroup {
-		settings.Lending = (*host)(r)
+		settings.Lending, settings.Siding = (*host)(r), (*host)(r)
 	}
 	r.pool = consumerpool.NewGroup(settings, (*host)(r))
 	return r
@@ -97,7 +97,7 @@ func (r *Readers) Tick(now time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.pool.Tick(now)
-	r.adaptReaders()
+	r.adaptReaders(now)
 	for _, set := range r.pool.Sets() {
 		for i, state := range sourceOf(set).state {
 			if state.sink != nil {
@@ -215,7 +215,7 @@ func (s *source) measure(now time.Time) {
 	}
 }
 
-// host is Readers as their pool sees them. Its methods implement consumerpool.Host and Lending, under the lock.
+// host is Readers as their pool sees them. Its methods implement consumerpool.Host, Lending and Siding, under the lock.
 type host Readers
 
 func (h *host) Added(set *consumerpool.ShardSet) {
@@ -264,6 +264,10 @@ func (h *host) Emptied(shard *consumerpool.Shard, round int) {
 	s := sourceOf(shard.Set)
 	if h.spec.role == forPrivate {
 		s.state[shard.Index].ended = true
+		return
+	}
+	if shard.Set.IsSide {
+		h.queue.VHost.Tell(layout.SideRead.Of(s.shards.ID))
 		return
 	}
 	h.queue.VHost.Tell(layout.Read{

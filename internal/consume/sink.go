@@ -9,8 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/cespare/xxhash/v2"
-
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -39,6 +37,8 @@ type sink struct {
 	reader       backend.Reader
 	shard        int
 	key          routing.Key
+	// hasPriorities says that the queue has x-max-priority.
+	hasPriorities bool
 	// keys holds the key of each message in the batch at hand.
 	keys []string
 
@@ -62,6 +62,7 @@ func (s *source) open(subscription *consumerpool.Subscription) backend.Reader {
 	r, shard := s.readers, subscription.Shard().Index
 	k := &flagKeeper{sink: &sink{Readers: r, source: s, subscription: subscription, shard: shard, key: s.set.Key}}
 	s.state[shard].sink = k.sink
+	_, k.sink.hasPriorities = r.queue.Layout().Arguments.Get("x-max-priority")
 	// These readers have no successor to tell.
 	if r.spec.role != forPrivate && !s.shards.Shared {
 		k.key = read.NoteKey(r.queue.Layout(), s.shards, shard, s.set.Position)
@@ -128,8 +129,7 @@ func (s *sink) Deliver(batch []backend.Delivery) {
 		m := &messages[len(messages)-1]
 		key := s.prepare(m, now)
 		if key != "" && ordered {
-			// A borrower states its keys to other members, so all must hash alike.
-			m.Key = xxhash.Sum64String(key) | 1
+			m.Key = read.KeyHash(key)
 		}
 		m.Weight = read.Weight(m.Delivery)
 		s.keys, weight = append(s.keys, key), weight+m.Weight
@@ -151,7 +151,10 @@ func (s *sink) Deliver(batch []backend.Delivery) {
 func (s *sink) prepare(m *consumerpool.Message, now time.Time) string {
 	flagged := m.Redelivered
 	found := read.Restore(s.queue, s.source.shards, s.shard, &m.Delivery, now)
+	m.Offset = found.Offset
 	s.pastFlagged = s.pastFlagged || !flagged
+	// On a classic queue a new message of a higher priority comes before those that were handed back.
+	m.PastReturns = !flagged && !s.hasPriorities
 	seen := flagged && s.inherit(m, now)
 	if flagged && !seen && s.inherited != nil {
 		m.Redelivered = found.CarriedFlag
@@ -225,9 +228,8 @@ func (s *sink) receive(messages []consumerpool.Message) {
 		source.failures = 0
 		q.Resolve(status.ReaderFailing)
 	}
-	if old := l.Leaving(source.shards.ID); old != nil && s.spec.role == forGroup && old.Done(s.spec.name, s.shard) >= layout.Drained {
-		q.Counters.Late.Add(uint64(len(messages)))
-	}
+	old := l.Leaving(source.shards.ID)
+	drained := old != nil && s.spec.role == forGroup && old.Done(s.spec.name, s.shard) >= layout.Drained
 	if s.hotKeys == nil && s.spec.role != forForwarder {
 		s.hotKeys = hotkeys.New()
 	}
@@ -239,8 +241,12 @@ func (s *sink) receive(messages []consumerpool.Message) {
 			source.account.Add(-m.Weight)
 			continue
 		}
-		if key := s.keys[i]; key != "" && s.hotKeys != nil {
+		if key := s.keys[i]; key != "" && s.hotKeys != nil && !source.set.IsSide {
 			s.hotKeys.Add(maphash.String(keySeed, key), key, s.shard)
+		}
+		// What an app held when the shard was drained comes flagged, and is not late.
+		if drained && !m.Redelivered {
+			q.Counters.Late.Add(1)
 		}
 		if m.Redelivered && s.crashes.kept != nil {
 			s.crashes.lastSuspect = m.ID

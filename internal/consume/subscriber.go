@@ -159,7 +159,8 @@ func readersOf(m *consumerpool.Message) *Readers { return sourceOf(m.Shard().Set
 
 // OffsetOf returns the offset of a message that came from a stream.
 func OffsetOf(m *consumerpool.Message) (uint64, bool) {
-	return m.ID, sourceOf(m.Shard().Set).shards.Streamed()
+	shards := sourceOf(m.Shard().Set).shards
+	return m.Offset, shards.Streamed() || shards.CarriesOffsets
 }
 
 // Settle ends deliveries, which may be of several queues.

@@ -26,7 +26,12 @@ func (q *Queue) PlanVisit() {
 }
 
 func (q *Queue) visit(now time.Time) {
-	if expires := q.ShardPolicies.Load().Expires; expires != layout.Unlimited {
+	expires := q.ShardPolicies.Load().Expires
+	if len(q.Sides()) > 0 {
+		// A policy that cannot apply to a stream still applies to its side queues.
+		expires = layout.Lower(expires, q.Settings().Expires)
+	}
+	if expires != layout.Unlimited {
 		// Only a consumer keeps a quorum queue from expiring.
 		q.VisitBy(q.visitedAt.Add(expires / 3).UnixMilli())
 	}
@@ -44,7 +49,7 @@ func (q *Queue) visit(now time.Time) {
 	}
 	attended := q.deadLetters.Attended()
 	q.groupFor(usual).eachShard(func(s *source, shard *consumerpool.Shard) {
-		gated := s.shards.ID == l.Generation.ID && !s.set.Open[shard.Index]
+		gated := (s.shards.ID == l.Generation.ID || s.set.IsSide) && !s.set.Open[shard.Index]
 		if !s.set.Leaving && !s.shards.External && (gated && !s.shards.Streamed() || !gated && !attended) {
 			shard.Visit(now.Add(visitTime))
 		}

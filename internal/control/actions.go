@@ -28,6 +28,7 @@ func (v *VHost) view(q *Queue) reconcile.View {
 		return view
 	}
 	view.Layout = q.Layout()
+	view.Sides = q.Sides()
 	share := v.Peers.Share(view.Layout)
 	view.Consumers, view.PeerConsumers = q.Consumers.Attached(), share.Consumers
 	view.ForwardsHere, view.ForwardsElsewhere = q.Forwarder.IsActive(), share.Forwards
@@ -92,6 +93,10 @@ func (v *VHost) do(ctx context.Context, q *Queue, action reconcile.Action) (_ re
 		q.findingEnds.start(q, func() { q.findEnds(a.Read) })
 	case reconcile.MoveBacklog:
 		q.moving.start(q, q.moveBacklog)
+	case reconcile.MakeSide:
+		err = q.makeSide(ctx, a.Side)
+	case reconcile.FindSideEnd:
+		q.findingSideEnd.start(q, func() { q.findSideEnd(&a.Side) })
 	case reconcile.InletCaughtUp:
 		q.InletCaughtUp.Store(bool(a))
 	case reconcile.Report:

@@ -3,6 +3,7 @@ package control
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -85,8 +86,12 @@ func (m *mover) do(ctx context.Context, q *Queue, action reconcile.Action) (_ re
 			return reconcile.ShardAttended{}, nil
 		}
 	case reconcile.MoveShard:
-		err = m.moveShard(ctx, a)
+		due, err := m.moveShard(ctx, a)
 		err = cmp.Or(err, release(&m.shard))
+		if due == "" {
+			return nil, err
+		}
+		return reconcile.SideIsDue(due), err
 	case reconcile.HoldRealQueue:
 		m.realQueue = q.hold(reconcile.HoldShard{Source: a.Source})
 		err = m.realQueue.AwaitTurn(ctx)
@@ -104,10 +109,20 @@ func (m *mover) do(ctx context.Context, q *Queue, action reconcile.Action) (_ re
 	return nil, err
 }
 
-func (m *mover) moveShard(ctx context.Context, a reconcile.MoveShard) error {
+// errSideIsDue ends the reading of a shard with the rest of a batch unacked.
+var errSideIsDue = errors.New("a side queue must be moved first")
+
+// moveShard returns the ID of a side queue if it has stopped for one.
+func (m *mover) moveShard(ctx context.Context, a reconcile.MoveShard) (due string, err error) {
 	m.shard.FindEnd()
-	return m.shard.Run(ctx, func(batch []backend.Delivery) error {
-		size := len(batch)
+	err = m.shard.Run(ctx, func(batch []backend.Delivery) error {
+		for i := 0; i < len(batch) && len(a.Behind) > 0; i++ {
+			due = m.passing(a.Behind, batch[i])
+			if due != "" {
+				batch = batch[:i]
+			}
+		}
+		size := max(1, len(batch))
 		if a.OneByOne {
 			size = 1
 		}
@@ -117,8 +132,22 @@ func (m *mover) moveShard(ctx context.Context, a reconcile.MoveShard) error {
 			}
 			m.shard.Ack(part)
 		}
+		if due != "" {
+			return errSideIsDue
+		}
 		return nil
 	})
+	if errors.Is(err, errSideIsDue) {
+		return due, nil
+	}
+	return "", err
+}
+
+func (m *mover) passing(behind reconcile.Behind, d backend.Delivery) string {
+	shards := &m.shard.Source
+	found := read.Restore(m.Queue.Queue, shards, m.shard.Shard, &d, time.Now())
+	keyBy := func(key routing.Key) uint64 { return read.KeyHash(key.Of(&d.Message, &found.Properties)) }
+	return behind.Passing(keyBy, func() string { return read.Identity(shards, &d) })
 }
 
 func (m *mover) moveBatch(ctx context.Context, batch []backend.Delivery, key routing.Key) error {

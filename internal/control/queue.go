@@ -35,10 +35,11 @@ type Queue struct {
 	// driven has this member advance the queue's changes at each turn, and stepIn at the next one.
 	driven, stepIn atomic.Bool
 	// These run in the background, one of each kind at a time.
-	findingEnds, moving, restoring job
+	findingEnds, findingSideEnd, moving, restoring job
 	// These belong to the loop that advances changes.
 	change   reconcile.Change
 	swap     reconcile.Swap
+	sides    reconcile.Sides
 	repairAt time.Time
 	// These belong to the loop that Serve starts.
 	takeOver reconcile.TakeOver
@@ -46,8 +47,9 @@ type Queue struct {
 	reviewed *layout.Layout
 }
 
-func newQueue(v *VHost, l *layout.Layout) *Queue {
-	q := &Queue{Queue: sharded.NewQueue(v.VHost, l), Control: v}
+func newQueue(v *VHost, l *layout.Layout, sides []layout.Side) *Queue {
+	q := &Queue{Queue: sharded.NewQueue(v.VHost, l, sides), Control: v}
+	q.Run = func(ctx context.Context, planner reconcile.Planner) error { return v.run(ctx, q, planner) }
 	q.Backlog = &backlog.Queue{Queue: q.Queue}
 	q.Publishing = v.routes.NewQueue(q.Queue, q.Backlog)
 	q.DeadLetters = deadletter.NewQueue(q.Publishing, v.Settings)
@@ -59,9 +61,9 @@ func newQueue(v *VHost, l *layout.Layout) *Queue {
 	return q
 }
 
-func (q *Queue) adopt(next *layout.Layout) {
+func (q *Queue) adopt(next *layout.Layout, sides []layout.Side) {
 	previous := q.Layout()
-	q.Adopt(next)
+	q.Adopt(next, sides)
 	if previous.Generation.ID != next.Generation.ID {
 		q.Publishing.Switch()
 		if previous.Unsharded() {

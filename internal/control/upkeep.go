@@ -46,6 +46,9 @@ func (v *VHost) advanceChanges() {
 			q.try("replace an inlet", &q.swap)
 			q.try("advance a layout change", &q.change)
 		}
+		if stepsIn || q.driven.Load() {
+			q.try("end a side queue", &q.sides)
+		}
 	}
 }
 

@@ -93,13 +93,14 @@ func (v *VHost) Route(kind routing.Kind, name []byte, hasPolicy func() bool) *pu
 func (v *VHost) adopt(state *layout.State) {
 	previous := v.table.Load()
 	next := &table{state: state, queues: make(map[string]*Queue, len(state.Layouts)), pending: previous.pending}
+	allSides := state.Sides()
 	for name, l := range state.Layouts {
-		q := previous.queues[name]
+		q, sides := previous.queues[name], l.SidesAmong(allSides)
 		if q == nil || q.Layout().ID != l.ID {
-			q, next.pending = newQueue(v, l), v.routes.Pending()
+			q, next.pending = newQueue(v, l, sides), v.routes.Pending()
 			v.Bindings.Forget(q.From)
-		} else if q.Layout() != l {
-			q.adopt(l)
+		} else if q.Layout() != l || !slices.EqualFunc(q.Sides(), sides, sameStage) {
+			q.adopt(l, sides)
 		}
 		next.queues[name] = q
 	}

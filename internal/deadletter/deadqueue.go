@@ -43,7 +43,7 @@ func (d DeadQueue) Tend() {
 				return true
 			}
 		}
-		return false
+		return len(state.Sides()) > 0
 	}
 	if v.Await(v.Ctx, needed) != nil {
 		return

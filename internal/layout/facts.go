@@ -84,7 +84,10 @@ const ParkedNotes = "parked"
 
 // OrphanNotes lists the notes of layouts, generations and writers that are gone, or never came to be.
 func (s *State) OrphanNotes() []string {
-	live := map[string]bool{ParkedNotes: true}
+	live := map[string]bool{ParkedNotes: true, sideNotes: true}
+	for _, side := range s.Sides() {
+		live[side.ID()] = true
+	}
 	for _, l := range s.Layouts {
 		live[layoutNotes+l.ID] = true
 		for _, g := range l.Generations() {

@@ -112,7 +112,8 @@ func (s *State) Knows(generation string) bool {
 			return true
 		}
 	}
-	return s.Proposal(generation) != nil || slices.ContainsFunc(s.Discarded, func(g routing.Generation) bool { return g.ID == generation })
+	return s.Proposal(generation) != nil || s.Notes[NoteKey(sideNotes, generation)] != nil ||
+		slices.ContainsFunc(s.Discarded, func(g routing.Generation) bool { return g.ID == generation })
 }
 
 // RetryDelay is how long a quorum queue of RabbitMQ 4.3 holds back a message that comes back to it.

@@ -364,6 +364,7 @@ func (r Delete) apply(s *State) error {
 		s.discard(g)
 	}
 	s.discardInlets(l.ID+".inlets", l.Inlets)
+	s.discardSides(l)
 	s.dropProposals(func(p *Proposal) bool { return p.Queue == r.Queue })
 	return nil
 }

@@ -3,7 +3,10 @@
 package read
 
 import (
+	"strconv"
 	"time"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -12,6 +15,9 @@ import (
 	"github.com/shardproxy/shardproxy/internal/sharded"
 	"github.com/shardproxy/shardproxy/routing"
 )
+
+// OffsetHeader carries a stream message's offset through a side queue.
+const OffsetHeader = "x-stream-offset"
 
 // Weight is what the memory budget is charged for holding deliveries.
 func Weight(batch ...backend.Delivery) (weight int) {
@@ -34,6 +40,9 @@ func NewSource(q *sharded.Queue, s backend.Shards, options backend.SourceOptions
 // what is left in the real queue is the forwarder's.
 func wantsFront(q *sharded.Queue, s *backend.Shards) bool {
 	l := q.Layout()
+	if side := q.Side(s.ID); side != nil {
+		return side.InUse() && q.Ctx.Err() == nil
+	}
 	old := l.Leaving(s.ID)
 	if old == nil {
 		return l.Generation.ID == s.ID && q.Ctx.Err() == nil
@@ -45,10 +54,19 @@ func wantsFront(q *sharded.Queue, s *backend.Shards) bool {
 func repack(q *sharded.Queue, s *backend.Shards, shard int, d backend.Delivery) wire.Message {
 	now := time.Now()
 	r := Restore(q, s, shard, &d, now)
-	origin.DropCounts(&r.Properties)
-	q.Carrier().Rewrap(&d.Message, &r.Properties, r.CarriedFlag)
-	d.Expiry.Stamp(&r.Properties, true, now)
-	d.Properties = r.Properties.Append(nil)
+	d.Redelivered = r.CarriedFlag
+	if s.CarriesOffsets {
+		r.Properties.SetHeaders(r.Properties.Headers().With(OffsetHeader, wire.Long(int64(r.Offset))))
+	}
+	return Pack(q, d, &r.Properties, now)
+}
+
+// Pack undoes Restore, for a copy of the message in another queue of ours.
+func Pack(q *sharded.Queue, d backend.Delivery, properties *wire.Properties, now time.Time) wire.Message {
+	origin.DropCounts(properties)
+	q.Carrier().Rewrap(&d.Message, properties, d.Redelivered)
+	d.Expiry.Stamp(properties, true, now)
+	d.Properties = properties.Append(nil)
 	return d.Message
 }
 
@@ -59,13 +77,22 @@ type Restored struct {
 	CarriedFlag bool
 	// Cycles says that it is a dead letter which may have come round in a cycle of expiries.
 	Cycles bool
+	// Offset is that of a message from a stream, also one that comes by way of a side queue.
+	Offset uint64
 }
 
 // Restore undoes what the way through a shard has done to a delivery, and fills in its expiry.
 func Restore(q *sharded.Queue, s *backend.Shards, shard int, d *backend.Delivery, now time.Time) (r Restored) {
 	properties := &r.Properties
 	if d.Undecodable != nil || wire.ParseProperties(d.Properties, properties) != nil {
-		return Restored{}
+		return Restored{Offset: d.ID}
+	}
+	if s.Streamed() {
+		r.Offset = d.ID
+	} else if s.CarriesOffsets {
+		offset, _ := properties.Headers().Integer(OffsetHeader)
+		properties.SetHeaders(properties.Headers().Without(OffsetHeader))
+		r.Offset, d.Properties = uint64(offset), properties.Append(nil)
 	}
 	fromInlet := s.External && !d.Copied
 	if d.Exchange == s.Names[shard] && !fromInlet {
@@ -110,4 +137,15 @@ func unstampedExpiry(q *sharded.Queue, s *backend.Shards, d *backend.Delivery, p
 		now = time.UnixMilli(d.Written)
 	}
 	return origin.ExpiryOf(properties, ttl, now)
+}
+
+// KeyHash stands for a key in a dispatcher. Members tell each other keys that way, and side queues store one, so it never changes.
+func KeyHash(key string) uint64 { return xxhash.Sum64String(key) | 1 }
+
+// Identity tells a restored message from others of its shard when it comes through another reader. Side queues store it.
+func Identity(s *backend.Shards, d *backend.Delivery) string {
+	if s.Streamed() {
+		return strconv.FormatUint(d.ID, 10)
+	}
+	return origin.Fingerprint("", &d.Message)
 }

@@ -83,17 +83,18 @@ func NoteKey(l *layout.Layout, s *backend.Shards, shard int, position string) st
 	return layout.NoteKey(strings.TrimSuffix(s.ID, layout.InletSuffix), fmt.Sprintf("unseen/%d/%s", shard, position))
 }
 
-// TakeNote removes a note and returns it. It returns nil when it is not known what apps have seen.
+// TakeNote removes a note and returns it. It returns nil when it is not known what apps
+// have seen. This member must have caught up with the log since its reader became active.
 func TakeNote(v *sharded.VHost, key string) Note {
 	ctx, cancel := context.WithTimeout(v.Ctx, noteTimeout)
 	defer cancel()
 	// A note that we could not remove yet says nothing of what we have delivered since.
 	stale := removalDue(v, key)
-	note, err := v.Log.Load(ctx, key)
-	if stale || err == nil && len(note) == 0 {
+	note := v.Log.Peek(key)
+	if stale || len(note) == 0 {
 		return nil
 	}
-	if err != nil || v.Log.Blocked() || v.Log.Save(ctx, key, nil) != nil {
+	if v.Log.Blocked() || v.Log.Save(ctx, key, nil) != nil {
 		v.Tell(layout.Note{Key: key})
 		return nil
 	}

@@ -74,6 +74,11 @@ func (c *Change) next(v View) (actions []Action) {
 func leave(v View, old *layout.Old) []Action {
 	l := v.Layout
 	switch {
+	case old.Reached(layout.Drained) && awaitsSides(l, old, v.Sides):
+		if l.Moving() || l.Unsharding() && !v.Attended() {
+			return []Action{MoveBacklog{}}
+		}
+		return nil
 	case old.Finished():
 		return append(deleteFront(l, old), Append{layout.Retire{Ref: refOf(l, old)}})
 	case !old.Cut && old.Reached(layout.Drained):

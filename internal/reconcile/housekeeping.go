@@ -17,7 +17,7 @@ func Sweep(state *layout.State) (script Script) {
 	for _, g := range state.Discarded {
 		script = append(script, DeleteShards{&g}, Append{layout.Swept{Generation: g.ID}})
 	}
-	return script
+	return append(script, sweepSides(state)...)
 }
 
 // Repair declares again what somebody has deleted.

@@ -33,7 +33,11 @@ type (
 		// OneByOne is for a queue with a length limit. When it is full it refuses
 		// part of a batch, and the rest would be moved again at each try.
 		OneByOne bool
+		// Behind has the side queues that wait for this shard. The move stops at a message that must follow one.
+		Behind Behind
 	}
+	// SideIsDue is the answer then, with that one's ID.
+	SideIsDue string
 	// HoldRealQueue waits for the real queue's fence, and then reads the control log to its end.
 	HoldRealQueue struct{ Source backend.Shards }
 	// EmptyRealQueue republishes what waits there to the shards of an old generation.
@@ -50,6 +54,8 @@ type Move struct {
 	// read lists the shards that are left, and backlogs has their counts.
 	read     layout.Read
 	backlogs []backend.Backlog
+	// side is set in a round that moves a side queue. Its messages are older than those of its key in the shards.
+	side *layout.Side
 }
 
 // Step implements Planner.
@@ -66,10 +72,12 @@ func (m *Move) Step(v View, seen Observation) []Action {
 		if !l.Moving() {
 			return []Action{Pause(moveAfter)}
 		}
-		return m.count(l)
+		return m.count(v)
+	case SideIsDue:
+		return []Action{Append{layout.SideOpen.Of(string(seen))}}
 	case ShardsCounted:
 		if seen.Source.External {
-			return m.begin(l, seen.Backlogs[0])
+			return m.begin(v, seen.Backlogs[0])
 		}
 		if !l.Moving() && slices.ContainsFunc(seen.Backlogs, func(b backend.Backlog) bool { return b.Readers > 0 }) {
 			return nil
@@ -84,14 +92,14 @@ func (m *Move) Step(v View, seen Observation) []Action {
 
 func (m *Move) goOn(v View, done Action) []Action {
 	l := v.Layout
-	switch done.(type) {
+	switch done := done.(type) {
 	case Pause:
 		if !v.Attended() {
-			return m.count(l)
+			return m.count(v)
 		}
 	case HoldShard:
 		if l.Moving() {
-			return m.moveShard(l)
+			return m.moveShard(v)
 		}
 		return []Action{CountShards{Source: l.InletOf(l.Name).Shards(), Read: layout.Read{Shards: []int{0}}}}
 	case HoldRealQueue:
@@ -104,9 +112,13 @@ func (m *Move) goOn(v View, done Action) []Action {
 	case EmptyRealQueue:
 		return []Action{force(l), ReleaseRealQueue{}}
 	case ReleaseRealQueue:
-		return m.moveShard(l)
+		return m.moveShard(v)
 	case MoveShard:
-		return m.finishShard()
+		var opened []Action
+		for _, side := range done.Behind {
+			opened = append(opened, Append{layout.SideOpen.Of(side.ID())})
+		}
+		return append(opened, m.finishShard()...)
 	}
 	if _, finished := recordOf(done).(layout.Read); finished {
 		return m.nextShard(l)
@@ -114,7 +126,14 @@ func (m *Move) goOn(v View, done Action) []Action {
 	return nil
 }
 
-func (m *Move) count(l *layout.Layout) []Action {
+func (m *Move) count(v View) []Action {
+	l := v.Layout
+	for i, side := range v.Sides {
+		if side.InUse() && side.Stage >= layout.SideOpen && isNext(&side, v.Sides) && (!side.Grouped || side.Group == m.read.Group) {
+			m.side = &v.Sides[i]
+			return []Action{countAll(l, &side.Generation, "")}
+		}
+	}
 	m.read.Shards = l.Old.Unfinished(m.read.Group)
 	return []Action{count(l, &l.Old.Generation, m.read)}
 }
@@ -127,10 +146,15 @@ func (m *Move) nextShard(l *layout.Layout) []Action {
 	switch {
 	case len(m.backlogs) == 0:
 		return nil
+	case m.backlogs[0].Gone && m.side != nil:
+		return nil
 	case m.backlogs[0].Gone:
 		return m.finishShard()
 	}
 	hold := HoldShard{Source: l.ShardsOf(&l.Old.Generation), Group: m.read.Group, Shard: m.read.Shards[0]}
+	if m.side != nil {
+		hold.Source = m.side.Shards()
+	}
 	if !l.Moving() {
 		// Being delivered to proves that no consumer reads the shard. And while it
 		// is held, the change cannot end under what begin adds to the old shards.
@@ -141,23 +165,60 @@ func (m *Move) nextShard(l *layout.Layout) []Action {
 
 // begin first puts what waits in the real queue behind the old shards' messages,
 // as it is newer. With consumers on the real queue there is no such order to keep.
-func (m *Move) begin(l *layout.Layout, realQueue backend.Backlog) []Action {
+func (m *Move) begin(v View, realQueue backend.Backlog) []Action {
+	l := v.Layout
 	switch {
 	case realQueue.Gone:
 		return nil
 	case realQueue.Messages == 0, realQueue.Readers > 0, l.Previous().Cut, l.QueueType() == routing.StreamQueue:
-		return append([]Action{force(l)}, m.moveShard(l)...)
+		return append([]Action{force(l)}, m.moveShard(v)...)
 	}
 	return []Action{HoldRealQueue{l.InletOf(l.Name).Shards()}}
 }
 
 func force(l *layout.Layout) Action { return Append{layout.Force{Ref: refOf(l, l.Previous())}} }
 
-func (m *Move) moveShard(l *layout.Layout) []Action {
-	return []Action{MoveShard{Key: l.Old.Generation.Key, OneByOne: new(layout.SettingsOf(l.Arguments)).LimitsLength()}}
+func (m *Move) moveShard(v View) []Action {
+	l := v.Layout
+	move := MoveShard{Key: l.Old.Generation.Key, OneByOne: new(layout.SettingsOf(l.Arguments)).LimitsLength()}
+	if m.side != nil {
+		move.Key = m.side.Generation.Key
+		return append(CutSide(m.side), move)
+	}
+	for _, side := range v.Sides {
+		if side.InUse() && side.From == m.read.Generation && side.Shard == m.read.Shards[0] && (!side.Grouped || side.Group == m.read.Group) {
+			side.Ahead = slices.Clone(side.Ahead)
+			move.Behind = append(move.Behind, side)
+		}
+	}
+	return []Action{move}
+}
+
+// Behind lists side queues, each with the messages that are still ahead of it.
+type Behind []layout.Side
+
+// Passing is told of each message before it is moved. It returns the ID of a side queue that must be moved first, or "".
+func (b Behind) Passing(keyBy func(routing.Key) uint64, identity func() string) (due string) {
+	for i := range b {
+		side := &b[i]
+		if keyBy(side.Generation.Key) != side.Key {
+			continue
+		}
+		if at := slices.Index(side.Ahead, identity()); at >= 0 && side.Stage == layout.SideMade {
+			side.Ahead = slices.Delete(side.Ahead, at, at+1)
+			return ""
+		}
+		if due == "" || side.Stage == layout.SideMade {
+			due = side.ID()
+		}
+	}
+	return due
 }
 
 func (m *Move) finishShard() []Action {
+	if m.side != nil {
+		return []Action{Append{layout.SideRead.Of(m.side.ID())}}
+	}
 	finished := m.read
 	finished.Shards, m.read.Shards, m.backlogs = m.read.Shards[:1], m.read.Shards[1:], m.backlogs[1:]
 	return []Action{Append{finished}}

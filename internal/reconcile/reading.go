@@ -20,6 +20,8 @@ type Group struct {
 	Prefetch int
 	// Suspended says that this member must give up its shards.
 	Suspended bool
+	// Sides are the queue's side queues, of all groups.
+	Sides []layout.Side
 }
 
 // ConsumerPlan says what a member reads for a group of apps' consumers.
@@ -37,7 +39,8 @@ func ConsumerPlan(l *layout.Layout, group Group) consumerpool.Plan {
 	}
 	current := duty(l, shards, l.Generation.Key, group)
 	current.Open = l.Gates(group.Name)
-	plan.Duties = append(plan.Duties, current)
+	addSides(&current, l, group)
+	plan.Duties = append(append(plan.Duties, current), sideDuties(l, group)...)
 	return plan
 }
 
@@ -79,7 +82,7 @@ func IsInletClaim(name string) bool {
 
 func oldDuty(l *layout.Layout, old *layout.Old, group Group) consumerpool.Duty {
 	d := duty(l, l.ShardsOf(&old.Generation), old.Generation.Key, group)
-	if old.Finer {
+	if old.Finer && !hasSideByKey(&d, group) {
 		d.Key = l.Generation.Key
 	}
 	_, awaited := old.Rounds[old.RoundsFor(group.Name)]
@@ -92,6 +95,7 @@ func oldDuty(l *layout.Layout, old *layout.Old, group Group) consumerpool.Duty {
 			d.EndRound[shard] = old.Round()
 		}
 	}
+	addSides(&d, l, group)
 	return d
 }
 

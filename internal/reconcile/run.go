@@ -18,6 +18,7 @@ type View struct {
 	State *layout.State
 	// Layout is that of the queue in question. It is nil for work on the whole vhost.
 	Layout *layout.Layout
+	Sides  []layout.Side
 	Now    time.Time
 	Member
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/origin"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -22,6 +23,8 @@ type Queue struct {
 	From []string
 	// Ctx ends when the queue is deleted, or its vhost closes.
 	Ctx context.Context
+	// Run takes a planner through one round. It is set before the queue is used.
+	Run func(context.Context, reconcile.Planner) error
 
 	Counters struct {
 		Keyless, Late, Parked, DeadLettered, Straight, Forwarded, Bypassed, Overtaken atomic.Uint64
@@ -39,6 +42,7 @@ type Queue struct {
 
 	cancel   context.CancelFunc
 	layout   atomic.Pointer[layout.Layout]
+	sides    atomic.Pointer[[]layout.Side]
 	settings atomic.Pointer[layout.Settings]
 }
 
@@ -50,18 +54,19 @@ type ShardPolicies struct {
 }
 
 // NewQueue starts from a layout that is new to this member.
-func NewQueue(v *VHost, l *layout.Layout) *Queue {
+func NewQueue(v *VHost, l *layout.Layout, sides []layout.Side) *Queue {
 	q := &Queue{VHost: v, Name: l.Name}
 	q.Ctx, q.cancel = context.WithCancel(v.Ctx)
 	if policy := v.Policy(l.Kind, l.Name); policy != nil {
 		q.From = policy.From
 	}
-	q.Adopt(l)
+	q.Adopt(l, sides)
 	return q
 }
 
-// Adopt makes a layout the current one.
-func (q *Queue) Adopt(l *layout.Layout) {
+// Adopt makes a layout and its side queues the current ones.
+func (q *Queue) Adopt(l *layout.Layout, sides []layout.Side) {
+	q.sides.Store(&sides)
 	q.settings.Store(new(layout.SettingsOf(l.Arguments)))
 	previous := q.layout.Swap(l)
 	if previous == nil || previous.Generation.ID != l.Generation.ID {
@@ -78,6 +83,18 @@ func (q *Queue) End() {
 
 // Layout returns the queue's current layout.
 func (q *Queue) Layout() *layout.Layout { return q.layout.Load() }
+
+// Sides lists the side queues. They are at least as new as a Layout that was returned before.
+func (q *Queue) Sides() []layout.Side { return *q.sides.Load() }
+
+// Side returns the side queue with this ID, or nil.
+func (q *Queue) Side(id string) *layout.Side {
+	sides := q.Sides()
+	if at := slices.IndexFunc(sides, func(side layout.Side) bool { return side.ID() == id }); at >= 0 {
+		return &sides[at]
+	}
+	return nil
+}
 
 // Settings are the queue's own, as its layout records them.
 func (q *Queue) Settings() *layout.Settings { return q.settings.Load() }

@@ -121,7 +121,7 @@ func (r *reader) copyToFront() {
 	ctx, cancel := context.WithTimeout(r.life, backend.StopTime)
 	defer cancel()
 	if err := r.copyUnsettled(ctx); err != nil {
-		r.source.logger().Warn("could not set aside what was read ahead, so the broker counts a delivery of it", "queue", r.queue, "cause", err)
+		r.source.logger().Warn("could not copy what was read ahead to the front queue, so the broker counts a delivery of it", "queue", r.queue, "cause", err)
 	}
 }
 
@@ -154,7 +154,7 @@ func (r *reader) copyUnsettled(ctx context.Context) error {
 	for i, m := range copies {
 		copies[i] = r.source.Repack(r.shard, backend.Delivery{Message: m, Copied: m.Exchange == r.frontName})
 	}
-	if err := errors.Join(r.source.Publisher.PublishAll(ctx, r.frontName, copies)...); err != nil {
+	if _, _, err := r.source.Publisher.PublishInOrder(ctx, r.frontName, copies); err != nil {
 		return err
 	}
 	r.mu.Lock()

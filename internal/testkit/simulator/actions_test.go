@@ -13,7 +13,7 @@ import (
 
 // view is what planners are told.
 func (m *member) view() reconcile.View {
-	v := reconcile.View{State: m.state, Layout: m.layout(), Now: m.now()}
+	v := reconcile.View{State: m.state, Layout: m.layout(), Sides: m.sides, Now: m.now()}
 	generation := m.generationID()
 	v.Writer, v.Consumers, v.ForwardsHere = m.writer.name, len(m.apps), m.forwarder.isActive()
 	v.Unconfirmed = slices.ContainsFunc(m.writer.unconfirmed, func(id string) bool { return id != generation })
@@ -22,13 +22,15 @@ func (m *member) view() reconcile.View {
 }
 
 // run takes one of the product's planners through a round. The world moves on during each action.
-func (t *task) run(planner reconcile.Planner) { t.runWith(planner, t.act) }
+func (t *task) run(planner reconcile.Planner) error { return t.runWith(planner, t.act) }
 
-func (t *task) runWith(planner reconcile.Planner, act func(reconcile.Action) (reconcile.Observation, error)) {
+func (t *task) runWith(planner reconcile.Planner, act func(reconcile.Action) (reconcile.Observation, error)) (failure error) {
 	for round := reconcile.Start(planner, t.view()); round.Next() != nil; {
 		seen, err := act(round.Next())
 		round.Done(t.view(), seen, err)
+		failure = cmp.Or(failure, err)
 	}
+	return failure
 }
 
 // act carries out one action against the model, as package control does against RabbitMQ.
@@ -58,6 +60,10 @@ func (t *task) act(action reconcile.Action) (_ reconcile.Observation, err error)
 		t.spawnOnce(&t.findingEnds, func(t *task) { t.findEnds(a.Read) })
 	case reconcile.MoveBacklog:
 		t.spawnOnce(&t.moving, (*task).moveBacklog)
+	case reconcile.MakeSide:
+		err = t.makeSide(a.Side)
+	case reconcile.FindSideEnd:
+		t.findSideEnd(&a.Side)
 	case reconcile.Report, reconcile.InletCaughtUp:
 	default:
 		return t.observe(action)

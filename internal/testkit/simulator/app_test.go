@@ -90,6 +90,9 @@ func (a *app) Offer(m *consumerpool.Message) bool {
 	a.judge.delivered(d)
 	work, outcome := a.upTo(10*ms), consumerpool.Acked
 	switch {
+	case a.stuck.holds(d.message):
+		a.stuck.settleLater(d)
+		return true
 	case a.temper == batching:
 		a.awaitBatch(d)
 		return true

@@ -23,6 +23,7 @@ const (
 	prefetch      promise = "prefetch"
 	noPause       promise = "no pause"
 	coverage      promise = "coverage"
+	othersFlow    promise = "other keys flow"
 	balance       promise = "balance"
 	changesFinish promise = "changes finish"
 	swapsFinish   promise = "swaps finish"

@@ -110,7 +110,7 @@ func (l *loanLink) toBorrower(arrive func()) { l.pass(&l.down, l.member, arrive)
 func (l *loanLink) grant(grant consumerpool.Grant) {
 	var sources []source
 	for _, loan := range grant.Loans {
-		s := source{l.reader.messages[loan.ID], l.reader, loan.ID, l}
+		s := source{l.reader.messages[loan.Offset], l.reader, loan.Offset, l}
 		l.holder.trace("%s lends %s to %s", l.holder.name, s.message, l.id)
 		if l.reader.lost {
 			l.holder.fail(nothingStale, "%s was lent by a reader that had lost its connection", s.message)

@@ -30,6 +30,7 @@ type member struct {
 
 	toBroker, fromBroker, fromLog link
 	state                         *layout.State
+	sides                         []layout.Side
 
 	readers   []*reader
 	consumers *pool
@@ -41,11 +42,12 @@ type member struct {
 	change              reconcile.Change
 	swap                reconcile.Swap
 	takeOver            reconcile.TakeOver
+	endingSides         reconcile.Sides
 	findingEnds, moving bool
 }
 
 func (w *world) startMember(kind string) *member {
-	m := &member{world: w, name: w.newName(kind), state: w.log.fold.State}
+	m := &member{world: w, name: w.newName(kind), state: w.log.fold.State, sides: w.log.fold.State.Sides()}
 	m.consumers, m.forwarder = newPool(m, true), newForwarder(m)
 	m.writer.links = map[string]*link{}
 	w.members = append(w.members, m)
@@ -57,6 +59,10 @@ func (w *world) startSidecar() *member {
 	m := w.startMember("sidecar")
 	m.follow()
 	m.register()
+	if l := m.layout(); l == nil || len(l.Groups) == 0 {
+		// The pool's one group is known to the log from its first consumer on.
+		m.after(second, func() { m.tell(layout.AddGroup{Queue: queueName}) })
+	}
 	m.every(tickInterval, m.tick)
 	m.every(second, m.savePositions)
 	m.every(second, m.spread)
@@ -94,9 +100,9 @@ func (m *member) every(interval time.Duration, work func()) {
 func (m *member) layout() *layout.Layout { return m.state.Layouts[queueName] }
 
 func (m *member) adopt(state *layout.State) {
-	previous := m.layout()
-	m.state = state
-	if m.layout() != previous {
+	previous, previousSides := m.layout(), m.sides
+	m.state, m.sides = state, state.Sides()
+	if m.layout() != previous || len(previousSides)+len(m.sides) > 0 {
 		m.follow()
 	}
 }
@@ -107,7 +113,7 @@ func (m *member) follow() {
 	if l == nil || m.isCommand {
 		return
 	}
-	group := reconcile.Group{Member: m.name, Suspended: m.stopping}
+	group := reconcile.Group{Member: m.name, Suspended: m.stopping, Sides: m.sides}
 	for _, a := range m.apps {
 		group.Prefetch += a.window()
 	}
@@ -118,6 +124,7 @@ func (m *member) follow() {
 
 func (m *member) tick() {
 	m.consumers.Tick(m.now())
+	m.consumers.noteCramped()
 	m.forwarder.Tick(m.now())
 	m.judge.watchPauses(m)
 	if m.stopping && len(m.readers) == 0 && !slices.ContainsFunc(m.consumers.Sets(), (*consumerpool.ShardSet).Reading) && len(m.writer.unconfirmed) == 0 {

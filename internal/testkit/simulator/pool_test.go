@@ -34,7 +34,7 @@ func newPool(m *member, lends bool) *pool {
 	p := &pool{member: m, sources: map[*consumerpool.Message]source{}, readers: map[*consumerpool.Shard]*reader{}}
 	settings := consumerpool.Settings{Self: m.name, HandoverTimeout: handoverTimeout}
 	if lends {
-		settings.Lending = p
+		settings.Lending, settings.Siding = p, p
 	}
 	p.Group = consumerpool.NewGroup(settings, p)
 	return p
@@ -58,6 +58,10 @@ func (*pool) CameBack(m *consumerpool.Message, outcome consumerpool.Outcome) tim
 }
 
 func (p *pool) Emptied(shard *consumerpool.Shard, round int) {
+	if shard.Set.IsSide {
+		p.member.tell(layout.SideRead.Of(shard.Set.Source.ID))
+		return
+	}
 	ref := layout.Ref{Queue: queueName, Generation: shard.Set.Source.ID}
 	p.member.tell(layout.Read{Ref: ref, Round: round, Shards: []int{shard.Index}})
 }
@@ -88,9 +92,9 @@ type poolSink struct {
 func (s *poolSink) deliver(batch []entry) {
 	s.Activated()
 	for _, e := range batch {
-		m := &consumerpool.Message{Delivery: backend.Delivery{ID: e.offset, Redelivered: e.redelivered}}
+		m := &consumerpool.Message{Delivery: backend.Delivery{ID: e.offset, Redelivered: e.redelivered || e.carriesFlag}, Offset: e.offset, PastReturns: !e.redelivered}
 		if s.key != nil && e.message.order != noKey {
-			m.Key = uint64(routing.Hash(e.message.keyBy(s.key))) + 1
+			m.Key = e.message.hashBy(s.key)
 		}
 		s.pool.sources[m] = source{message: e.message, reader: s.reader, offset: e.offset}
 		s.reader.messages[e.offset] = e.message

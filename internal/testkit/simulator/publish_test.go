@@ -47,9 +47,15 @@ func (m *message) keyBy(key routing.Key) string {
 	return strconv.Itoa(m.order)
 }
 
+func (m *message) hashBy(key routing.Key) uint64 { return uint64(routing.Hash(m.keyBy(key))) + 1 }
+func (m *message) identity() string              { return strconv.Itoa(m.number) }
+
 // burst makes a few messages of one order, which is what a hand-over or a change can get wrong.
 func (w *world) burst(publisher *member) (messages []*message) {
 	order := w.IntN(orders)
+	if len(w.stuck) > 0 && w.chance(0.5) {
+		order = pick(w, w.stuck...)
+	}
 	for range 1 + w.IntN(2) {
 		messages = append(messages, w.judge.newMessage(publisher, order))
 	}

@@ -1,6 +1,8 @@
 package simulator
 
 import (
+	"errors"
+	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -84,8 +86,18 @@ func (m *mover) act(action reconcile.Action) (_ reconcile.Observation, err error
 		}
 	case reconcile.MoveShard:
 		m.judge.tally["moves"]++
-		err = m.move(m.shard, func(*message) string { return queueName })
+		var due string
+		err = m.move(m.shard, func(moved *message) string {
+			due = a.Behind.Passing(moved.hashBy, moved.identity)
+			if due != "" {
+				return ""
+			}
+			return queueName
+		})
 		m.shard.Close(0)
+		if errors.Is(err, errStopped) {
+			return reconcile.SideIsDue(due), nil
+		}
 	case reconcile.HoldRealQueue:
 		// The reader's first news comes behind the control log's.
 		m.realQueue = m.openPump(a.Source, 0)
@@ -103,17 +115,27 @@ func (m *mover) act(action reconcile.Action) (_ reconcile.Observation, err error
 	return nil, err
 }
 
-// move republishes what a pump reads, up to its end, for as long as the queue is being unsharded.
+var errStopped = errors.New("a message has no destination yet")
+
+// move republishes what a pump reads, up to its end or a message with no destination, for as long as the queue is being unsharded.
 func (m *mover) move(p *pump, destination func(*message) string) error {
 	p.FindEnd()
 	for m.await(pumpPatience, p.hasNews) && len(p.unread) > 0 && p.Fresh() && m.layout().Unsharding() {
 		batch, refused := p.unread, false
 		p.unread = nil
+		var destinations []string
+		for i := 0; i < len(batch) && !slices.Contains(destinations, ""); i++ {
+			destinations = append(destinations, destination(batch[i].message))
+		}
+		stop := slices.Index(destinations, "")
+		if stop >= 0 {
+			batch = batch[:stop]
+		}
 		err := m.alter(func() {
-			for _, e := range batch {
+			for i, e := range batch {
 				// A move that fails is made again, so moved messages are not checked for repeats.
 				e.message.duplicated = true
-				to := m.broker.queues[destination(e.message)]
+				to := m.broker.queues[destinations[i]]
 				refused = refused || to == nil || to.cut
 				if !refused {
 					to.append(entry{message: e.message, redelivered: e.redelivered})
@@ -125,6 +147,9 @@ func (m *mover) move(p *pump, destination func(*message) string) error {
 		}
 		for _, e := range batch {
 			p.Ack([]uint64{e.offset})
+		}
+		if stop >= 0 {
+			return errStopped
 		}
 	}
 	if !p.isEmpty() {

@@ -17,6 +17,8 @@ type entry struct {
 	// An ack is final at once on a queue, and on a stream when the reader has saved its position.
 	acked       bool
 	redelivered bool
+	// carriesFlag says that it was flagged before it was copied here.
+	carriesFlag bool
 }
 
 // subscription is the broker's end of a consumer.

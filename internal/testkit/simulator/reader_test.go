@@ -60,9 +60,9 @@ func (m *member) openReader(shards backend.Shards, shard int, to sink) *reader {
 	return r
 }
 
-// catchUpOnce holds an inlet's first delivery back until the member has read the control log to its end.
+// catchUpOnce holds the first delivery back until the member has read the control log to its end.
 func (r *reader) catchUpOnce() {
-	if r.shards.External && !r.shards.Shared && !r.caughtUp {
+	if !r.shards.Shared && !r.caughtUp {
 		r.caughtUp, r.down.busyUntil = true, max(r.down.busyUntil, r.member.fromLog.busyUntil)
 	}
 }

@@ -50,11 +50,13 @@ func (w *world) trickle() {
 // skipProposalLifetime puts the clocks forward when a proposal has been left
 // behind, which saves simulating the minutes until the pool may abandon it.
 func (w *world) skipProposalLifetime() {
-	isLeft := func(p layout.Proposal) bool {
-		age := w.now().Sub(p.At)
+	isLeft := func(at time.Time) bool {
+		age := w.now().Sub(at)
 		return age > restTime && age < reconcile.ProposalLifetime
 	}
-	if slices.ContainsFunc(w.log.fold.State.Proposals, isLeft) {
+	state := w.log.fold.State
+	if slices.ContainsFunc(state.Proposals, func(p layout.Proposal) bool { return isLeft(p.At) }) ||
+		slices.ContainsFunc(state.Sides(), func(s layout.Side) bool { return s.Stage == layout.SideAnnounced && isLeft(s.At) }) {
 		w.skipped += reconcile.ProposalLifetime
 	}
 }
@@ -65,6 +67,8 @@ func (w *world) unrest(wantBalance bool) *violation {
 	switch {
 	case l == nil || l.Old != nil || len(state.Proposals)+len(state.Discarded) > 0:
 		return violated(changesFinish, "a layout change is still under way")
+	case len(state.Sides()) > 0:
+		return violated(coverage, "a side queue is left")
 	case l.Swap != nil:
 		return violated(swapsFinish, "a swap is still under way")
 	case l.HasRealQueue() && !l.Unsharded() && l.AwaitsTakeOver() != (len(w.bypassers) > 0):

@@ -19,6 +19,7 @@ func (m *member) startUpkeep() {
 		case t.stopping:
 		case t.layout() != nil:
 			t.run(&t.takeOver)
+			t.run(&t.endingSides)
 		case t.inUse:
 			t.firstUse()
 		}

@@ -37,6 +37,7 @@ type world struct {
 	bypassers []*subscription
 
 	policy routing.Policy
+	stuck  stuckOrders
 	// exchangeType is that of the exchange, when the policy is for one.
 	exchangeType string
 	// inUse lets sidecars give the name its first layout.
