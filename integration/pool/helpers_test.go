@@ -125,8 +125,13 @@ func (m *member) declare(names ...string) {
 	for _, name := range names {
 		rig.DeclareQueue(m.pool, m.app, name, nil)
 	}
+	m.awaitOpen(len(names))
+}
+
+func (m *member) awaitOpen(queues int) {
+	m.pool.Helper()
 	m.awaitStatus("the shards are open", func(s status.Pool) bool {
-		return len(s.Queues) >= len(names) && !slices.ContainsFunc(s.Queues, func(q status.Queue) bool { return q.Change != nil })
+		return len(s.Queues) >= queues && !slices.ContainsFunc(s.Queues, func(q status.Queue) bool { return q.Change != nil })
 	})
 }
 
