@@ -73,9 +73,11 @@ type aside struct {
 	copying []*Message
 	copyAt  time.Time
 
-	// ahead counts the unsettled messages that are ahead, and acks has those that are settled.
+	// ahead counts the unsettled messages that are ahead.
+	// acks has the IDs of those that are settled, and acked their identities.
 	ahead int
 	acks  []uint64
+	acked map[string]bool
 	// unlisted says that no side queue names them, so that a later reader could not tell them.
 	unlisted bool
 	// arrived counts, by identity, those that have come back to this reader. With complete, no more can.
@@ -115,7 +117,7 @@ func (s *Subscription) followSides() {
 
 // keepApart divides a key's messages into those that are ahead, and those that wait behind them.
 func (s *Subscription) keepApart(key uint64) *aside {
-	a := &aside{key: key, lane: lane{key: key, holds: 1}, arrived: map[string]int{}}
+	a := &aside{key: key, lane: lane{key: key, holds: 1}, arrived: map[string]int{}, acked: map[string]bool{}}
 	s.asides = append(s.asides, a)
 	var lastAhead uint64
 	for m := range s.ofKey(key) {
@@ -346,10 +348,20 @@ func (s *Subscription) Copied(key uint64, confirmed, unknown int, now time.Time)
 	a.copying = nil
 }
 
-// releaseAcks is for a reader that closes in order. The acks stay back if a later message of their key goes back to the shard.
+// holdAck keeps back the ack of a message that is ahead.
+func (s *Subscription) holdAck(m *Message) {
+	a := s.asideOf(m.Key)
+	a.acks, a.acked[s.shard.group().settings.Siding.Identify(m)] = append(a.acks, m.ID), true
+}
+
+// releaseAcks is for a reader that closes in order. The acks stay back if a message that looks alike goes back to the shard.
 func (s *Subscription) releaseAcks() {
 	for _, a := range s.asides {
-		if a.lane.head == nil && a.copying == nil {
+		alike := false
+		for m := s.oldest; m != nil && len(a.acks) > 0 && !alike; m = m.newer {
+			alike = m.Key == a.key && a.acked[s.shard.group().settings.Siding.Identify(m)]
+		}
+		if !alike {
 			s.acks, a.acks = append(s.acks, a.acks...), nil
 		}
 	}

@@ -280,11 +280,11 @@ func (g *Group) Buried(m *Message) {
 }
 
 func (g *Group) acknowledge(m *Message) {
-	acks := &m.subscription.acks
-	if m.ahead {
-		acks = &m.subscription.asideOf(m.Key).acks
+	if s := m.subscription; m.ahead {
+		s.holdAck(m)
+	} else {
+		s.acks = append(s.acks, m.ID)
 	}
-	*acks = append(*acks, m.ID)
 	g.finish(m, true)
 }
 

@@ -199,6 +199,7 @@ func (p *pool) Copy(s *consumerpool.Subscription, side string, batch []*consumer
 func (t *task) findSideEnd(side *layout.Side) {
 	p := t.openPump(side.Shards(), 0)
 	defer p.Close(0)
+	p.FindEnd()
 	if t.await(pumpPatience, p.hasNews) && p.isEmpty() {
 		_ = t.append(layout.SideRead.Of(side.ID()))
 	}
