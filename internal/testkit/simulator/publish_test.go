@@ -121,6 +121,10 @@ func (m *member) publishSome() {
 	}
 	l := m.layout()
 	straight := l != nil && !l.Generation.Traits().External && (l.Kind == routing.KindQueue || m.state.IsHashed(l))
+	if l != nil && l.Generation.Traits().External && m.view().Unconfirmed {
+		// A channel lets its straight publishes arrive before one takes the real queue.
+		return
+	}
 	for _, message := range m.burst(m) {
 		if straight {
 			m.publishToShard(entry{message: message}, func(bool) {})
