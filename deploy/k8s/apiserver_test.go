@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -87,17 +88,33 @@ func (run kubectl) must(t *testing.T, input string, args ...string) string {
 	return output
 }
 
-func TestRestrictedNamespaceTakesTheExample(t *testing.T) {
-	example := render(t, "example").text
+func TestRestrictedNamespaceTakesTheExamples(t *testing.T) {
+	t.Parallel()
+	// The server lacks KEDA's kinds, so of those manifests it gets the counter.
+	counter := slices.DeleteFunc(strings.Split(renderWithKEDA(t, "streams.yaml").text, "\n---\n"), func(object string) bool {
+		return strings.Contains(object, "apiVersion: keda.sh/")
+	})
+	examples := []struct{ name, deployment, text string }{
+		{"kustomize", "orders", render(t, "example").text},
+		{"KEDA's counter", "orders-counter", strings.Join(counter, "\n---\n")},
+		{"Helm", "orders", renderChart(t, "").text},
+	}
 	run := startAPIServer(t)
 	run.must(t, restrictedNamespace, "apply", "--filename=-")
+	for _, example := range examples {
+		t.Run(example.name, func(t *testing.T) { run.checkRestricted(t, example.text, example.deployment) })
+	}
+}
+
+func (run kubectl) checkRestricted(t *testing.T, example, deployment string) {
+	t.Cleanup(func() { run.must(t, example, "delete", "--filename=-", "--wait=false") })
 	run.must(t, example, "apply", "--filename=-", "--validate=strict")
 
 	// A Deployment only earns a warning. The level is enforced on its pods.
 	var template struct {
 		Spec json.RawMessage
 	}
-	rig.Check(t, "parse", json.Unmarshal([]byte(run.must(t, "", "get", "deployment/orders", "--output=jsonpath={.spec.template}")), &template))
+	rig.Check(t, "parse", json.Unmarshal([]byte(run.must(t, "", "get", "deployment/"+deployment, "--output=jsonpath={.spec.template}")), &template))
 	pod := `{"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "orders-"}, "spec": ` + string(template.Spec) + "}"
 	run.must(t, pod, "create", "--filename=-")
 

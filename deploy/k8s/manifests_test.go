@@ -17,7 +17,7 @@ import (
 
 // load mounts the sidecar's volumes under a temporary root, and reads its
 // settings as it would.
-func load(t *testing.T, m manifests, p pod) *config.Config {
+func load(t *testing.T, m manifests, p pod, sidecar container) *config.Config {
 	t.Helper()
 	files := map[string]map[string]string{}
 	for _, volume := range p.Spec.Volumes {
@@ -33,7 +33,7 @@ func load(t *testing.T, m manifests, p pod) *config.Config {
 			}
 		}
 	}
-	root, sidecar := t.TempDir(), p.Spec.InitContainers[0]
+	root := t.TempDir()
 	for _, mount := range sidecar.VolumeMounts {
 		rig.Check(t, "mount", os.MkdirAll(filepath.Join(root, mount.MountPath), 0o700))
 		for name, text := range files[mount.Name] {
@@ -56,7 +56,8 @@ func load(t *testing.T, m manifests, p pod) *config.Config {
 func TestExampleAgreesWithItsSettings(t *testing.T) {
 	m := render(t, "example")
 	p := m.pod(t, "orders")
-	cfg, sidecar := load(t, m, p), p.Spec.InitContainers[0]
+	sidecar := p.Spec.InitContainers[0]
+	cfg := load(t, m, p, sidecar)
 
 	if account := cfg.Brokers[0]; account.User != "shardproxy" || account.Password() != "change-me" {
 		t.Errorf("the account of %q is not the one in the Secret", account.User)
@@ -109,7 +110,7 @@ func selects(labels map[string]string, p pod) bool {
 func TestExamplePeersReachEachOther(t *testing.T) {
 	m := render(t, "example")
 	p := m.pod(t, "orders")
-	cfg := load(t, m, p)
+	cfg := load(t, m, p, p.Spec.InitContainers[0])
 	host, gossip, err := net.SplitHostPort(cfg.Join[0])
 	if err != nil || cfg.Gossip != ":"+gossip {
 		t.Fatalf("gossip is on %s, but peers are sought on %s", cfg.Gossip, cfg.Join)
@@ -144,7 +145,7 @@ func TestComponentKeepsWhatADeploymentHas(t *testing.T) {
 	if billing.Spec.GraceSeconds != 600 || len(billing.Spec.Volumes) != 3 || billing.Metadata.Labels["app"] != "billing" {
 		t.Errorf("the app's own settings changed: %+v", billing)
 	}
-	if cfg := load(t, m, billing); len(cfg.Management) == 0 || cfg.Management[0].Password() != cfg.Brokers[0].Password() {
+	if cfg := load(t, m, billing, first[0]); len(cfg.Management) == 0 || cfg.Management[0].Password() != cfg.Brokers[0].Password() {
 		t.Error("the sidecar has no way to read a queue's settings")
 	}
 	if web := m.pod(t, "shop-web"); len(web.Spec.InitContainers) > 0 {

@@ -1,4 +1,4 @@
-// Package k8s_test holds the manifests to kustomize, a real API server and the
+// Package k8s_test holds the manifests and the chart to kustomize, Helm, a real API server and the
 // sidecar's own loader.
 package k8s_test
 
@@ -41,14 +41,20 @@ type probe struct {
 }
 
 type container struct {
-	Name           string
-	RestartPolicy  string `yaml:"restartPolicy"`
-	Env            []struct{ Name, Value string }
-	StartupProbe   probe `yaml:"startupProbe"`
-	ReadinessProbe probe `yaml:"readinessProbe"`
-	LivenessProbe  probe `yaml:"livenessProbe"`
-	Resources      struct{ Requests map[string]string }
-	VolumeMounts   []struct {
+	Name          string
+	RestartPolicy string `yaml:"restartPolicy"`
+	Env           []struct {
+		Name, Value string
+		ValueFrom   struct {
+			SecretKeyRef struct{ Name, Key string } `yaml:"secretKeyRef"`
+		} `yaml:"valueFrom"`
+	}
+	SecurityContext map[string]any `yaml:"securityContext"`
+	StartupProbe    probe          `yaml:"startupProbe"`
+	ReadinessProbe  probe          `yaml:"readinessProbe"`
+	LivenessProbe   probe          `yaml:"livenessProbe"`
+	Resources       struct{ Requests, Limits map[string]string }
+	VolumeMounts    []struct {
 		Name      string
 		MountPath string `yaml:"mountPath"`
 	} `yaml:"volumeMounts"`
@@ -59,6 +65,7 @@ type pod struct {
 	Spec     struct {
 		GraceSeconds   int         `yaml:"terminationGracePeriodSeconds"`
 		InitContainers []container `yaml:"initContainers"`
+		Containers     []container
 		Volumes        []struct {
 			Name      string
 			ConfigMap struct{ Name string } `yaml:"configMap"`
@@ -84,12 +91,16 @@ type manifests struct {
 func render(t *testing.T, folder string) manifests {
 	t.Helper()
 	need(t, "kubectl")
+	return renderWith(t, exec.Command("kubectl", "kustomize", folder))
+}
+
+func renderWith(t *testing.T, renderer *exec.Cmd) manifests {
+	t.Helper()
 	var warnings bytes.Buffer
-	kustomize := exec.Command("kubectl", "kustomize", folder)
-	kustomize.Stderr = &warnings
-	text, err := kustomize.Output()
+	renderer.Stderr = &warnings
+	text, err := renderer.Output()
 	if err != nil || warnings.Len() > 0 {
-		t.Fatalf("kustomize: %v\n%s", err, &warnings)
+		t.Fatalf("%s: %v\n%s", renderer.Args[0], err, &warnings)
 	}
 	m := manifests{text: string(text)}
 	for documents := yaml.NewDecoder(strings.NewReader(m.text)); ; {

@@ -6,8 +6,8 @@ metadata:
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: orders}
   minReplicas: 2
-  # A shard is read by one pod, so pods beyond the number of shards would idle.
-  maxReplicas: 16
+  # Pods beyond the number of shards borrow the keys of busy ones.
+  maxReplicas: 32
   metrics:
     - type: External
       external:

@@ -6,8 +6,9 @@ metadata:
   name: orders-backlog
 spec:
   secretTargetRef:
-    # Such as http://keda:PASSWORD@rabbitmq.NAMESPACE.svc:15672/%2F, which ends in the vhost.
-    - {parameter: host, name: orders-backlog, key: url}
+    # An account on the broker. The Cluster Operator's Secret NAME-default-user has the same keys.
+    - {parameter: username, name: orders-backlog, key: username}
+    - {parameter: password, name: orders-backlog, key: password}
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -16,7 +17,7 @@ metadata:
 spec:
   scaleTargetRef: {name: orders}
   minReplicaCount: 0
-  maxReplicaCount: 16
+  maxReplicaCount: 32
   pollingInterval: 10
   advanced:
     horizontalPodAutoscalerConfig:
@@ -31,6 +32,9 @@ spec:
       authenticationRef: {name: orders-backlog}
       metadata:
         protocol: http
+        # KEDA runs in another namespace, so the name must have this one in it.
+        host: http://rabbitmq.NAMESPACE.svc:15672
+        vhostName: /
         useRegex: "true"
         # The inlet, and the shards and front queues of every generation. Parked messages wait for nobody.
         queueName: '(?-i)^(orders|shardproxy\.q\.orders\.(?!parked)[^.]+)$'

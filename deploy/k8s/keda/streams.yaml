@@ -67,8 +67,9 @@ metadata:
   name: orders-backlog
 spec:
   secretTargetRef:
-    # Such as amqp://keda:PASSWORD@orders-counter.NAMESPACE.svc:5672/, with an account of the broker's.
-    - {parameter: host, name: orders-backlog, key: url}
+    # An account on the broker. The Cluster Operator's Secret NAME-default-user has the same keys.
+    - {parameter: username, name: orders-backlog, key: username}
+    - {parameter: password, name: orders-backlog, key: password}
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -77,7 +78,7 @@ metadata:
 spec:
   scaleTargetRef: {name: orders}
   minReplicaCount: 0
-  maxReplicaCount: 16
+  maxReplicaCount: 32
   pollingInterval: 10
   # The count leaves out what the app holds, so this must outlast its longest job.
   cooldownPeriod: 300
@@ -94,6 +95,9 @@ spec:
       authenticationRef: {name: orders-backlog}
       metadata:
         protocol: amqp
+        # KEDA runs in another namespace, so the name must have this one in it.
+        host: amqp://orders-counter.NAMESPACE.svc:5672
+        vhostName: /
         queueName: orders
         mode: QueueLength
         value: "1000"
