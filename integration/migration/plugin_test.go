@@ -127,7 +127,7 @@ func followTheManual(t *testing.T, cluster *rig.Cluster) {
 	s := pluginScene(t, cluster.Nodes[0].NewNamedVHost(t, "shop"))
 	s.load(s.app(0), traffic.Confirms, 1000)
 	consumer := s.consume(0, false)
-	for _, line := range manualCommands(t) {
+	for _, line := range append(manualCommands(t), "shardproxy unshard orders --config shardproxy.yaml") {
 		t.Log(line)
 		arguments := strings.Fields(strings.Replace(line, "shardproxy.yaml", s.sidecars[0].ConfigFile, 1))
 		switch {

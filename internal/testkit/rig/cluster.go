@@ -136,7 +136,7 @@ func newNode(t T, clusterDir, name string, authority *Authority) *Node {
 		"RABBITMQ_DIST_PORT=" + strconv.Itoa(FreePort(t)),
 		"RABBITMQ_CONFIG_FILE=" + n.path("rabbitmq.conf"),
 		"RABBITMQ_ENABLED_PLUGINS_FILE=" + n.path("plugins"),
-		"RABBITMQ_MNESIA_BASE=" + n.path("data"),
+		"RABBITMQ_MNESIA_BASE=" + n.DataDir(),
 		"RABBITMQ_LOG_BASE=" + n.path("logs"),
 		"RABBITMQ_LOGS=-",
 		"RABBITMQ_PID_FILE=" + n.path("pid"),

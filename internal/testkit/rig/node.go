@@ -35,6 +35,9 @@ type Node struct {
 
 func (n *Node) path(name string) string { return filepath.Join(n.dir, name) }
 
+// DataDir is the folder that a backup of the node copies.
+func (n *Node) DataDir() string { return n.path("data") }
+
 // Start boots a stopped or killed node again, with its data and ports.
 func (n *Node) Start(t T) {
 	t.Helper()
