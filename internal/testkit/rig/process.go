@@ -203,8 +203,10 @@ func (l logFile) Log() string {
 	return string(text)
 }
 
+// tail leaves out a dump of goroutines, which would push out all that was logged.
 func (l logFile) tail() string {
-	lines := strings.Split(l.Log(), "\n")
+	logged, _, _ := strings.Cut(l.Log(), "SIGQUIT: quit\n")
+	lines := strings.Split(logged, "\n")
 	return strings.Join(lines[max(0, len(lines)-logTailLines):], "\n")
 }
 

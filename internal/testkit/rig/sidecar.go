@@ -45,8 +45,8 @@ type SidecarOptions struct {
 	NoWait bool
 }
 
-// Sidecar is a "shardproxy run" process. A race report or panic in its log fails
-// the test, and a test that fails prints the log.
+// Sidecar is a "shardproxy run" process. A race report, a panic or a stall fails
+// the test, and a test that fails prints the log and the goroutines.
 type Sidecar struct {
 	*Process
 	logFile
@@ -77,6 +77,10 @@ func StartSidecar(t T, vhost *VHost, options SidecarOptions) *Sidecar {
 	}
 	s.launch(t)
 	t.Cleanup(func() {
+		// A test that waited in vain may have met a stall that /healthz cannot see.
+		if t.Failed() && !s.Exited() {
+			t.Logf("goroutines of %s:\n%s", s.Name, s.quit(s.Process))
+		}
 		s.Kill()
 		checkNoCrash(t, s.Name, s.Log())
 		if t.Failed() {
@@ -121,6 +125,9 @@ func (s *Sidecar) launch(t T) {
 	cmd.Path = cmp.Or(s.options.Binary, cmd.Path)
 	cmd.Args[0] = cmd.Path
 	s.Process = s.start(t, cmd)
+	if s.AdminAddress != "off" {
+		s.watch(t, s.Process)
+	}
 }
 
 // Restart kills the sidecar if it still runs, and starts it on the same addresses.
@@ -171,10 +178,11 @@ func (s *Sidecar) Dial(t T) *amqp.Connection {
 // AdminURL is the root of the HTTP server, with no final slash.
 func (s *Sidecar) AdminURL() string { return "http://" + s.AdminAddress }
 
+var adminClient = http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: Patience}
+
 // Get fetches an admin path such as "/metrics". Any answer but 200 is an error.
 func (s *Sidecar) Get(path string) (string, error) {
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: Patience}
-	response, err := client.Get(s.AdminURL() + path)
+	response, err := adminClient.Get(s.AdminURL() + path)
 	if err != nil {
 		return "", err
 	}
