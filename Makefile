@@ -9,7 +9,7 @@ GOLANGCI_LINT ?= golangci-lint
 
 # The race detector needs a C compiler.
 RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
-MODULES = $(dir $(shell find . -name go.mod -not -path '*/node_modules/*'))
+MODULES = $(dir $(shell find . -name go.mod -not -path '*/testdata/*'))
 BUILDFLAGS = -trimpath -ldflags '-s -w'
 
 .PHONY: build install test mutations demo bench soak lint fuzz

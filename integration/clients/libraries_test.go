@@ -39,17 +39,20 @@ func awaitPlacement(t *testing.T, sidecar *rig.Sidecar, orders int) {
 func TestProgramsOutliveACrashOfTheSidecar(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
-		name, kind, backend string
-		core                bool
-		command             func(*testing.T) []string
+		name, kind, key, backend string
+		core                     bool
+		command                  func(*testing.T) []string
 	}{
-		{"pika", "exchange", "stream", true, func(t *testing.T) []string { return python(t, "pika") }},
-		{"aio-pika", "queue", "quorum", false, func(t *testing.T) []string { return python(t, "aio_pika") }},
-		{"java", "queue", "stream", false, func(t *testing.T) []string { return java(t, "Orders") }},
-		{"bunny", "exchange", "classic", false, bunny},
-		{"php-amqplib", "queue", "quorum", true, php},
-		{"amqplib", "queue", "classic", false, node},
-		{"amqp091-go", "queue", "stream", false, golang},
+		{"pika", "exchange", "header:customer", "stream", true, func(t *testing.T) []string { return python(t, "pika") }},
+		{"aio-pika", "queue", "header:customer", "quorum", false, func(t *testing.T) []string { return python(t, "aio_pika") }},
+		{"java", "queue", "header:customer", "stream", false, func(t *testing.T) []string { return java(t, "Orders") }},
+		{"bunny", "exchange", "header:customer", "classic", false, bunny},
+		{"php-amqplib", "queue", "header:customer", "quorum", true, php},
+		{"amqplib", "queue", "header:customer", "classic", false, node("app.js")},
+		{"amqp091-go", "queue", "header:customer", "stream", false, golang("go")},
+		{"NestJS", "queue", "json:data.customer", "quorum", false, node("nest.js")},
+		{"rascal", "queue", "header:customer", "classic", false, node("rascal.js")},
+		{"Watermill", "queue", "json:customer", "quorum", false, golang("watermill")},
 	} {
 		if testing.Short() && !c.core {
 			continue
@@ -58,7 +61,7 @@ func TestProgramsOutliveACrashOfTheSidecar(t *testing.T) {
 			t.Parallel()
 			const crashAt, total = 60, 300
 			command := c.command(t)
-			sidecar := start(t, c.kind, "orders", "header:customer", c.backend)
+			sidecar := start(t, c.kind, "orders", c.key, c.backend)
 			received := newTranscript(t)
 			publisher := launch(t, newTranscript(t), command, "publish", sidecar.URL())
 			publisher.feed(t, 0, crashAt)
@@ -76,6 +79,46 @@ func TestProgramsOutliveACrashOfTheSidecar(t *testing.T) {
 			received.checkComplete(t, total)
 			awaitEmpty(t, sidecar, "orders", len(consumers))
 		})
+	}
+}
+
+// With no crash to outlive, frameworks need none of their settings for order. They have rights on their own names only.
+func TestFrameworksOnTheirDefaults(t *testing.T) {
+	t.Parallel()
+	rig.NotCore(t)
+	for _, c := range []struct {
+		name, key string
+		command   func(*testing.T) []string
+	}{
+		{"NestJS", "json:data.customer", node("nest.js")},
+		{"rascal", "header:customer", node("rascal.js")},
+		{"Watermill", "json:customer", golang("watermill")},
+	} {
+		backends := []string{"classic"}
+		if rig.Long() {
+			backends = rig.Backends(t)
+		}
+		for _, backend := range backends {
+			t.Run(c.name+"/"+backend, func(t *testing.T) {
+				t.Parallel()
+				const total, own = 150, `^(orders|shop|amq\.default)$`
+				command, vhost := c.command(t), rig.Shared(t).NewVHost(t)
+				sidecar := rig.StartSidecar(t, vhost, rig.SidecarOptions{
+					Policies: fmt.Sprintf(`- {queue: orders, key: %q, shards: %d, backend: %s, from: [shop]}`, c.key, shards, backend),
+				})
+				url, received := sidecar.URLAs(vhost.NewUser(t, own, own, own)), newTranscript(t)
+				launch(t, received, command, "consume", url, "defaults")
+				publisher := launch(t, newTranscript(t), command, "publish", url, "defaults")
+				publisher.feed(t, 0, total)
+				publisher.finish(t)
+				received.await(t, "", total)
+				received.checkComplete(t, total)
+				awaitEmpty(t, sidecar, "orders", 1)
+				if keyless := sidecar.Status(t).Queues[0].Keyless; keyless > 0 {
+					t.Errorf("%d messages had no key", keyless)
+				}
+			})
+		}
 	}
 }
 

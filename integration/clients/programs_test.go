@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
@@ -61,17 +62,29 @@ func php(t *testing.T) []string {
 	return []string{"php", "-d", "display_errors=stderr", "testdata/php_app.php"}
 }
 
-func node(t *testing.T) []string {
-	if _, err := os.Stat("testdata/node/node_modules/amqplib"); err != nil {
-		need(t, "amqplib (npm ci failed)", "npm", "ci", "--prefix", "testdata/node", "--ignore-scripts", "--no-audit", "--no-fund")
+// installPackages runs once, since programs that start together would install over each other.
+var installPackages = sync.OnceValue(func() error {
+	if exec.Command("npm", "ls", "--prefix", "testdata/node").Run() == nil {
+		return nil
 	}
-	return []string{"node", "testdata/node/app.js"}
+	return exec.Command("npm", "ci", "--prefix", "testdata/node", "--ignore-scripts", "--no-audit", "--no-fund").Run()
+})
+
+func node(script string) func(*testing.T) []string {
+	return func(t *testing.T) []string {
+		if err := installPackages(); err != nil {
+			rig.Missing(t, "what npm ci installs ("+err.Error()+")")
+		}
+		return []string{"node", "testdata/node/" + script}
+	}
 }
 
-func golang(t *testing.T) []string {
-	binary := filepath.Join(t.TempDir(), "app")
-	prepare(t, "go", "build", "-buildvcs=false", "-o", binary, "./testdata/go")
-	return []string{binary}
+func golang(folder string) func(*testing.T) []string {
+	return func(t *testing.T) []string {
+		binary := filepath.Join(t.TempDir(), "app")
+		prepare(t, "go", "build", "-C", "testdata/"+folder, "-buildvcs=false", "-o", binary)
+		return []string{binary}
+	}
 }
 
 // transcript is a file to which programs append whole lines.
