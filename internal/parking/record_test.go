@@ -85,3 +85,41 @@ func TestAnInterruptedCopyKeepsOrderAndRepeatsNothing(t *testing.T) {
 		t.Errorf("parked, and still to copy: %v", got)
 	}
 }
+
+// Anybody who may use the default exchange can write to a parking stream.
+func FuzzRecordOfAnyWriter(f *testing.F) {
+	for _, r := range samples() {
+		m := r.encode()
+		envelope, _ := m.Parsed().Headers().Get(envelopeHeader)
+		f.Add(envelope.Data, m.Body)
+	}
+	f.Add([]byte(wire.Table{}.Append("id", wire.Bytes(make([]byte, 16))).Append("spilled", wire.Long(9))), []byte("short"))
+	f.Fuzz(func(t *testing.T, envelope, body []byte) {
+		r, err := decode(amqpstream.Message{Headers: map[string]any{envelopeHeader: envelope}, Body: body})
+		if err != nil {
+			return
+		}
+		var x index
+		x.add(0, 0, &r)
+		if isMessage := r.kind == kindMessage || r.kind == kindEarly; isMessage != (len(x.parked()) == 1) {
+			t.Errorf("a record of the kind %q parks %d messages", r.kind, len(x.parked()))
+		}
+		// Freeing the disk copies each record.
+		checkCopy(t, r)
+	})
+}
+
+func FuzzAnyMessageIsParkedWhole(f *testing.F) {
+	f.Add("key", []byte{0, 0}, uint16(1), []byte("body"))
+	f.Add("", []byte("abc"), uint16(propertiesInHeader/3+1), []byte{})
+	f.Fuzz(func(t *testing.T, routingKey string, properties []byte, times uint16, body []byte) {
+		checkCopy(t, newRecord(kindMessage, wire.Message{RoutingKey: routingKey, Properties: bytes.Repeat(properties, int(times%4096)), Body: body}))
+	})
+}
+
+func checkCopy(t *testing.T, r record) {
+	back, err := decode(stored(t, r.encode()))
+	if err != nil || back.kind != r.kind || back.id != r.id || back.RoutingKey != r.RoutingKey || !bytes.Equal(back.Properties, r.Properties) || !bytes.Equal(back.Body, r.Body) {
+		t.Errorf("%+v is read back as %+v: %v", r, back, err)
+	}
+}

@@ -3,7 +3,10 @@ package read
 import (
 	"encoding/hex"
 	"maps"
+	"slices"
 	"testing"
+
+	"github.com/shardproxy/shardproxy/internal/message/origin"
 )
 
 // Notes wait in the control log while sidecars are upgraded.
@@ -24,4 +27,25 @@ func TestGoldenNoteOfSeenMessages(t *testing.T) {
 			t.Errorf("%x would clear flags", unreadable)
 		}
 	}
+}
+
+func FuzzNoteOfSeenMessages(f *testing.F) {
+	for _, note := range [][]byte{nil, {unseenNoteVersion}, {unseenNoteVersion, 0}, encodeSeen(Note{"0011223344556677": {Failures: 1, RetryAt: -1}})} {
+		f.Add(note)
+	}
+	f.Fuzz(func(t *testing.T, note []byte) {
+		seen := decodeSeen(note)
+		if seen == nil {
+			return
+		}
+		// A message that is missing from the note loses its flag.
+		for entry := range slices.Chunk(note[1:], seenEntrySize) {
+			if _, listed := seen[hex.EncodeToString(entry[:origin.FingerprintSize])]; !listed {
+				t.Errorf("%x is not read from %x", entry, note)
+			}
+		}
+		if again := decodeSeen(encodeSeen(seen)); again == nil || !maps.Equal(again, seen) {
+			t.Errorf("%v is passed on as %v", seen, again)
+		}
+	})
 }
