@@ -306,3 +306,14 @@ func (s *site) checkReplay(p *pod, count int) {
 		s.Errorf("still parked: %+v", parked)
 	}
 }
+
+func TestShardsWithLimitsAreReplacedUnderALaterCatchAllTTL(t *testing.T) {
+	old, s := buildRelease(t), newSite(t, "quorum")
+	first := s.startPod(old)
+	first.stop()
+	policy := rabbithole.OperatorPolicy{Pattern: ".*", ApplyTo: "queues", Definition: map[string]any{"message-ttl": 600_000}}
+	rig.Check(t, "set a policy", rig.Done(s.vhost.Management.PutOperatorPolicy(s.vhost.Name, "all", policy)))
+	rig.Eventually(t, "the shards show their limits", func() bool { return len(s.shardsWithLimits()) == 3 })
+	s.startPod("")
+	rig.Eventually(t, "the shards with limits are replaced", func() bool { return len(s.shardsWithLimits()) == 0 })
+}

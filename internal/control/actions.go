@@ -74,7 +74,7 @@ func (v *VHost) do(ctx context.Context, q *Queue, action reconcile.Action) (_ re
 	case reconcile.Prepare:
 		err = v.prepare(ctx, a.Proposal)
 	case reconcile.Reshape:
-		err = v.Reshape(ctx, a)
+		err = v.Reshape(ctx, v.withCurrentSettings(ctx, a))
 	case reconcile.MakeShards:
 		err = v.makeShards(ctx, a)
 	case reconcile.CutOff:

@@ -63,6 +63,21 @@ func (v *VHost) Reshape(ctx context.Context, r reconcile.Reshape) (err error) {
 	return v.open(ctx, &reconcile.Opening{Proposal: r.Proposal, Notes: r.Notes})
 }
 
+// withCurrentSettings is for a layout whose shards enforce its limits. Its arguments do not follow the broker's policies
+// until those shards are replaced, and a policy that came meanwhile would seem to apply to the new shards alone.
+func (v *VHost) withCurrentSettings(ctx context.Context, r reconcile.Reshape) reconcile.Reshape {
+	l := v.Log.State().Layouts[r.Proposal.Queue]
+	if l == nil || l.Generation.ID != r.Proposal.From || !l.HasLimitsInShards() {
+		return r
+	}
+	// When the policies cannot be read, they refuse no shards either.
+	current, err := v.Settings.Current(ctx, l)
+	if err == nil {
+		r.Proposal.Spec = current
+	}
+	return r
+}
+
 // Change proposes a generation, makes its shards and opens it. From then on the
 // pool finishes the change, whatever becomes of the caller.
 func (v *VHost) Change(ctx context.Context, p layout.Proposal) error {
