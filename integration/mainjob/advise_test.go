@@ -52,6 +52,10 @@ func TestAdviseLeavesTrafficAloneAndItsAdviceWorks(t *testing.T) {
 		t.Fatalf("got %s", command.Log())
 	}
 
+	if !strings.Contains(report.Policy, "from: [amq.topic]") {
+		t.Errorf("with this policy, all traffic takes the inlet:\n%s", report.Policy)
+	}
+
 	// Under this policy a careless temporary queue would nack publishers, or dead-letter its copies.
 	rig.Check(t, "set a policy", rig.Done(vhost.Management.PutPolicy(vhost.Name, "all", rabbithole.Policy{
 		Pattern: `^shardproxy\.advise`, ApplyTo: "queues",

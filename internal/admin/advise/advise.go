@@ -137,6 +137,11 @@ func (r *Report) policy(key []string) string {
 		Queue  string
 		Key    []string `yaml:",flow"`
 		Shards int
+		From   []string `yaml:",flow,omitempty"`
+	}
+	var from []string
+	if r.Live != nil {
+		from = r.Live.exchanges
 	}
 	name := r.Queue
 	if !config.IsBareName(name) || strings.TrimSpace(name) != name {
@@ -146,6 +151,6 @@ func (r *Report) policy(key []string) string {
 	encoder := yaml.NewEncoder(&text)
 	encoder.SetIndent(2)
 	// Strings and numbers cannot fail to encode.
-	_ = encoder.Encode(map[string][]policy{"policies": {{name, key, r.Shards}}})
+	_ = encoder.Encode(map[string][]policy{"policies": {{name, key, r.Shards, from}}})
 	return text.String()
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -43,6 +44,8 @@ type Live struct {
 	Backlog *int `json:"backlog"`
 
 	arguments wire.Table
+	// exchanges are the bound ones through which messages came.
+	exchanges []string
 }
 
 // Watch copies a queue's new messages for a while. It never consumes from the queue: that would
@@ -74,7 +77,7 @@ func Watch(ctx context.Context, cfg *config.Config, queue string, w Watching) (*
 		return nil, fmt.Errorf("no message was seen in %s; try a longer --duration, or --sample.\n%s", w.Duration, unseen)
 	}
 	traffic := &Traffic{VHost: vhost, Messages: t.messages, Live: &Live{
-		Seconds: elapsed.Seconds(), PerSecond: float64(len(t.messages)) / elapsed.Seconds(), arguments: settings.Arguments,
+		Seconds: elapsed.Seconds(), PerSecond: float64(len(t.messages)) / elapsed.Seconds(), arguments: settings.Arguments, exchanges: t.usedExchanges(),
 	}}
 	if !t.firehoseOn {
 		traffic.Notes = append(traffic.Notes, unseen)
@@ -118,6 +121,16 @@ func copiesToAll(exchange management.Exchange) bool {
 		kind = exchange.Arguments.Text("x-delayed-type")
 	}
 	return slices.Contains([]string{"direct", "fanout", "topic", "headers"}, kind)
+}
+
+func (t *tap) usedExchanges() []string {
+	used := map[string]bool{}
+	for _, m := range t.messages {
+		if !used[m.Exchange] && slices.ContainsFunc(t.bindings, func(b management.Inbound) bool { return b.Source == m.Exchange }) {
+			used[m.Exchange] = true
+		}
+	}
+	return slices.Sorted(maps.Keys(used))
 }
 
 func (t *tap) otherTraced() string {
