@@ -12,6 +12,8 @@ type Outlet interface {
 // Consumer is one app consumer.
 type Consumer struct {
 	Outlet Outlet
+	// Name tells an operator which consumer it is.
+	Name string
 	// Prefetch limits its unacked messages; 0 is no limit.
 	Prefetch int
 	// Priority is x-priority: keys that nobody holds go to the highest with room.
@@ -70,6 +72,7 @@ const maxUnusedLanes = 4096
 // each key at one consumer while any of its messages is unacked.
 type dispatcher struct {
 	strict bool
+	rules  rulebook
 	lanes  map[uint64]*lane
 	unused []*lane
 
@@ -153,6 +156,8 @@ func (d *dispatcher) place(l *lane) {
 		}
 	case l.retryAt != 0, l.movingUntil != 0:
 		l.waitIn(&d.delayed, max(l.retryAt, l.movingUntil))
+	case d.rules.withholds(l.head):
+		l.waitIn(nil, 0)
 	case !l.head.subscription.flowing(), l.holds > 0, l.unacked > 0 && !d.mayPipeline(l):
 		l.waitIn(nil, 0)
 	case l.holder != nil:

@@ -211,6 +211,11 @@ func (g *Group) subscriptions(yield func(*Subscription) bool) {
 // Settle ends a delivery.
 func (g *Group) Settle(s Settlement, now time.Time) {
 	m := s.Message
+	if m.IsWithApp() {
+		g.settleTaken(m)
+		return
+	}
+	m.attempts.end(s.Outcome)
 	subscription := m.subscription
 	g.endTrial(m)
 	if b := subscription.borrowing; b != nil {
@@ -328,6 +333,7 @@ func (g *Group) Discard(doomed func(*Message) bool) int {
 func (g *Group) Tick(now time.Time) {
 	g.drop(func(set *ShardSet) bool { return set.Leaving && !set.Reading() })
 	g.dispatcher.wakeDelayed(now.UnixNano())
+	g.parkPicked()
 	g.expireWaiting(now)
 	g.reviewLending(now)
 	g.reviewBorrowings(now)
@@ -406,6 +412,7 @@ func (g *Group) dispatch(now time.Time) {
 func (g *Group) delivered(m *Message, to *Consumer, now time.Time) {
 	s := m.subscription
 	m.since = now.UnixNano()
+	m.attempts.begin(to, now)
 	s.move(m, unacked)
 	s.firstUnseen = max(s.firstUnseen, m.ID+1)
 	if g.trial.message == m {

@@ -62,7 +62,9 @@ func (s *Shard) touch() {
 	}
 }
 
-func (s *Shard) gateOpen() bool { return !s.Set.Leaving && (s.Set.Open[s.Index] || s.Set.openHere) }
+func (s *Shard) gateOpen() bool {
+	return !s.Set.Leaving && (s.Set.Open[s.Index] || s.Set.openHere) && !s.group().dispatcher.rules.Paused
+}
 
 // Visit reads the shard for a while although nobody has consumers, or its gate
 // is closed. That lets its messages expire, and shows the broker that it is in use.

@@ -80,6 +80,8 @@ type Report struct {
 type Result struct {
 	Serial  uint64
 	Outcome Outcome
+	// Consumer names the one that had the loan, unless it acked.
+	Consumer string
 }
 
 // Capacity is a borrower's room for loans.

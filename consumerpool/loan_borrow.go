@@ -116,7 +116,7 @@ func (b *Borrowing) settle(m *Message, outcome Outcome, now time.Time) {
 }
 
 func (b *Borrowing) conclude(m *Message, outcome Outcome) {
-	result := Result{m.serial, outcome}
+	result := resultOf(m, outcome)
 	b.next.Results = append(b.next.Results, result)
 	b.unconfirmed = append(b.unconfirmed, numberedResult{result, b.number + 1})
 	b.group().finish(m, false)

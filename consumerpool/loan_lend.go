@@ -81,6 +81,7 @@ func (b *Borrower) Receive(r Report, now time.Time) {
 	}
 	b.heard, b.capacity, b.consumer.Priority = r.Number, r.Capacity, r.Priority
 	for _, result := range r.Results {
+		b.noteResult(result)
 		b.settle(result.Serial, result.Outcome, now)
 	}
 	if r.Reset {

@@ -45,6 +45,12 @@ type Message struct {
 	purged bool
 	// ahead marks a message that comes before all in its key's side queue.
 	ahead bool
+	// ruling is what the rules of that edition say of the message.
+	ruling   ruling
+	edition  uint32
+	attempts attempts
+	// takenFrom has yet to answer for the message, which was parked while it had it.
+	takenFrom *Consumer
 	// serial is that of the loan, at a borrower.
 	sequence, serial uint64
 	// since is when it was read or, once delivered, when that happened.
@@ -92,6 +98,8 @@ const (
 	FateUndecodable
 	// FateCycling is for a dead letter that may have come round in a cycle of expiries.
 	FateCycling
+	// FateParked is for one that an operator has asked to park.
+	FateParked
 )
 
 // Outcome is how a delivery ended.
@@ -117,6 +125,8 @@ const (
 	Unseen
 	// Expired is for a loan whose TTL passed at the borrower, before an app had it.
 	Expired
+	// Parked is for a loan that was taken from the borrower's app, and that the holder is to park.
+	Parked
 )
 
 // Blames reports whether the message itself may be why the delivery did not succeed.

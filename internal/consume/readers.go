@@ -256,8 +256,10 @@ func (h *host) Freed(m *consumerpool.Message, settled bool) {
 		h.queue.VisitBy(m.Expiry.At)
 	}
 	s.account.Add(-m.Weight)
-	// Messages are allocated in batches, so one that stays must not keep the others' bytes.
-	m.Delivery = backend.Delivery{}
+	if !m.IsWithApp() {
+		// Messages are allocated in batches, so one that stays must not keep the others' bytes.
+		m.Delivery = backend.Delivery{}
+	}
 }
 
 func (h *host) Emptied(shard *consumerpool.Shard, round int) {

@@ -1,0 +1,140 @@
+package consumerpool
+
+// Rules are what an operator has asked of a group's deliveries.
+type Rules struct {
+	// Paused stops all deliveries. The readers close, so the backlog stays on the broker.
+	Paused bool
+	// Pauses picks the messages that are not delivered. Their keys wait with them. It may be nil.
+	Pauses func(*Message) bool
+	// Parks picks the messages to bury with FateParked, wherever they are. It may be nil.
+	Parks func(*Message) bool
+}
+
+// ruling is what the rules say of one message.
+type ruling uint8
+
+const (
+	deliverIt ruling = iota
+	pauseIt
+	parkIt
+)
+
+// rulebook holds the rules. A message remembers its ruling for as long as the edition lasts,
+// since finding its key can mean parsing its body.
+type rulebook struct {
+	Rules
+	edition uint32
+	// parkingDue says that a borrower has handed a loan back to be parked.
+	parkingDue bool
+}
+
+func (r *rulebook) rulingOn(m *Message) ruling {
+	switch {
+	case m.Fate == FateParked:
+		return parkIt
+	case m.edition == r.edition:
+	case r.Parks != nil && r.Parks(m):
+		m.ruling = parkIt
+	case r.Paused, r.Pauses != nil && r.Pauses(m):
+		m.ruling = pauseIt
+	default:
+		m.ruling = deliverIt
+	}
+	m.edition = r.edition
+	return m.ruling
+}
+
+// withholds reports whether a message, and with it its lane, must not be offered.
+func (r *rulebook) withholds(m *Message) bool { return r.rulingOn(m) != deliverIt }
+
+// IsPaused reports whether a pause keeps the message from consumers.
+func (m *Message) IsPaused() bool { return m.Shard().group().dispatcher.rules.rulingOn(m) == pauseIt }
+
+// SetRules replaces the rules. What apps hold already stays with them, unless it is to be parked.
+func (g *Group) SetRules(rules Rules) {
+	book := &g.dispatcher.rules
+	book.Rules, book.edition = rules, book.edition+1
+	for s := range g.subscriptions {
+		for m := range s.inState(waiting) {
+			g.dispatcher.place(m.lane)
+		}
+		s.recall()
+	}
+	g.touchAll()
+}
+
+// parkPicked buries what the rules pick, each key's messages in their order.
+func (g *Group) parkPicked() {
+	book := &g.dispatcher.rules
+	if book.Parks == nil && !book.parkingDue {
+		return
+	}
+	book.parkingDue = false
+	for s := range g.subscriptions {
+		switch {
+		case s.phase >= closing:
+		case s.borrowing != nil:
+			s.borrowing.giveUpPicked()
+		case s.shard.Set.Open[s.shard.Index]:
+			// A shard whose gate is closed has older messages of its keys elsewhere.
+			s.parkPicked()
+		}
+	}
+}
+
+func (s *Subscription) parkPicked() {
+	g := s.shard.group()
+	// Only a borrower knows whether its app has a loan, so the loan's lane waits for its word.
+	lent := map[*lane]bool{}
+	for m, next := s.oldest, s.oldest; m != nil; m = next {
+		next = m.newer
+		switch {
+		case m.state == burying || g.dispatcher.rules.rulingOn(m) != parkIt:
+		case lent[m.lane]:
+			g.dispatcher.rules.parkingDue = true
+		case m.state == waiting:
+			g.dispatcher.withdraw(m)
+			g.bury(m, FateParked)
+		case m.lane.holder.borrower != nil:
+			lent[m.lane] = true
+		default:
+			g.takeFromApp(m)
+			g.bury(m, FateParked)
+		}
+	}
+}
+
+// giveUpPicked leaves it to the holder to park the loans that apps have here.
+func (b *Borrowing) giveUpPicked() {
+	g := b.group()
+	for m := range b.messages.inState(unacked) {
+		if g.dispatcher.rules.rulingOn(m) == parkIt {
+			b.takenBytes -= m.Size()
+			g.takeFromApp(m)
+			b.conclude(m, Parked)
+		}
+	}
+}
+
+// takeFromApp frees a delivered message's key. The delivery goes on using its consumer's prefetch
+// until the app answers, as the app counts it too, and a hung handler must not be given more.
+func (g *Group) takeFromApp(m *Message) {
+	holder := m.lane.holder
+	g.endTrial(m)
+	g.dispatcher.release(m, false, 0)
+	m.takenFrom = holder
+	holder.unacked++
+	g.dispatcher.review(holder)
+}
+
+// settleTaken takes an app's late answer, which changes nothing for the message.
+func (g *Group) settleTaken(m *Message) {
+	holder := m.takenFrom
+	m.takenFrom = nil
+	holder.unacked--
+	g.dispatcher.review(holder)
+}
+
+// IsWithApp reports whether an app has yet to answer for a message that was taken from it.
+// Its connection may then still read the message's bytes.
+func (m *Message) IsWithApp() bool { return m.takenFrom != nil }
