@@ -41,7 +41,18 @@ var problemMetrics = []reportMetric[int]{
 		func(count *int) float64 { return float64(*count) }},
 }
 
+var queueProblemMetrics = []reportMetric[status.Problem]{
+	{"shardproxy.queue.problem", "", gauge, "1 while this sidecar reports the problem of this code for the queue.",
+		func(*status.Problem) float64 { return 1 }},
+}
+
 var queueMetrics = []reportMetric[status.QueueReport]{
+	{"shardproxy.queue.stuck.messages", "{message}", gauge, "Messages that an app has held for five seconds, or has handed back.",
+		func(q *status.QueueReport) float64 { return float64(q.StuckMessages) }},
+	{"shardproxy.queue.inlet_lag.messages", "{message}", gauge, "Messages that this sidecar knows to be in the inlet, or on their way from it.",
+		func(q *status.QueueReport) float64 { return float64(q.InletBacklog + int64(q.InletHeld)) }},
+	{"shardproxy.queue.paused", "", gauge, "1 while all deliveries of the queue are paused.",
+		func(q *status.QueueReport) float64 { return oneIf(q.IsPaused()) }},
 	{"shardproxy.queue.consumers", "{consumer}", gauge, "App consumers on this sidecar.",
 		func(q *status.QueueReport) float64 { return float64(q.Consumers) }},
 	{"shardproxy.queue.idle_consumers", "{consumer}", gauge, "App consumers that hold no message.",
@@ -103,6 +114,8 @@ var shardMetrics = []reportMetric[status.ShardReport]{
 		func(s *status.ShardReport) float64 { return oneIf(s.Role.Holds()) }},
 	{"shardproxy.shard.reader_active", "", gauge, "1 when the broker delivers the shard to this sidecar.",
 		func(s *status.ShardReport) float64 { return oneIf(s.Role.Reads()) }},
+	{"shardproxy.shard.paused", "", gauge, "1 while the queue, or a key of the shard, is paused.",
+		func(s *status.ShardReport) float64 { return oneIf(s.Paused) }},
 	{"shardproxy.shard.gated", "", gauge, "1 while the shard waits for older shards to drain.",
 		func(s *status.ShardReport) float64 { return oneIf(s.Role == status.RoleGated) }},
 }

@@ -47,6 +47,7 @@ func newRecorder[T any](in *instruments, metrics []reportMetric[T]) recorder[T] 
 type recorders struct {
 	member                recorder[status.Report]
 	problem               recorder[int]
+	queueProblem          recorder[status.Problem]
 	queue                 recorder[status.QueueReport]
 	shard, sent, consumed recorder[status.ShardReport]
 }
@@ -56,7 +57,7 @@ type recorders struct {
 func observeReports(meter metric.Meter, local func() status.Report) error {
 	in := &instruments{meter: meter}
 	record := recorders{
-		member: newRecorder(in, memberMetrics), problem: newRecorder(in, problemMetrics),
+		member: newRecorder(in, memberMetrics), problem: newRecorder(in, problemMetrics), queueProblem: newRecorder(in, queueProblemMetrics),
 		queue: newRecorder(in, queueMetrics), shard: newRecorder(in, shardMetrics),
 		sent: newRecorder(in, sentMetrics), consumed: newRecorder(in, consumedMetrics),
 	}
@@ -72,6 +73,9 @@ func (r recorders) report(o metric.Observer, report status.Report) {
 	problems := map[string]int{}
 	for _, problem := range report.Problems {
 		problems[problem.Code]++
+		if problem.Queue != "" {
+			r.queueProblem(o, &problem, []attribute.KeyValue{text("vhost", problem.VHost), text("queue", problem.Queue), text("code", problem.Code)})
+		}
 	}
 	for code, count := range problems {
 		r.problem(o, &count, []attribute.KeyValue{text("code", code)})

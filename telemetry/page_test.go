@@ -49,6 +49,10 @@ func TestPageIsLiveAndShowsMarkupAsText(t *testing.T) {
 			{Role: status.RoleActive, Backlog: 4321, Published: published.Add(100)}, {Role: status.RoleOwner},
 		})
 		lagging.KeyedMessages, lagging.HotKeys = 10, []status.HotKey{{Key: markup("key\u202e"), Count: 9}}
+		lagging.StuckMessages, lagging.Stuck = 1, []status.Message{
+			{Key: markup("stuck"), MessageID: "</td><script>alert(2)</script>", Consumer: markup("consumer"), Member: markup("pod"), Seconds: 33, Deliveries: 1571},
+		}
+		lagging.Pauses, lagging.InletBacklog = []status.Pause{{Key: markup("paused")}}, 77
 		changing := oneQueue("wide", make([]status.ShardReport, 1024))
 		changing.Blockers = []string{markup("blocker")}
 		return status.Report{
@@ -66,6 +70,7 @@ func TestPageIsLiveAndShowsMarkupAsText(t *testing.T) {
 	text := page.MustElement("main").MustText()
 	for _, want := range []string{
 		markup("queue"), markup(`key\u202e`), markup("member"), markup("blocker"), markup("cause"), "4,321", "lagging", "--key SPEC --finer",
+		markup("stuck"), "</td><script>alert(2)</script>", markup("consumer"), markup("pod"), "33 s", "1,571", markup("paused"), "77 are in the inlet",
 	} {
 		if !strings.Contains(text, want) {
 			t.Errorf("the page lacks %s in:\n%s", want, text)
@@ -73,7 +78,7 @@ func TestPageIsLiveAndShowsMarkupAsText(t *testing.T) {
 	}
 	for _, script := range []string{
 		`faults.length === 0`,
-		`!document.querySelector("main img")`,
+		`!document.querySelector("main img, main script")`,
 		`document.querySelectorAll(".dense [data-health=unread]").length === 1024`,
 		`performance.getEntriesByType("resource").every((r) => r.name.startsWith(location.origin))`,
 		`document.documentElement.scrollWidth <= innerWidth`,

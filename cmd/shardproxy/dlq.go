@@ -21,7 +21,7 @@ func newDLQCommand() *cobra.Command {
 		Use:   "dlq",
 		Short: "List, show, replay or purge a queue's parked messages",
 		Long: `A message is parked when it has failed max_deliveries times and no dead-letter exchange takes it,
-or when it is a stream record that cannot be decoded.`,
+when it is a stream record that cannot be decoded, or by shardproxy park.`,
 		Example: `  shardproxy dlq list orders --broker amqp://user:pass@rabbit:5672/
   shardproxy dlq show orders 1 --config shardproxy.yaml
   shardproxy dlq replay orders --key 1042 --config shardproxy.yaml`,

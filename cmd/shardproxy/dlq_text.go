@@ -49,6 +49,9 @@ func parkingReason(m dlq.Summary) string {
 	if m.Undecodable != "" {
 		return "undecodable, " + m.Undecodable
 	}
+	if m.OnRequest {
+		return "shardproxy park"
+	}
 	return fmt.Sprintf("failed deliveries: %d", m.Deliveries)
 }
 

@@ -128,7 +128,7 @@ func newOffsetsResetCommand() *cobra.Command {
 		return report(cmd, table, func(t *statusText) {
 			table.write(t)
 			if *dryRun {
-				t.row("This was a dry run: nothing has changed.")
+				t.row(dryRunLine)
 			}
 		})
 	})

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 
@@ -119,6 +120,9 @@ func (f *changeFlags) run(cmd *cobra.Command, name string) error {
 		return err
 	}
 	return withQueue(cmd, name, func(s *session) error {
+		if f.request.Backend.Traits().RealQueue && len(s.queue.Pauses()) > 0 {
+			return errors.New("an ordinary queue cannot stay paused; run `shardproxy resume` first")
+		}
 		out := cmd.OutOrStdout()
 		m := &migration.Migrator{VHost: s.vhost, Queue: s.queue, Management: management.New(s.config).IfReachable(cmd.Context()), Out: out}
 		if admin, _ := cmd.Flags().GetString("admin"); admin != "" {

@@ -49,6 +49,7 @@ a queue that a policy names becomes several shards, in order by key, and all els
 		newAdviseCommand(),
 		newDoctorCommand(),
 		newReshardCommand(), newMigrateCommand(), newUnshardCommand(), newCancelCommand(),
+		newPeekCommand(), newParkCommand(), newPauseCommand(), newResumeCommand(),
 		newDLQCommand(), newOffsetsCommand(),
 		newRouteCommand(),
 		newStatusCommand(),

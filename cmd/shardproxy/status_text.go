@@ -89,6 +89,12 @@ func (t *statusText) queue(q *status.Queue) {
 	t.linef("%s (%s): %s", q.Name, place, q.Health)
 	t.linef("  lag %d, oldest %s; consumers %d, idle %d; order %s; skew %.1f",
 		q.Lag, status.Age(q.LagSeconds), q.Consumers, q.IdleConsumers, q.Order, q.Skew)
+	if q.InletLag > 0 {
+		t.linef("  Of the lag, %d are in the inlet.", q.InletLag)
+	}
+	for _, pause := range q.Pauses {
+		t.linef("  Paused since %s: %s", timeCell(pause.Since), pausedWhat(pause.Key))
+	}
 	for i := range q.Generations {
 		t.generation(q, &q.Generations[i], i < len(q.Generations)-1)
 	}
@@ -98,6 +104,7 @@ func (t *statusText) queue(q *status.Queue) {
 			t.linef("    waiting: %s", blocker)
 		}
 	}
+	t.stuck(q)
 	var hot []string
 	for _, key := range q.HotKeys[:min(len(q.HotKeys), shownHotKeys)] {
 		hot = append(hot, fmt.Sprintf("%q %.0f%% (shard %d)", key.Key, 100*float64(key.Count)/float64(max(q.KeyedMessages, key.Count, 1)), key.Shard))
@@ -113,6 +120,17 @@ func (t *statusText) queue(q *status.Queue) {
 		if q.Advice.Command != "" {
 			t.linef("    %s", q.Advice.Command)
 		}
+	}
+}
+
+func (t *statusText) stuck(q *status.Queue) {
+	if len(q.Stuck) == 0 {
+		return
+	}
+	t.linef("  Stuck or failing messages (%d of %d):", len(q.Stuck), q.StuckMessages)
+	t.row("    KEY", "MESSAGE ID", "SHARD", "STATE", "CONSUMER", "POD", "AGE", "DELIVERIES")
+	for _, m := range q.Stuck {
+		t.row(fmt.Sprintf("    %q", m.Key), cmp.Or(m.MessageID, "-"), m.Shard, m.State, cmp.Or(m.Consumer, "-"), cmp.Or(m.Member, "-"), status.Age(m.Seconds), m.Deliveries)
 	}
 }
 

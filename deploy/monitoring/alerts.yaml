@@ -8,6 +8,7 @@ groups:
           max by (vhost, queue, group, generation, shard) (shardproxy_shard_backlog) > 0
           unless max by (vhost, queue, group, generation, shard) (shardproxy_shard_reader_active + shardproxy_shard_gated) > 0
           and on (vhost, queue, group) sum by (vhost, queue, group) (shardproxy_queue_consumers) > 0
+          unless on (vhost, queue, group) shardproxy_queue_paused == 1
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -16,7 +17,8 @@ groups:
       - alert: ShardproxyNoConsumers
         expr: |
           sum by (vhost, queue, group) (shardproxy_queue_consumers) == 0
-          and max by (vhost, queue, group) (shardproxy_shard_backlog) > 0
+          and max by (vhost, queue, group) (shardproxy_shard_backlog > 0 or shardproxy_queue_inlet_lag_messages > 0)
+          unless on (vhost, queue, group) shardproxy_queue_paused == 1
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -32,8 +34,9 @@ groups:
           description: A message has been unacked for over five minutes. Make the app settle it, or restart the app.
       - alert: ShardproxyShardLagging
         expr: |
-          max by (vhost, queue, group, generation, shard) (shardproxy_shard_lag_messages) > 10000
-          or max by (vhost, queue, group, generation, shard) (shardproxy_shard_lag_seconds) > 300
+          (max by (vhost, queue, group, generation, shard) (shardproxy_shard_lag_messages) > 10000
+          or max by (vhost, queue, group, generation, shard) (shardproxy_shard_lag_seconds) > 300)
+          unless on (vhost, queue, group, generation, shard) shardproxy_shard_paused == 1
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -52,6 +55,7 @@ groups:
       - alert: ShardproxyLayoutChangeStuck
         expr: |
           max by (vhost, queue, group) (shardproxy_queue_change_blockers) > 0
+          unless on (vhost, queue, group) shardproxy_queue_paused == 1
         for: 20m
         labels: {severity: warning}
         annotations:
@@ -86,6 +90,71 @@ groups:
         annotations:
           summary: "Retention removed unread messages of {{ $labels.queue }}"
           description: Keep the stream for longer, or add consumers.
+      - alert: ShardproxyRequeueLoop
+        expr: |
+          max by (vhost, queue) (shardproxy_queue_problem{code="requeue-loop"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A message of {{ $labels.queue }} keeps coming back"
+          description: shardproxy status names it, and shardproxy park moves it away.
+      - alert: ShardproxyMostlyKeyless
+        expr: |
+          max by (vhost, queue) (shardproxy_queue_problem{code="mostly-keyless"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Most messages of {{ $labels.queue }} have no key, and keep no order"
+          description: Check the key with shardproxy advise, or set the order to none.
+      - alert: ShardproxyAutoAck
+        expr: |
+          max by (vhost, queue) (shardproxy_queue_problem{code="auto-ack"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A consumer of {{ $labels.queue }} uses auto-ack, so order ends at delivery"
+          description: Have the app ack after its work, or set the order to none.
+      - alert: ShardproxyDirectConsumers
+        expr: |
+          max by (vhost, queue) (shardproxy_queue_problem{code="direct-consumers"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Consumers of {{ $labels.queue }} bypass the sidecars, so keys keep no order"
+          description: shardproxy doctor names them. Point them at a sidecar.
+      - alert: ShardproxyOrphanShards
+        expr: |
+          max by (vhost, queue) (shardproxy_queue_problem{code="orphan-shards"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "No layout owns some shards of {{ $labels.queue }}"
+          description: shardproxy doctor names them, and counts their messages.
+      - alert: ShardproxyPauseIgnored
+        expr: |
+          max by (vhost, queue) (shardproxy_queue_problem{code="pause-ignored"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Older sidecars ignore the pause of {{ $labels.queue }}"
+          description: Upgrade or stop the sidecars of the first release.
+      - alert: ShardproxyInletLagging
+        expr: |
+          max by (vhost, queue) (shardproxy_queue_inlet_lag_messages) > 10000
+          unless on (vhost, queue) shardproxy_queue_paused == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The inlet of {{ $labels.queue }} is behind"
+          description: shardproxy status says whether forwarding has stalled.
+      - alert: ShardproxyLongPause
+        expr: |
+          max by (vhost, queue, group) (shardproxy_shard_paused) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "Deliveries of {{ $labels.queue }} have been paused for an hour"
+          description: shardproxy resume ends the pause.
       - alert: ShardproxyNotReady
         expr: |
           shardproxy_ready == 0

@@ -43,7 +43,7 @@ func scrape(t *testing.T) string {
 	t.Helper()
 	served, err := telemetry.Start(t.Context(), telemetry.Options{Admin: "127.0.0.1:0", Local: func() status.Report {
 		return status.Report{
-			Problems: []status.Problem{{Code: "not-sharded"}},
+			Problems: []status.Problem{{Code: "not-sharded", VHost: "/", Queue: "orders"}},
 			Queues:   []status.QueueReport{{VHost: "/", Name: "orders", Generations: []status.GenerationReport{{ID: "g", Shards: make([]status.ShardReport, 1)}}}},
 		}
 	}})

@@ -31,6 +31,7 @@ type poll struct {
 	at         time.Time
 	everything bool
 	backlogs   map[shardKey]*backend.Backlog
+	inlet      int64
 }
 
 type shardKey struct {
@@ -79,7 +80,22 @@ func (q *Queue) Poll(ctx context.Context, everything bool) {
 			}
 		}
 	}
-	q.lastPoll.Store(&poll{time.Now(), everything, backlogs})
+	inlet := q.pollInlet(ctx, l, everything)
+	q.lastPoll.Store(&poll{time.Now(), everything, backlogs, inlet})
+}
+
+func (q *Queue) pollInlet(ctx context.Context, l *layout.Layout, everything bool) (messages int64) {
+	if l.Inlet() == nil || !everything && q.VHost.Peers.Share(l).Forwards {
+		return 0
+	}
+	s := l.Inlet().Shards()
+	// An inlet that cannot be counted adds nothing.
+	backlogs, _ := q.Backlogs(ctx, s, "")
+	q.Forwarder.Holdings(s.ID, backlogs)
+	for _, b := range backlogs {
+		messages += max(0, b.Messages)
+	}
+	return messages
 }
 
 // Report describes this member's part in the queue from memory, for each group.
@@ -100,6 +116,12 @@ func (q *Queue) Report() (reports []status.QueueReport) {
 			readers.Describe(&report, polled)
 		}
 		addAges(&report, polled)
+		report.InletBacklog, report.InletHeld = last.inlet, q.Forwarder.Holds()
+		q.Consumers.DescribeTrouble(&report)
+		q.addPauses(l, &report)
+		if keys, total := q.Publishing.HotKeys(); total > 0 {
+			report.HotKeys, report.KeyedMessages = keys, total
+		}
 		if i == 0 {
 			q.addCounters(&report)
 		}
@@ -131,6 +153,22 @@ func describe(l *layout.Layout, g *routing.Generation, group string, polled poll
 		report.Shards = append(report.Shards, shard)
 	}
 	return report
+}
+
+func (q *Queue) addPauses(l *layout.Layout, report *status.QueueReport) {
+	for _, pause := range q.Pauses() {
+		if !pause.Covers(report.Group) {
+			continue
+		}
+		report.Pauses = append(report.Pauses, status.Pause{Key: status.Cut(pause.Key), Since: pause.Since})
+		shards := l.Place(pause.Selector)
+		for _, g := range report.Generations {
+			only, placed := shards[g.ID]
+			for i := range g.Shards {
+				g.Shards[i].Paused = g.Shards[i].Paused || !placed || i == only
+			}
+		}
+	}
 }
 
 // addAges adds what only a stream can tell: when the oldest message that is not acked was written.
@@ -192,6 +230,9 @@ func (q *Queue) groupBlockers(l *layout.Layout, report *status.QueueReport, poll
 		if b := polled(old.ID, i); !shard.Drained && b != nil && b.Readers == 0 {
 			unread += max(0, shard.Backlog)
 		}
+	}
+	if slices.ContainsFunc(report.Generations[0].Shards, func(s status.ShardReport) bool { return s.Paused && !s.Drained }) {
+		return append(blockers, "paused messages in the old shards wait for `shardproxy resume`")
 	}
 	switch {
 	case unread == 0, l.Unsharding(), report.Consumers+q.VHost.Peers.Share(l).Consumers > 0:

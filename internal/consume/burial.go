@@ -37,6 +37,7 @@ func (r *Readers) buryAll() {
 				pool.Abandon()
 			}
 			for _, m := range r.burials[:len(letters)] {
+				r.countParked(m, err)
 				pool.Buried(m)
 			}
 			r.burials = slices.Delete(r.burials, 0, len(letters))

@@ -15,6 +15,7 @@ func (r *Readers) adaptReaders(now time.Time) {
 				continue
 			}
 			demand := set.Shards[i].Demand()
+			demand.Messages = max(demand.Messages, r.depthForErrands(set.Shards[i]))
 			if r.spec.role == forForwarder {
 				// What the forwarder holds is on its way, and more would escape a length limit.
 				demand.Messages = 0

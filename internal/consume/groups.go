@@ -32,6 +32,8 @@ type groupSpec struct {
 	history []routing.Generation
 	// joined lists the generations that were under way when a new group came.
 	joined []string
+	// visits marks a command's readers, which have no consumer.
+	visits bool
 }
 
 func (q *Queue) defaultGroup() groupSpec {

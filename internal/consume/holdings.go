@@ -142,7 +142,7 @@ func describe(report *status.ShardReport, shard *consumerpool.Shard, now time.Ti
 	if holdings.Oldest == nil {
 		return
 	}
-	since := holdings.Oldest.Since()
+	since := holdings.Oldest.Arrived()
 	if created := holdings.Oldest.Parsed()[wire.CreationTime]; created != nil {
 		// Apps that write milliseconds there would seem to come from the future.
 		if seconds := binary.BigEndian.Uint64(created); seconds > 0 && seconds < uint64(since.Unix()) {

@@ -34,6 +34,8 @@ type Queue struct {
 	// locking counts the exclusive consumers that wait for the lock.
 	locking              int
 	visitedAt, checkedAt time.Time
+	errands              []*Errand
+	trouble              trouble
 }
 
 // group is the consumers that share one position. It is under the Queue's lock.
@@ -106,6 +108,7 @@ func (q *Queue) groupFor(spec groupSpec) *group {
 	if g == nil {
 		g = &group{Readers: newReaders(q.deadLetters, spec), unread: spec.history}
 		q.groups = append(q.groups, g)
+		q.applyRules(g)
 		q.follow(g)
 	}
 	return g
@@ -158,6 +161,7 @@ func (q *Queue) Tick(now time.Time) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.visit(now)
+	q.lookForTrouble(now)
 	q.groups = slices.DeleteFunc(q.groups, func(g *group) bool {
 		g.Tick(now)
 		if g.spec.role == forPrivate {

@@ -50,6 +50,8 @@ type Readers struct {
 	logged map[*consumerpool.Message]bool
 	// burials wait for the one goroutine that dead-letters. The first may be in its hands.
 	burials []*consumerpool.Message
+	// errands are those that concern the group.
+	errands []*Errand
 
 	hotKeys              *hotkeys.Sketch
 	meteredAt, decayedAt time.Time

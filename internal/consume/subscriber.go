@@ -8,12 +8,15 @@ import (
 
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
 // Subscription is what an app asks of a queue.
 type Subscription struct {
 	Mailbox *Mailbox
+	// Name tells an operator which consumer it is.
+	Name string
 	// Prefetch is 0 for no limit.
 	Prefetch, Priority int
 	Exclusive, AutoAck bool
@@ -56,7 +59,7 @@ func (q *Queue) Subscribe(ctx context.Context, subscription Subscription) (*Subs
 	q.settings.LearnConsumerTimeout()
 	s := &Subscriber{queue: q, subscription: subscription}
 	s.consumer = consumerpool.Consumer{
-		Outlet: subscription.Mailbox, Prefetch: subscription.Prefetch, Priority: subscription.Priority,
+		Outlet: subscription.Mailbox, Name: status.Cut(subscription.Name), Prefetch: subscription.Prefetch, Priority: subscription.Priority,
 		Pulls: subscription.Pulls, AutoAck: subscription.AutoAck,
 	}
 	if subscription.Exclusive {

@@ -5,8 +5,10 @@ import (
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
+	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/settings"
+	"github.com/shardproxy/shardproxy/internal/sharded"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -49,7 +51,7 @@ func (q *Queue) visit(now time.Time) {
 	}
 	attended := q.deadLetters.Attended()
 	q.groupFor(usual).eachShard(func(s *source, shard *consumerpool.Shard) {
-		gated := (s.shards.ID == l.Generation.ID || s.set.IsSide) && !s.set.Open[shard.Index]
+		gated := (s.shards.ID == l.Generation.ID || s.set.IsSide) && !s.set.Open[shard.Index] || q.IsPaused(usual.name)
 		if !s.set.Leaving && !s.shards.External && (gated && !s.shards.Streamed() || !gated && !attended) {
 			shard.Visit(now.Add(visitTime))
 		}
@@ -78,4 +80,31 @@ func (q *Queue) refreshReaders(now time.Time) {
 			}
 		})
 	}
+}
+
+// Visitor is the readers with which a command reads the shards that no sidecar does.
+// They stand in line and leave notes as a sidecar's do, so that apps notice nothing.
+type Visitor struct{ *Readers }
+
+// NewVisitor reads as a group would. With private, it reads a stream from its start, and saves no group's position.
+func (q *Queue) NewVisitor(group string, private bool) Visitor {
+	spec := groupSpec{name: group, visits: true}
+	if private {
+		spec.role, spec.name, spec.history = forPrivate, backend.PrivatePosition+sharded.NewID(), []routing.Generation{q.Layout().Generation}
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return Visitor{q.groupFor(spec).Readers}
+}
+
+// Visit reads the shards of these names, and leaves the others. Call it several times a second.
+func (v Visitor) Visit(names map[string]bool, now time.Time) {
+	v.eachShard(func(_ *source, shard *consumerpool.Shard) {
+		var until time.Time
+		if names[shardName(shard)] {
+			until = now.Add(time.Hour)
+		}
+		shard.Visit(until)
+	})
+	v.Tick(now)
 }

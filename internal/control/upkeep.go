@@ -71,6 +71,8 @@ func (q *Queue) repair(ctx context.Context) error {
 func (v *VHost) Serve() {
 	v.Bindings.Start()
 	v.Tasks.Go(v.DeadQueue().Tend)
+	v.Tasks.Go(v.answerInquiries)
+	v.Tasks.Go(v.watchForOrphans)
 	v.Tasks.Go(func() {
 		v.Settings.Follow(func() (queues []*sharded.Queue) {
 			for _, q := range v.All() {
@@ -117,6 +119,7 @@ func (q *Queue) watch() {
 		q.reviewed = l
 		q.try("review the settings", reconcile.Review(l, q.VHost.Policy(l.Kind, l.Name)))
 	}
+	q.Publishing.ReviewKeys()
 	if q.Publishing.Room.Full() {
 		q.VHost.Try("count the shards' messages", q.Publishing.Room.Count)
 	}

@@ -94,6 +94,7 @@ func (v *VHost) adopt(state *layout.State) {
 	previous := v.table.Load()
 	next := &table{state: state, queues: make(map[string]*Queue, len(state.Layouts)), pending: previous.pending}
 	allSides := state.Sides()
+	pauses := state.Pauses()
 	for name, l := range state.Layouts {
 		q, sides := previous.queues[name], l.SidesAmong(allSides)
 		if q == nil || q.Layout().ID != l.ID {
@@ -101,6 +102,9 @@ func (v *VHost) adopt(state *layout.State) {
 			v.Bindings.Forget(q.From)
 		} else if q.Layout() != l || !slices.EqualFunc(q.Sides(), sides, sameStage) {
 			q.adopt(l, sides)
+		}
+		if changed := q.AdoptPauses(pauses[l.ID]); changed {
+			q.Consumers.ApplyRules()
 		}
 		next.queues[name] = q
 	}

@@ -43,7 +43,7 @@ type Letter struct {
 
 func (d *Letter) reason() string {
 	switch d.Fate {
-	case consumerpool.FateRejected:
+	case consumerpool.FateRejected, consumerpool.FateParked:
 		return origin.Rejected
 	case consumerpool.FateExpired:
 		return origin.Expired
@@ -118,6 +118,27 @@ func (q *Queue) destination(ctx context.Context, letters int) (to *layout.DeadLe
 
 // try returns the letters that are to be tried again, and why.
 func (q *Queue) try(ctx context.Context, letters []Letter) (left []Letter, failure error) {
+	var onRequest, others []Letter
+	for _, d := range letters {
+		if d.Fate == consumerpool.FateParked {
+			onRequest = append(onRequest, d)
+		} else {
+			others = append(others, d)
+		}
+	}
+	if len(others) > 0 {
+		left, failure = q.deadLetter(ctx, others)
+	}
+	if len(onRequest) > 0 {
+		if err := q.parkOnRequest(onRequest); err != nil {
+			return append(left, onRequest...), err
+		}
+	}
+	return left, failure
+}
+
+// deadLetter is try for the letters that go where the queue's settings say.
+func (q *Queue) deadLetter(ctx context.Context, letters []Letter) (left []Letter, failure error) {
 	to, sure := q.destination(ctx, len(letters))
 	var forExchange, forRealQueue, forParking []Letter
 	again := func(d Letter, err error) {

@@ -27,24 +27,61 @@ const (
 	HeaderDeliveries = routing.HeaderPrefix + "deliveries"
 	// HeaderUndecodable marks a stream record that is no message, and says why.
 	HeaderUndecodable = routing.HeaderPrefix + "undecodable"
+	// HeaderOnRequest marks a message that an operator has parked.
+	HeaderOnRequest = routing.HeaderPrefix + "on-request"
 )
 
-const maxKeyInHeader = 1024
-
 func (q *Queue) park(d *Letter) error {
-	m, properties := d.Message, d.Parsed()
-	var notes wire.Table
+	if err := q.store(*d); err != nil {
+		return err
+	}
 	cause := map[consumerpool.Fate]string{
 		consumerpool.FateOutOfTries: "it failed too often",
 		consumerpool.FateCycling:    "it seems to be in a cycle of expiries",
 	}[d.Fate]
 	if d.Undecodable != nil {
 		cause = "it cannot be decoded: " + d.Undecodable.Error()
+	}
+	q.Say(slog.LevelWarn, "parked a message; see `shardproxy dlq list`", "cause", cmp.Or(cause,
+		"its dead-letter exchange is unknown, takes no message now, or is closed to the sidecar's account, and the real queue cannot stand in"))
+	return nil
+}
+
+// parkOnRequest stores the letters in one write, so that none gets ahead of one that has failed.
+func (q *Queue) parkOnRequest(letters []Letter) error {
+	if err := q.store(letters...); err != nil {
+		return err
+	}
+	q.Say(slog.LevelInfo, "parked messages at an operator's request", "messages", len(letters))
+	return nil
+}
+
+func (q *Queue) store(letters ...Letter) error {
+	messages := make([]*wire.Message, len(letters))
+	for i := range letters {
+		messages[i] = q.labelled(&letters[i])
+	}
+	lot := parking.Lot{Queue: q.Name, Log: q.VHost.Log, Topology: q.VHost.Topology, Publisher: q.VHost.Queues.Publisher}
+	if err := lot.Park(q.Ctx, messages...); err != nil {
+		return err
+	}
+	q.Counters.Parked.Add(uint64(len(letters)))
+	return nil
+}
+
+// labelled returns a letter's message as it is parked.
+func (q *Queue) labelled(d *Letter) *wire.Message {
+	m, properties := d.Message, d.Parsed()
+	var notes wire.Table
+	if d.Undecodable != nil {
 		*properties = wire.Properties{wire.DeliveryMode: {wire.Persistent}}
 		notes = notes.Append(HeaderUndecodable, wire.String(fmt.Sprintf("offset %d: %v", d.ID, d.Undecodable)))
 	}
+	if d.Fate == consumerpool.FateParked {
+		notes = notes.Append(HeaderOnRequest, wire.Bool(true))
+	}
 	key := d.Key.Of(&m, properties)
-	notes = notes.Append(HeaderKey, wire.String(key[:min(len(key), maxKeyInHeader)])).
+	notes = notes.Append(HeaderKey, wire.String(key[:min(len(key), layout.MaxKeyBytes)])).
 		Append(HeaderShard, wire.String(d.Shard)).
 		Append(HeaderGroup, wire.String(d.Group)).
 		Append(HeaderDeliveries, wire.Long(int64(d.Failures)))
@@ -52,14 +89,7 @@ func (q *Queue) park(d *Letter) error {
 	q.Carrier().DeadLetter(&m, properties, d.reason(), time.Now())
 	properties.SetHeaders(append(properties.Headers(), notes...))
 	m.Properties = properties.Append(nil)
-	lot := parking.Lot{Queue: q.Name, Log: q.VHost.Log, Topology: q.VHost.Topology, Publisher: q.VHost.Queues.Publisher}
-	if err := lot.Park(q.Ctx, &m); err != nil {
-		return err
-	}
-	q.Counters.Parked.Add(1)
-	q.Say(slog.LevelWarn, "parked a message; see `shardproxy dlq list`", "cause", cmp.Or(cause,
-		"its dead-letter exchange is unknown, takes no message now, or is closed to the sidecar's account, and the real queue cannot stand in"))
-	return nil
+	return &m
 }
 
 // endCycle drops a message that dead-lettering has brought back with no rejection on

@@ -40,6 +40,7 @@ func (e *Engine) Report() status.Report {
 	for _, q := range queues {
 		report.Queues = append(report.Queues, q.Backlog.Report()...)
 	}
+	report.LimitStuck()
 	return report
 }
 

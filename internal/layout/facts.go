@@ -61,6 +61,16 @@ func (s *State) HasRouters() bool {
 	return slices.ContainsFunc(s.Writers, func(writer string) bool { return s.Notes[writerNotes+writer+routedNote] != nil })
 }
 
+// KeylessKey names the note in which a writer says that most of what it sends to a generation has no key.
+func KeylessKey(writer, generation string) string {
+	return writerNotes + writer + "/keyless/" + generation
+}
+
+// IsMostlyKeyless reports whether any writer says so.
+func (s *State) IsMostlyKeyless(generation string) bool {
+	return slices.ContainsFunc(s.Writers, func(writer string) bool { return s.Notes[KeylessKey(writer, generation)] != nil })
+}
+
 // Hashes reports whether an exchange of this type gives each message to one queue, whatever the bindings say.
 func Hashes(exchangeType string) bool {
 	return exchangeType == routing.ModulusHash || exchangeType == "x-consistent-hash" || exchangeType == "x-random"

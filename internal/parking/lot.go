@@ -26,9 +26,13 @@ type Lot struct {
 	Publisher *queuebackend.Publisher
 }
 
-// Park returns nil once the broker has the message.
-func (l Lot) Park(ctx context.Context, m *wire.Message) error {
-	return l.park(ctx, []record{newRecord(kindMessage, *m)})
+// Park returns nil once the broker has the messages.
+func (l Lot) Park(ctx context.Context, messages ...*wire.Message) error {
+	records := make([]record, len(messages))
+	for i, m := range messages {
+		records[i] = newRecord(kindMessage, *m)
+	}
+	return l.park(ctx, records)
 }
 
 // Adopt takes messages that were parked elsewhere, and puts them before those of Park.

@@ -63,6 +63,8 @@ type Queue struct {
 	routes   *Routes
 	current  atomic.Pointer[Route]
 	previous atomic.Pointer[Route]
+	// reviewed belongs to ReviewKeys.
+	reviewed *Route
 }
 
 // Consumers is what publishing must know of the other side.

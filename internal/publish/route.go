@@ -34,6 +34,7 @@ type Route struct {
 	names     []string
 	published []atomic.Uint64
 	keyless   atomic.Uint32
+	keys      keyWatch
 
 	holds  atomic.Int64
 	closed atomic.Bool
@@ -189,6 +190,7 @@ func (r *Route) Shard(key string) int {
 	var shard int
 	if key != "" {
 		shard = r.placement.Shard(key)
+		r.keys.add(key, shard)
 	} else {
 		shard = r.placement.Spread(r.keyless.Add(1))
 		r.Queue.Counters.Keyless.Add(1)

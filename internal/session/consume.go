@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/binary"
@@ -116,7 +117,7 @@ func (ch *receiver) queueToRead(name string) (*control.Queue, error) {
 
 func (ch *receiver) subscribe(k *consumer, q *control.Queue, subscription consume.Subscription) error {
 	c := ch.conn
-	subscription.Mailbox = k.openMailbox()
+	subscription.Mailbox, subscription.Name = k.openMailbox(), cmp.Or(k.tag, "basic.get")
 	var subscriber *consume.Subscriber
 	err := c.callUnlocked(func(ctx context.Context) (err error) {
 		subscriber, err = q.Consumers.Subscribe(ctx, subscription)

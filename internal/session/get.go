@@ -55,6 +55,10 @@ func (ch *receiver) get(frame wire.Frame, m *wire.BasicGet) error {
 	if q != nil {
 		q.PolledAt.Store(time.Now().UnixMilli())
 	}
+	if q != nil && q.IsPaused(q.DefaultGroupName()) {
+		ch.answer(false, &wire.BasicGetEmpty{})
+		return nil
+	}
 	// While the real queue is shared, reading ahead would keep messages from its other consumers.
 	if q == nil || q.Layout().AwaitsTakeOver() && q.Layout().Old == nil {
 		c.broker.write(frame)

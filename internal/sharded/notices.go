@@ -41,8 +41,22 @@ type Notices struct {
 
 // Expect calls answered, which must not block, when an answer with this token comes, unless forget was called first.
 func (n *Notices) Expect(token string, answered func(answer string)) (forget func()) {
+	return n.Listen(token, func(answer string) {
+		if _, first := n.expected.LoadAndDelete(token); first {
+			answered(answer)
+		}
+	})
+}
+
+// Listen is Expect for any number of answers.
+func (n *Notices) Listen(token string, answered func(answer string)) (forget func()) {
 	n.expected.Store(token, answered)
 	return func() { n.expected.Delete(token) }
+}
+
+// AnswerAndWait returns nil once the broker has the answer, and so fails when the asker is dead.
+func (n *Notices) AnswerAndWait(ctx context.Context, asker, token, answer string) error {
+	return n.send(ctx, asker, notice{Token: token, Text: answer})
 }
 
 // Ask returns when a writer has answered, or has turned out to be dead.
@@ -103,7 +117,7 @@ func (n *Notices) take(received notice) {
 	if received.Asker != "" {
 		n.Asked(received.Text)
 		n.Answer(received.Asker, received.Token, "")
-	} else if answered, expected := n.expected.LoadAndDelete(received.Token); expected {
+	} else if answered, expected := n.expected.Load(received.Token); expected {
 		answered.(func(string))(received.Text)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"reflect"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -44,6 +45,7 @@ type Queue struct {
 	layout   atomic.Pointer[layout.Layout]
 	sides    atomic.Pointer[[]layout.Side]
 	settings atomic.Pointer[layout.Settings]
+	pauses   atomic.Pointer[[]layout.Pause]
 }
 
 // ShardPolicies is what the broker's policies do to the current generation's own shards.
@@ -98,6 +100,28 @@ func (q *Queue) Side(id string) *layout.Side {
 
 // Settings are the queue's own, as its layout records them.
 func (q *Queue) Settings() *layout.Settings { return q.settings.Load() }
+
+// AdoptPauses reports whether they differ from those before.
+func (q *Queue) AdoptPauses(pauses []layout.Pause) (changed bool) {
+	if reflect.DeepEqual(pauses, q.Pauses()) {
+		return false
+	}
+	q.pauses.Store(&pauses)
+	return true
+}
+
+// Pauses lists those of all groups. The list never changes.
+func (q *Queue) Pauses() []layout.Pause {
+	if pauses := q.pauses.Load(); pauses != nil {
+		return *pauses
+	}
+	return nil
+}
+
+// IsPaused reports whether a group is to get no message at all.
+func (q *Queue) IsPaused(group string) bool {
+	return slices.ContainsFunc(q.Pauses(), func(p layout.Pause) bool { return p.Key == "" && p.Covers(group) })
+}
 
 // Holds reports whether a fact is stated of the layout.
 func (q *Queue) Holds(fact layout.Fact) bool { return q.VHost.Log.State().Holds(fact, q.Layout().ID) }

@@ -19,8 +19,8 @@ const (
 
 // advise picks the remedy for a queue that lags or is uneven, or returns nil.
 func advise(q *Queue, parts []part) *Advice {
-	if q.Consumers == 0 || q.Change != nil {
-		return nil // The first is a problem of its own, and the second must finish first.
+	if q.Consumers == 0 || q.Change != nil || q.IsPaused() {
+		return nil // The first is a problem of its own, and the others must end first.
 	}
 	var behind, busiest *Shard
 	for i := range q.current().Shards {

@@ -22,10 +22,14 @@ const (
 	HealthIdle Health = "idle"
 	// HealthGated waits for older shards to drain.
 	HealthGated Health = "gated"
+	// HealthPaused has deliveries that an operator has stopped.
+	HealthPaused Health = "paused"
 	// HealthLagging is read, but is behind.
 	HealthLagging Health = "lagging"
 	// HealthNoConsumers has messages, and the queue has no consumers.
 	HealthNoConsumers Health = "no-consumers"
+	// HealthLooping has a message that apps keep handing back.
+	HealthLooping Health = "looping"
 	// HealthBlocked has a message that an app has held for long.
 	HealthBlocked Health = "blocked"
 	// HealthUnread is not being read although the queue has consumers.
@@ -33,7 +37,7 @@ const (
 )
 
 var bestToWorst = []Health{
-	HealthDrained, HealthOK, HealthIdle, HealthGated, HealthLagging, HealthNoConsumers, HealthBlocked, HealthUnread,
+	HealthDrained, HealthOK, HealthIdle, HealthGated, HealthPaused, HealthLagging, HealthNoConsumers, HealthLooping, HealthBlocked, HealthUnread,
 }
 
 // Severity orders health words: the worse, the higher.
@@ -47,12 +51,16 @@ const (
 	maxNamedShards = 8
 )
 
-func (s *Shard) judge(consumers int) Health {
-	switch {
+func (s *Shard) judge(q *Queue) Health {
+	switch consumers := q.Consumers; {
 	case s.Drained && s.Lag == 0:
 		return HealthDrained
 	case s.BlockedSeconds >= blockedSeconds:
 		return HealthBlocked
+	case s.Looping:
+		return HealthLooping
+	case q.IsPaused():
+		return HealthPaused
 	case consumers == 0 && !s.Role.Reads() && s.Lag > 0:
 		return HealthNoConsumers
 	case consumers == 0 && !s.Role.Holds():
@@ -61,7 +69,22 @@ func (s *Shard) judge(consumers int) Health {
 		return HealthGated
 	case !s.Role.Holds(), !s.Role.Reads() && s.Backlog > 0:
 		return HealthUnread
+	case s.Paused:
+		return HealthPaused
 	case s.Lag >= laggingMessages, s.Lag > 0 && s.LagSeconds >= laggingSeconds:
+		return HealthLagging
+	}
+	return HealthOK
+}
+
+// judgeInlet is the queue's health as far as its inlet tells.
+func (q *Queue) judgeInlet() Health {
+	switch {
+	case q.IsPaused():
+		return HealthPaused
+	case q.InletLag > 0 && q.Consumers == 0:
+		return HealthNoConsumers
+	case q.InletLag >= laggingMessages:
 		return HealthLagging
 	}
 	return HealthOK
@@ -85,7 +108,7 @@ func (q *Queue) problems() []Problem {
 		}
 		found = append(found, Problem{Code: code, VHost: q.VHost, Queue: q.Name, Cause: cause, Remedy: remedy})
 	}
-	if q.Consumers == 0 && q.Lag > 0 {
+	if q.Consumers == 0 && q.Lag > 0 && !q.IsPaused() {
 		add("no-consumers", fmt.Sprintf("the queue has no consumers and a lag of %d", q.Lag),
 			"start an app that consumes it through a sidecar")
 	}
@@ -98,7 +121,7 @@ func (q *Queue) problems() []Problem {
 	}
 	if shards := q.nameShards(HealthBlocked, heldFor); shards != "" {
 		add("shard-blocked", "an app holds a message unacked on "+shards,
-			"make the app ack or reject it, or restart the app; later messages of its key wait behind it")
+			"make the app ack or reject it, restart the app, or run `shardproxy park NAME`; later messages of its key wait behind it")
 	}
 	return found
 }

@@ -13,6 +13,7 @@ const (
 // text may wrap a broker's error, and those quote routing keys.
 var keyFreeProblems = []string{
 	NoControlLog, NotSharded, SettingsUnknown, PolicyDiffers, PluginNodesUnknown, RetentionNear, BindingsUnknown, DirectConsumers, StrictOrderWaits, DiskGrows,
+	RequeueLoop, MostlyKeyless, AutoAck, OrphanShards, PauseIgnored,
 }
 
 // MergeWithoutKeys is Merge for a reader who may see no key and no part of a

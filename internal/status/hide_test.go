@@ -28,7 +28,9 @@ func mark(value reflect.Value, name string) {
 		value.SetMapIndex(key, element)
 	case reflect.Struct:
 		for field, part := range value.Fields() {
-			mark(part, value.Type().Name()+"."+field.Name)
+			if field.IsExported() {
+				mark(part, value.Type().Name()+"."+field.Name)
+			}
 		}
 	default:
 	}
@@ -40,7 +42,7 @@ func TestOnlyNamesAreOpenToAll(t *testing.T) {
 		"Report.Member", "Report.Address", "Report.Version", "Problem.Code", "Problem.VHost", "Problem.Queue",
 		"QueueReport.VHost", "QueueReport.Name", "QueueReport.Group", "QueueReport.Kind", "QueueReport.Order",
 		"GenerationReport.ID", "GenerationReport.Backend", "GenerationReport.Key", "GenerationReport.Stream", "ShardReport.Loans", "ShardReport.Name",
-		"Inflow.Exchanges", "Inflow.From",
+		"Inflow.Exchanges", "Inflow.From", "Message.Consumer", "Message.Generation", "Message.Member", "Message.State",
 	}
 	var reports, before []Report
 	mark(reflect.ValueOf(&reports).Elem(), "")

@@ -98,17 +98,20 @@ func mergeProblems(reports []Report) []PoolProblem {
 
 func mergeQueue(parts []part, hideKeys bool) Queue {
 	first := parts[0]
-	q := Queue{VHost: first.VHost, Name: first.Name, Group: first.Group, Kind: first.Kind, Order: first.Order, Health: HealthOK}
+	q := Queue{VHost: first.VHost, Name: first.Name, Group: first.Group, Kind: first.Kind, Order: first.Order}
 	var blockers []string
 	for _, p := range parts {
 		q.addCounts(p.QueueReport)
 		blockers = append(blockers, p.Blockers...)
 	}
 	q.Generations, q.Inflow = mergeGenerations(parts), mergeInflows(parts)
+	q.Stuck, q.Pauses = mergeStuck(parts, hideKeys), mergePauses(parts, hideKeys)
+	q.InletLag = inletLag(parts)
+	q.Lag, q.Health = q.InletLag, q.judgeInlet()
 	for _, generation := range q.Generations {
 		for i := range generation.Shards {
 			shard := &generation.Shards[i]
-			shard.Health = shard.judge(q.Consumers)
+			shard.Health = shard.judge(&q)
 			q.add(shard.Flow)
 			if shard.Health.Severity() > q.Health.Severity() {
 				q.Health = shard.Health
@@ -131,11 +134,21 @@ func mergeQueue(parts []part, hideKeys bool) Queue {
 	return q
 }
 
+// inletLag counts the backlog once, since every member that polls sees the same messages.
+func inletLag(parts []part) int64 {
+	var backlog, held int64
+	for _, p := range parts {
+		backlog, held = max(backlog, p.InletBacklog), held+int64(p.InletHeld)
+	}
+	return backlog + held
+}
+
 func (q *Queue) current() *Generation { return &q.Generations[len(q.Generations)-1] }
 
 func (q *Queue) addCounts(r *QueueReport) {
 	q.Consumers += r.Consumers
 	q.IdleConsumers += r.IdleConsumers
+	q.StuckMessages += r.StuckMessages
 	q.KeyedMessages += r.KeyedMessages
 	q.Keyless += r.Keyless
 	q.Late += r.Late
@@ -232,7 +245,7 @@ func (s *Shard) addReport(member string, r ShardReport) {
 	for _, borrower := range slices.Sorted(maps.Keys(r.Loans)) {
 		s.Loans = append(s.Loans, Loan{borrower, r.Loans[borrower]})
 	}
-	s.Drained = s.Drained || r.Drained
+	s.Drained, s.Paused, s.Looping = s.Drained || r.Drained, s.Paused || r.Paused, s.Looping || r.Looping
 
 	waiting, role := member, r.Role
 	if claims[r.Role] > claims[s.Role] {

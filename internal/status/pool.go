@@ -50,6 +50,12 @@ type Queue struct {
 	Consumers     int    `json:"consumers"`
 	IdleConsumers int    `json:"idle_consumers"`
 	Flow
+	// InletLag is the part of the lag that has yet to reach a shard.
+	InletLag int64 `json:"inlet_lag,omitempty"`
+	// Stuck has the oldest of the StuckMessages that an app has held for long, or has handed back.
+	Stuck         []Message `json:"stuck,omitempty"`
+	StuckMessages int       `json:"stuck_messages,omitempty"`
+	Pauses        []Pause   `json:"pauses,omitempty"`
 	// Skew is how many times its fair share the busiest shard of the newest
 	// generation has had: 1 is even, and 0 means no traffic.
 	Skew float64 `json:"skew"`
@@ -80,7 +86,7 @@ type Flow struct {
 	Settled   uint64 `json:"settled"`
 	// Lent counts those of the deliveries that a member other than the holder made.
 	Lent uint64 `json:"lent"`
-	// Lag counts the messages that are not settled: backlog, buffered and unacked.
+	// Lag counts the messages that are not settled: backlog, buffered and unacked. A queue's includes its inlet.
 	Lag int64 `json:"lag"`
 	// LagSeconds is the age of the oldest of them that a member has read.
 	LagSeconds float64 `json:"lag_seconds"`
@@ -116,6 +122,8 @@ type Shard struct {
 	Role     Role     `json:"role"`
 	Standbys []string `json:"standbys,omitempty"`
 	Drained  bool     `json:"drained,omitempty"`
+	Paused   bool     `json:"paused,omitempty"`
+	Looping  bool     `json:"looping,omitempty"`
 	Flow
 	// Backlog is -1 when no member knows it.
 	Backlog        int64   `json:"backlog"`

@@ -29,6 +29,11 @@ const (
 	StrictOrderWaits     = "strict-order-waits"
 	NoRealQueue          = "no-real-queue"
 	DiskGrows            = "disk-grows"
+	RequeueLoop          = "requeue-loop"
+	MostlyKeyless        = "mostly-keyless"
+	AutoAck              = "auto-ack"
+	OrphanShards         = "orphan-shards"
+	PauseIgnored         = "pause-ignored"
 )
 
 // Problems keeps what an operator should know, and logs each thing once.

@@ -44,11 +44,19 @@ type QueueReport struct {
 	// Blockers says what a layout change waits for, in plain words.
 	Blockers []string `json:"blockers,omitempty"`
 	// HotKeys are the keys that this member's readers saw most of lately, out
-	// of KeyedMessages.
+	// of KeyedMessages. While nobody consumes, they are those that it has published.
 	HotKeys       []HotKey `json:"hot_keys,omitempty"`
 	KeyedMessages uint64   `json:"keyed_messages"`
 
+	// Stuck has the worst of the StuckMessages that an app has held for long, or has handed back.
+	Stuck         []Message `json:"stuck,omitempty"`
+	StuckMessages int       `json:"stuck_messages,omitempty"`
+	Pauses        []Pause   `json:"pauses,omitempty"`
+
 	Inflow Inflow `json:"inflow,omitzero"`
+	// InletBacklog is what waits in the inlet as last polled, and InletHeld what this member has read of it.
+	InletBacklog int64 `json:"inlet_backlog,omitempty"`
+	InletHeld    int   `json:"inlet_held,omitempty"`
 
 	Keyless        uint64 `json:"keyless"`
 	Late           uint64 `json:"late"`
@@ -106,6 +114,9 @@ type ShardReport struct {
 	Role Role   `json:"role"`
 	// Drained marks a shard of an old generation that was read to its end.
 	Drained bool `json:"drained,omitempty"`
+	// Paused says that the queue or a key of this shard is, and Looping that a message keeps coming back.
+	Paused  bool `json:"paused,omitempty"`
+	Looping bool `json:"looping,omitempty"`
 
 	Published uint64 `json:"published"`
 	Delivered uint64 `json:"delivered"`

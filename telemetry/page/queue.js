@@ -12,7 +12,7 @@ const WORST_TILES = 6;
 const SHOWN_KEYS = 5;
 // A lag of this size fills a tile, unless another shard has more.
 const FULL_LAG = 1000;
-const FAULTS = ["no-consumers", "blocked", "unread"];
+const FAULTS = ["no-consumers", "looping", "blocked", "unread"];
 const REMEDIES = { "more-consumers": "Add consumers", "more-shards": "Add shards", "finer-key": "Use a finer key" };
 const COUNTERS = {
   handovers: "hand-overs", lent: "lent", keyless: "keyless", late: "late", parked: "parked", dead_lettered: "dead-lettered",
@@ -63,7 +63,23 @@ function hotKeys(queue) {
     const share = `${count(100 * hot.count / Math.max(queue.keyed_messages, hot.count, 1))}%`;
     return styled(el("div.key", el("code", name(hot.key)), el("span.soft", `shard ${hot.shard} · ${share}`)), { "--share": share });
   });
-  return el("div", el("h3", "Hot keys"), ...rows, !rows.length && el("p.soft", "No keyed message was read lately."));
+  return el("div", el("h3", "Hot keys"), ...rows, !rows.length && el("p.soft", "No keyed message was seen lately."));
+}
+
+/** @param {Queue} queue */
+function stuckMessages({ stuck, stuck_messages }) {
+  const row = (tag, cells) => el("tr", ...cells.map((cell) => el(tag, cell)));
+  const text = (value) => (value ? name(value) : "–");
+  return el("div.stuck", el("h3", `Stuck or failing messages (${count(stuck.length)} of ${count(stuck_messages)})`),
+    el("table", row("th", ["Key", "Message id", "Shard", "State", "Consumer", "Pod", "Since first delivery", "Deliveries"]),
+      ...stuck.map((m) => row("td", [
+        text(m.key), text(m.message_id), `${m.shard}`, m.state, text(m.consumer), text(m.member), age(m.seconds), count(m.deliveries),
+      ]))));
+}
+
+/** @param {{key?: string, since: string}} pause */
+function pauseNote({ key, since }) {
+  return el("p.note", el("span", el("b", "Paused"), ` since ${new Date(since).toLocaleString()}: `, key ? el("span", "the key ", name(key)) : "all deliveries"));
 }
 
 /** @param {Queue} queue */
@@ -93,6 +109,9 @@ export function queueCard(queue, samples, colours) {
     el("div.row", el("h2", name(queue.name)), toned(el("span.badge", queue.health), queue.health),
       el("span.soft", "vhost ", name(queue.vhost), queue.group && el("span", " · group ", name(queue.group)), ` · order ${queue.order}`)),
     el("div.figures", ...Object.entries(figures).map(([label, value]) => el("div", el("b", value), el("span.soft", label)))),
+    queue.inlet_lag > 0 && el("p.soft", `Of the lag, ${count(queue.inlet_lag)} are in the inlet.`),
+    ...(queue.pauses ?? []).map(pauseNote),
+    queue.stuck && stuckMessages(queue),
     ...generations.map((generation, i) => shardMap(generation, i < generations.length - 1, colours)),
     queue.change && layoutChange(queue),
     el("div.panels", plot("Messages a second", samples, ["published", "settled"]), plot("Lag in messages", samples, ["lag"]), hotKeys(queue)),

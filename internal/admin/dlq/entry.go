@@ -30,7 +30,9 @@ type Summary struct {
 	Deliveries int64     `json:"deliveries"`
 	// Undecodable says why a stream record is no message.
 	Undecodable string `json:"undecodable,omitempty"`
-	Bytes       int    `json:"bytes"`
+	// OnRequest says that an operator has parked it.
+	OnRequest bool `json:"on_request,omitempty"`
+	Bytes     int  `json:"bytes"`
 }
 
 func newEntry(number int, id parking.ID, m wire.Message) *Entry {
@@ -40,7 +42,7 @@ func newEntry(number int, id parking.ID, m wire.Message) *Entry {
 	e := &Entry{id: id, message: m, Summary: Summary{
 		Number: number, RoutingKey: m.RoutingKey, Bytes: len(m.Body),
 		Key: headers.Text(deadletter.HeaderKey), Shard: headers.Text(deadletter.HeaderShard), Group: headers.Text(deadletter.HeaderGroup),
-		Undecodable: headers.Text(deadletter.HeaderUndecodable),
+		Undecodable: headers.Text(deadletter.HeaderUndecodable), OnRequest: headers.Flag(deadletter.HeaderOnRequest),
 	}}
 	e.Deliveries, _ = headers.Integer(deadletter.HeaderDeliveries)
 	death := latestDeath(headers)

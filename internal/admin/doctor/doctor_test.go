@@ -210,6 +210,19 @@ func TestThePrintedGrantIsAllThatASidecarNeeds(t *testing.T) {
 	}
 }
 
+func TestTheGrantKeepsTheDeadLetterExchangeOfThePresentShards(t *testing.T) {
+	p := newPatient(t, orders, "classic")
+	p.setPolicy("dead", "^orders$", "queues", map[string]any{"dead-letter-exchange": "old-dlx"})
+	p.shardOrders(nil).Kill()
+	p.setPolicy("dead", "^orders$", "queues", map[string]any{"dead-letter-exchange": "new-dlx"})
+	account := p.NewUser(t, ownPattern, ownPattern, ownPattern)
+	rig.Eventually(t, "a grant for both exchanges", func() bool {
+		return slices.ContainsFunc(p.examine("--broker", p.URLAs(account)).Findings, func(f Finding) bool {
+			return f.Code == "sidecar-grant" && strings.Contains(f.Fix, "^old-dlx$") && strings.Contains(f.Fix, "^new-dlx$")
+		})
+	})
+}
+
 func TestOnlyOurOwnPolicyCanBeAtOddsWithALayout(t *testing.T) {
 	p := newPatient(t, orders, "classic")
 	p.shardOrders(nil)

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/parking"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/management"
@@ -46,8 +47,15 @@ func (v *visit) needs() []need {
 		if shards := v.pluginShards(s.name); len(shards) > 0 {
 			needs = append(needs, need{rabbit.Read, shards[0], "^" + routing.PluginPrefix})
 		}
-		if exchange := s.arguments.Text("x-dead-letter-exchange"); exchange != "" {
-			needs = append(needs, need{rabbit.Write, exchange, exactly(exchange)})
+		// Shards that were made with an earlier exchange need it until they are gone.
+		settings := []wire.Table{s.arguments, s.layout.Arguments}
+		if s.layout.Old != nil {
+			settings = append(settings, s.layout.Old.Arguments)
+		}
+		for _, arguments := range settings {
+			if exchange := arguments.Text("x-dead-letter-exchange"); exchange != "" {
+				needs = append(needs, need{rabbit.Write, exchange, exactly(exchange)})
+			}
 		}
 	}
 	return needs

@@ -5,24 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
-// shardName finds the queue and the generation in the name of a shard, or of its front queue.
-var shardName = regexp.MustCompile(`(?s)` + ownPattern + `q\.(.*)\.([a-z0-9]{8})-[0-9]{1,4}(?:-front)?$`)
-
-// checkOrphans finds shards that hold messages and belong to no layout.
+// checkOrphans finds shards that belong to no layout.
 func (v *visit) checkOrphans(ctx context.Context) error {
-	unknown := slices.DeleteFunc(slices.Clone(v.queues), func(queue string) bool {
-		parts := shardName.FindStringSubmatch(queue)
-		return parts == nil || v.state.Knows(parts[2])
-	})
+	unknown := v.state.Orphans(v.queues)
 	if len(unknown) == 0 || !v.logRead {
 		return nil
 	}
@@ -32,20 +24,17 @@ func (v *visit) checkOrphans(ctx context.Context) error {
 		return err
 	}
 	byOwner := map[string]map[string]int{}
-	for _, queue := range unknown {
-		parts := shardName.FindStringSubmatch(queue)
-		owner, generation := parts[1], parts[2]
-		shown, err := v.connection.Inspect(queue)
-		if err != nil && !errors.Is(err, rabbit.ErrNoQueue) {
+	for _, orphan := range state.Orphans(v.queues) {
+		shown, err := v.connection.Inspect(orphan.Name)
+		if errors.Is(err, rabbit.ErrNoQueue) {
+			continue
+		} else if err != nil {
 			return err
 		}
-		if shown.Messages == 0 || state.Knows(generation) {
-			continue
+		if byOwner[orphan.Queue] == nil {
+			byOwner[orphan.Queue] = map[string]int{}
 		}
-		if byOwner[owner] == nil {
-			byOwner[owner] = map[string]int{}
-		}
-		byOwner[owner][generation] += shown.Messages
+		byOwner[orphan.Queue][orphan.Pattern()] += shown.Messages
 	}
 	for _, owner := range slices.Sorted(maps.Keys(byOwner)) {
 		v.reportOrphans(owner, byOwner[owner], state.Layouts[owner] != nil)
@@ -54,9 +43,20 @@ func (v *visit) checkOrphans(ctx context.Context) error {
 }
 
 func (v *visit) reportOrphans(owner string, messages map[string]int, hasLayout bool) {
-	var sets []string
-	for _, generation := range slices.Sorted(maps.Keys(messages)) {
-		sets = append(sets, fmt.Sprintf("%d in %q", messages[generation], routing.Stem(owner)+generation+"-*"))
+	var sets, empty []string
+	for _, pattern := range slices.Sorted(maps.Keys(messages)) {
+		if messages[pattern] == 0 {
+			empty = append(empty, pattern)
+		} else {
+			sets = append(sets, fmt.Sprintf("%d in %q", messages[pattern], pattern))
+		}
+	}
+	if len(empty) > 0 {
+		v.find(Warning, "orphan-shards", owner, fmt.Sprintf("shards that belong to no layout are left over, and empty: %q", empty),
+			"delete them and their exchanges; imported definitions bring shards, but not the control log that owns them")
+	}
+	if len(sets) == 0 {
+		return
 	}
 	problem := "shards that belong to no layout hold messages, which no sidecar reads: " + strings.Join(sets, ", ")
 	// Only a first layout takes such shards in, and only when there is no doubt about their order.

@@ -10,6 +10,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit/management"
+	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -154,6 +155,10 @@ func (v *visit) checkLayouts(context.Context) error {
 		if difference := s.layout.Difference(s.policy); s.logged && difference != "" {
 			v.find(Warning, "policy-differs", s.name, difference,
 				"the control log rules: bring the policy up to date, or change the layout with shardproxy reshard or shardproxy migrate")
+		}
+		if g := &s.layout.Generation; v.state.IsMostlyKeyless(g.ID) {
+			v.find(Fault, status.MostlyKeyless, s.name, fmt.Sprintf("most of its latest messages have no key under %q, so they keep no order", g.Key),
+				"find the right key with shardproxy advise, and set it with shardproxy reshard NAME --key SPEC; if order does not matter, set `order: none`")
 		}
 	}
 	return nil
