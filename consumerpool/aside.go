@@ -336,6 +336,7 @@ func (s *Subscription) Copied(key uint64, confirmed, unknown int, now time.Time)
 		case i < confirmed:
 			// It is still to be delivered, so it does not count as settled.
 			s.acks = append(s.acks, m.ID)
+			s.shard.Copied++
 			s.move(m, finished)
 			g.host.Freed(m, true)
 		default:

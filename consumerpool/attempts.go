@@ -66,11 +66,15 @@ type Standing struct {
 	Consumer, Borrower string
 	// Unacked says that it is with a consumer or a borrower now, and Borrowed that it is another member's.
 	Unacked, Borrowed bool
+	// BehindSide says that it comes after what its key's side queue holds.
+	BehindSide bool
 }
 
 // Standing describes a message that Unsettled has yielded.
 func (m *Message) Standing() Standing {
-	s := Standing{Deliveries: max(m.Failures, m.Returns), Unacked: m.state == unacked, Borrowed: m.subscription.borrowing != nil}
+	s := Standing{
+		Deliveries: max(m.Failures, m.Returns), Unacked: m.state == unacked, Borrowed: m.subscription.borrowing != nil, BehindSide: m.isBehindSide(),
+	}
 	if s.Unacked {
 		s.Deliveries++
 	}
@@ -83,12 +87,13 @@ func (m *Message) Standing() Standing {
 	return s
 }
 
-// Unsettled yields the messages that wait or are with consumers, each shard's oldest first, and then the loans.
+// Unsettled yields the messages that are still to be delivered or settled, each shard's oldest first, and then the loans.
 func (g *Group) Unsettled() iter.Seq[*Message] {
 	return func(yield func(*Message) bool) {
 		for s := range g.subscriptions {
 			for m := s.oldest; m != nil && s.phase < closing; m = m.newer {
-				if m.state != burying && !yield(m) {
+				// A message with no fate that is being buried is on its way to a side queue.
+				if (m.state != burying || m.Fate == 0) && !yield(m) {
 					return
 				}
 			}

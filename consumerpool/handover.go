@@ -36,6 +36,8 @@ type Shard struct {
 	Delivered, Settled, Handovers uint64
 	// Lent counts those of the deliveries that other members made.
 	Lent uint64
+	// Copied counts the messages that have gone to a side queue.
+	Copied uint64
 
 	assignment   Assignment
 	subscription *Subscription

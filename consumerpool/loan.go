@@ -47,7 +47,7 @@ type Loan struct {
 	// Serial names the loan on its link. A message that is lent again gets a new one.
 	Serial uint64
 	// The rest is as in Message.
-	Offset, Key          uint64
+	ID, Offset, Key      uint64
 	Expiry               origin.Expiry
 	Failures, Strikes    int
 	Redelivered, Suspect bool

@@ -93,7 +93,7 @@ func (b *Borrowing) take(loans []Loan, now time.Time) {
 			g.favourite = b
 		}
 		m := &Message{
-			Delivery: backend.Delivery{Message: loan.Message, Redelivered: loan.Redelivered, Expiry: loan.Expiry},
+			Delivery: backend.Delivery{Message: loan.Message, ID: loan.ID, Redelivered: loan.Redelivered, Expiry: loan.Expiry},
 			Key:      loan.Key, Offset: loan.Offset, Failures: loan.Failures, Strikes: loan.Strikes, Suspect: loan.Suspect,
 			serial: loan.Serial, subscription: &b.messages,
 		}

@@ -59,7 +59,7 @@ func (b *loanOutlet) Offer(m *Message) bool {
 	b.serial++
 	b.loans[b.serial], b.bytes, b.due = m, b.bytes+m.Size(), true
 	b.next.Loans = append(b.next.Loans, Loan{
-		Message: m.Message, Serial: b.serial, Offset: m.Offset, Key: m.Key, Expiry: m.Expiry,
+		Message: m.Message, Serial: b.serial, ID: m.ID, Offset: m.Offset, Key: m.Key, Expiry: m.Expiry,
 		Failures: m.Failures, Strikes: m.Strikes, Redelivered: m.Redelivered, Suspect: m.Suspect,
 	})
 	return true

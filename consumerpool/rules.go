@@ -6,8 +6,9 @@ type Rules struct {
 	Paused bool
 	// Pauses picks the messages that are not delivered. Their keys wait with them. It may be nil.
 	Pauses func(*Message) bool
-	// Parks picks the messages to bury with FateParked, wherever they are. It may be nil.
-	Parks func(*Message) bool
+	// Parks picks the messages to bury with FateParked, each after the older ones of its key. ParksAtOnce
+	// picks those that need not wait for them. Either may be nil.
+	Parks, ParksAtOnce func(*Message) bool
 }
 
 // ruling is what the rules say of one message.
@@ -17,6 +18,7 @@ const (
 	deliverIt ruling = iota
 	pauseIt
 	parkIt
+	parkItAtOnce
 )
 
 // rulebook holds the rules. A message remembers its ruling for as long as the edition lasts,
@@ -33,6 +35,8 @@ func (r *rulebook) rulingOn(m *Message) ruling {
 	case m.Fate == FateParked:
 		return parkIt
 	case m.edition == r.edition:
+	case r.ParksAtOnce != nil && r.ParksAtOnce(m):
+		m.ruling = parkItAtOnce
 	case r.Parks != nil && r.Parks(m):
 		m.ruling = parkIt
 	case r.Paused, r.Pauses != nil && r.Pauses(m):
@@ -66,7 +70,7 @@ func (g *Group) SetRules(rules Rules) {
 // parkPicked buries what the rules pick, each key's messages in their order.
 func (g *Group) parkPicked() {
 	book := &g.dispatcher.rules
-	if book.Parks == nil && !book.parkingDue {
+	if book.Parks == nil && book.ParksAtOnce == nil && !book.parkingDue {
 		return
 	}
 	book.parkingDue = false
@@ -75,8 +79,7 @@ func (g *Group) parkPicked() {
 		case s.phase >= closing:
 		case s.borrowing != nil:
 			s.borrowing.giveUpPicked()
-		case s.shard.Set.Open[s.shard.Index]:
-			// A shard whose gate is closed has older messages of its keys elsewhere.
+		default:
 			s.parkPicked()
 		}
 	}
@@ -88,9 +91,9 @@ func (s *Subscription) parkPicked() {
 	lent := map[*lane]bool{}
 	for m, next := s.oldest, s.oldest; m != nil; m = next {
 		next = m.newer
-		switch {
-		case m.state == burying || g.dispatcher.rules.rulingOn(m) != parkIt:
-		case lent[m.lane]:
+		switch ruling := g.dispatcher.rules.rulingOn(m); {
+		case m.state == burying || ruling < parkIt:
+		case ruling == parkIt && (lent[m.lane] || m.isBehindOthers()):
 			g.dispatcher.rules.parkingDue = true
 		case m.state == waiting:
 			g.dispatcher.withdraw(m)
@@ -104,11 +107,19 @@ func (s *Subscription) parkPicked() {
 	}
 }
 
+// isBehindOthers reports whether older messages of the key may be elsewhere: in a side queue, or in what a closed gate waits for.
+func (m *Message) isBehindOthers() bool {
+	shard := m.Shard()
+	return !shard.Set.Open[shard.Index] || m.isBehindSide()
+}
+
+func (m *Message) isBehindSide() bool { return !m.ahead && m.subscription.asideOf(m.Key) != nil }
+
 // giveUpPicked leaves it to the holder to park the loans that apps have here.
 func (b *Borrowing) giveUpPicked() {
 	g := b.group()
 	for m := range b.messages.inState(unacked) {
-		if g.dispatcher.rules.rulingOn(m) == parkIt {
+		if g.dispatcher.rules.rulingOn(m) >= parkIt {
 			b.takenBytes -= m.Size()
 			g.takeFromApp(m)
 			b.conclude(m, Parked)

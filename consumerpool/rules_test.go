@@ -68,7 +68,7 @@ func TestParkingFreesTheKeyAndNotThePrefetch(t *testing.T) {
 	b := newBench(t, routing.OrderStrict, 1)
 	hung := b.attach(1, 0)
 	b.send(7, 7)
-	b.rule(Rules{Parks: func(m *Message) bool { return m.ID == 1 }})
+	b.rule(Rules{ParksAtOnce: func(m *Message) bool { return m.ID == 1 }})
 	hung.expect(1)
 	other := b.attach(1, 0)
 	other.expect(2)

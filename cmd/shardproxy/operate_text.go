@@ -47,7 +47,11 @@ func (t *statusText) look(look *operate.Look) {
 func (t *statusText) coverage(c *operate.Coverage) {
 	shards, unseen := map[string][]string{}, map[string]int64{}
 	for _, shard := range c.Limited() {
-		shards[shard.Limit], unseen[shard.Limit] = append(shards[shard.Limit], strconv.Itoa(shard.Shard)), unseen[shard.Limit]+shard.Unseen
+		name := strconv.Itoa(shard.Shard)
+		if shard.SetAside {
+			name += " (set aside)"
+		}
+		shards[shard.Limit], unseen[shard.Limit] = append(shards[shard.Limit], name), unseen[shard.Limit]+shard.Unseen
 	}
 	for _, limit := range slices.Sorted(maps.Keys(shards)) {
 		t.linef("It did not reach %d more in shard %s: %s.", unseen[limit], strings.Join(shards[limit], ", "), limit)

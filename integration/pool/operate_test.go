@@ -1,12 +1,17 @@
 package pool_test
 
 import (
+	"bytes"
+	"encoding/json"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/shardproxy/shardproxy/internal/admin/operate"
 	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
+	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 )
 
 func TestALoanIsShownPausedAndParked(t *testing.T) {
@@ -30,4 +35,38 @@ func TestALoanIsShownPausedAndParked(t *testing.T) {
 	acked := l.Counts().Acked
 	command("resume", queue, "--key", "lent")
 	l.awaitAcked(max(acked, 20) + 1)
+}
+
+func TestABacklogThatIsSetAsideIsParkedInOrder(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	eachBackend(t, func(t *testing.T, backend string) {
+		for _, attended := range []bool{true, false}[:sized(1, 2)] {
+			p := newPool(t, backend, 1)
+			s := p.setAside()
+			s.ofKey.Publish(t, 10)
+			if !attended {
+				s.hung.Abandon()
+			}
+			command := func(args ...string) string { return rig.CLI(t, append(args, "--config", s.first.ConfigFile)...) }
+			var look operate.Look
+			rig.Check(t, "peek", json.Unmarshal([]byte(command("peek", queue, "--key", stuckKey, "--limit", "3", "--depth", "10", "--json")), &look))
+			if len(look.Messages) != 3 || !bytes.Contains(look.Messages[2].BodyStart, []byte(`"seq":2}`)) {
+				t.Errorf("the look: %+v", look)
+			}
+			if text := command("park", queue, "--key", stuckKey, "--patience", "25s"); !strings.Contains(text, fmt.Sprintf("Parked %d.", behind+11)) {
+				t.Fatalf("park printed:\n%s", text)
+			}
+
+			var seen journal
+			s.first.consume(traffic.ConsumerOptions{Prefetch: 1, Decide: seen.ack})
+			command("dlq", "replay", queue)
+			rig.Eventually(t, "all are back", func() bool { return len(seen.all()) >= behind+11 })
+			for i, d := range seen.all() {
+				if d.Seq != i {
+					t.Fatalf("%v came in place %d", d.Message, i)
+				}
+			}
+		}
+	})
 }

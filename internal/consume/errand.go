@@ -71,8 +71,12 @@ type ShardAnswer struct {
 // Found is a message that an inquiry has picked.
 type Found struct {
 	status.Message
-	// Place counts the picked messages that are ahead of it in its shard.
-	Place      int    `json:"place"`
+	// Queue names its shard or side queue, and Place counts the picked messages that are ahead of it there.
+	Queue string `json:"queue"`
+	Place int    `json:"place"`
+	// BehindSide says that it comes after what its key's side queue holds.
+	BehindSide bool `json:"behind_side,omitempty"`
+
 	Exchange   string `json:"exchange"`
 	RoutingKey string `json:"routing_key"`
 	Bytes      int    `json:"bytes"`
@@ -89,7 +93,7 @@ func (q *Queue) Begin(inquiry *layout.Inquiry) *Errand {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for _, g := range q.groups {
-		g.eachShard(func(s *source, shard *consumerpool.Shard) { e.before[shard] = int(shard.Settled) + s.held(shard) })
+		g.eachShard(func(s *source, shard *consumerpool.Shard) { e.before[shard] = s.taken(shard) })
 	}
 	q.errands = append(q.errands, e)
 	q.applyAllRules()
@@ -152,14 +156,18 @@ func (s *source) held(shard *consumerpool.Shard) int {
 	return holdings.Buffered + holdings.Unacked + s.delayed(shard)
 }
 
+// taken counts what the member has had of a shard, and has not handed back.
+func (s *source) taken(shard *consumerpool.Shard) int {
+	return int(shard.Settled+shard.Copied) + s.held(shard)
+}
+
 func (e *Errand) addShards(r *Readers, answer *Answer) {
 	for _, set := range r.pool.Sets() {
 		s := sourceOf(set)
 		for i, shard := range set.Shards {
-			held := s.held(shard)
-			arrived := int(shard.Settled) + held - e.before[shard]
+			arrived := s.taken(shard) - e.before[shard]
 			if shard.HasReader() || arrived != 0 {
-				answer.Shards[shardName(shard)] = ShardAnswer{Role: shard.Holdings().Role, Held: held, Arrived: arrived, Next: s.state[i].next}
+				answer.Shards[shardName(shard)] = ShardAnswer{Role: shard.Holdings().Role, Held: s.held(shard), Arrived: arrived, Next: s.state[i].next}
 			}
 		}
 	}
@@ -196,12 +204,13 @@ func (e *Errand) addMessages(r *Readers, answer *Answer, now time.Time) {
 	if e.Stuck {
 		slices.SortStableFunc(picked, byFirstDelivery)
 	} else {
-		// Each shard gets its turn, and an old generation's come first.
+		// Each shard gets its turn.
 		slices.SortStableFunc(picked, func(a, b *consumerpool.Message) int { return cmp.Compare(places[a], places[b]) })
 	}
 	for _, m := range picked[:min(len(picked), e.Limit)] {
 		found := Found{
-			Message: r.describeMessage(m, now), Place: places[m], Exchange: m.Exchange, RoutingKey: m.RoutingKey,
+			Message: r.describeMessage(m, now), Queue: shardName(m.Shard()), Place: places[m], BehindSide: m.Standing().BehindSide,
+			Exchange: m.Exchange, RoutingKey: m.RoutingKey,
 			Bytes: len(m.Body), Body: slices.Clone(m.Body[:min(len(m.Body), maxBodyShown)]),
 		}
 		found.Key = strings.Clone(found.Key[:min(len(found.Key), layout.MaxKeyBytes)])
@@ -228,6 +237,9 @@ func (r *Readers) depthForErrands(shard *consumerpool.Shard) (depth int) {
 }
 
 func (e *Errand) mayFindIn(shard *consumerpool.Shard) bool {
+	if side := e.queue.Side(shard.Set.Source.ID); side != nil {
+		return e.MayBeIn(side)
+	}
 	only, placed := e.placed[shard.Set.Source.ID]
 	return !placed || only == shard.Index
 }

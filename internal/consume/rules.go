@@ -22,7 +22,8 @@ func (q *Queue) applyAllRules() {
 
 // applyRules tells a group of the pauses and the errands that concern it. It needs the lock.
 func (q *Queue) applyRules(g *group) {
-	rules := consumerpool.Rules{Paused: q.IsPaused(g.spec.name)}
+	// A command's readers deliver nothing anyway, and must go on with their keys' side queues.
+	rules := consumerpool.Rules{Paused: q.IsPaused(g.spec.name) && !g.spec.visits}
 	var paused []layout.Selector
 	for _, pause := range q.Pauses() {
 		if pause.Covers(g.spec.name) {
@@ -35,14 +36,21 @@ func (q *Queue) applyRules(g *group) {
 	}
 
 	errands := slices.DeleteFunc(slices.Clone(q.errands), func(e *Errand) bool { return !e.concerns(g.spec) })
-	parking := slices.DeleteFunc(slices.Clone(errands), func(e *Errand) bool { return !e.Parks || e.ending })
-	if len(parking) > 0 {
-		rules.Parks = func(m *consumerpool.Message) bool {
-			return slices.ContainsFunc(parking, func(e *Errand) bool { return e.picks(m) })
-		}
-	}
+	rules.Parks = parkedBy(errands, func(e *Errand) bool { return e.Only == nil })
+	rules.ParksAtOnce = parkedBy(errands, func(e *Errand) bool { return e.Only != nil })
 	g.Do(func(pool *consumerpool.Group) {
 		g.errands = errands
 		pool.SetRules(rules)
 	})
+}
+
+// parkedBy returns a test for the messages that some of the errands park, or nil when they park none.
+func parkedBy(errands []*Errand, wanted func(*Errand) bool) func(*consumerpool.Message) bool {
+	parking := slices.DeleteFunc(slices.Clone(errands), func(e *Errand) bool { return !e.Parks || e.ending || !wanted(e) })
+	if len(parking) == 0 {
+		return nil
+	}
+	return func(m *consumerpool.Message) bool {
+		return slices.ContainsFunc(parking, func(e *Errand) bool { return e.picks(m) })
+	}
 }

@@ -129,7 +129,7 @@ func (s *sink) Deliver(batch []backend.Delivery) {
 		m := &messages[len(messages)-1]
 		key := s.prepare(m, now)
 		if key != "" && ordered {
-			m.Key = read.KeyHash(key)
+			m.Key = layout.KeyHash(key)
 		}
 		m.Weight = read.Weight(m.Delivery)
 		s.keys, weight = append(s.keys, key), weight+m.Weight

@@ -52,6 +52,9 @@ func (r *Readers) describeMessage(m *consumerpool.Message, now time.Time) status
 		Generation: shard.Set.Source.ID, Shard: shard.Index, ID: m.ID, State: status.Waiting,
 		Consumer: standing.Consumer, Deliveries: standing.Deliveries, Borrowed: standing.Borrowed,
 	}
+	if side := r.queue.Side(described.Generation); side != nil {
+		described.Shard = side.Shard
+	}
 	if !standing.FirstDelivered.IsZero() {
 		described.Member, described.Seconds = cmp.Or(standing.Borrower, r.queue.VHost.ID), now.Sub(standing.FirstDelivered).Seconds()
 	}
@@ -90,7 +93,7 @@ func (r *Readers) findStuck(now time.Time) (found stuckMessages) {
 			if found.looping == nil {
 				found.looping = map[string]bool{}
 			}
-			found.looping[shardName(m.Shard())], found.deliveries = true, max(found.deliveries, s.Deliveries)
+			found.looping[r.homeOf(m.Shard())], found.deliveries = true, max(found.deliveries, s.Deliveries)
 		}
 	}
 	found.count = len(own)
@@ -103,6 +106,15 @@ func (r *Readers) findStuck(now time.Time) (found stuckMessages) {
 		}
 	}
 	return found
+}
+
+// homeOf names a shard or, for a side queue, the shard that its key's messages now pass through.
+func (r *Readers) homeOf(shard *consumerpool.Shard) string {
+	side, g := r.queue.Side(shard.Set.Source.ID), &r.queue.Layout().Generation
+	if side == nil {
+		return shardName(shard)
+	}
+	return g.ShardName(g.Placement().Shard(side.KeyText))
 }
 
 func shardName(shard *consumerpool.Shard) string { return shard.Set.Source.Names[shard.Index] }

@@ -146,7 +146,7 @@ func (m *mover) moveShard(ctx context.Context, a reconcile.MoveShard) (due strin
 func (m *mover) passing(behind reconcile.Behind, d backend.Delivery) string {
 	shards := &m.shard.Source
 	found := read.Restore(m.Queue.Queue, shards, m.shard.Shard, &d, time.Now())
-	keyBy := func(key routing.Key) uint64 { return read.KeyHash(key.Of(&d.Message, &found.Properties)) }
+	keyBy := func(key routing.Key) uint64 { return layout.KeyHash(key.Of(&d.Message, &found.Properties)) }
 	return behind.Passing(keyBy, func() string { return read.Identity(shards, &d) })
 }
 

@@ -3,6 +3,8 @@ package layout
 import (
 	"slices"
 
+	"github.com/cespare/xxhash/v2"
+
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/routing"
 )
@@ -39,6 +41,12 @@ func (l *Layout) Place(s Selector) map[string]int {
 	return shards
 }
 
+// MayBeIn reports whether a side queue can hold messages that the selector picks.
+func (s Selector) MayBeIn(side *Side) bool {
+	byItsKey := len(s.Sources) == 1 && s.Sources[0].Equal(side.Generation.Key)
+	return !byItsKey || KeyHash(s.Key) == side.Key
+}
+
 // AnyOf returns a test for the messages that any of the selectors picks. It reads each source once, however many keys there are.
 func AnyOf(selectors ...Selector) func(*wire.Message) bool {
 	var sources []routing.Key
@@ -65,3 +73,6 @@ func AnyOf(selectors ...Selector) func(*wire.Message) bool {
 		return false
 	}
 }
+
+// KeyHash is what stands for a key among the members of a pool. It is never 0, which is for no key.
+func KeyHash(key string) uint64 { return xxhash.Sum64String(key) | 1 }

@@ -6,8 +6,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/cespare/xxhash/v2"
-
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/origin"
@@ -138,9 +136,6 @@ func unstampedExpiry(q *sharded.Queue, s *backend.Shards, d *backend.Delivery, p
 	}
 	return origin.ExpiryOf(properties, ttl, now)
 }
-
-// KeyHash stands for a key in a dispatcher. Members tell each other keys that way, and side queues store one, so it never changes.
-func KeyHash(key string) uint64 { return xxhash.Sum64String(key) | 1 }
 
 // Identity tells a restored message from others of its shard when it comes through another reader. Side queues store it.
 func Identity(s *backend.Shards, d *backend.Delivery) string {

@@ -65,8 +65,13 @@ func (c *Coverage) Limited() []Reach {
 type run struct {
 	*Queue
 	inquiry *layout.Inquiry
-	shards  []*progress
-	errand  *consume.Errand
+	// older says that a sidecar of the first release runs.
+	older  bool
+	shards []*progress
+	// parked is the count at the last review, and recounted says that the side queues were counted after all shards were done.
+	parked    int
+	recounted bool
+	errand    *consume.Errand
 
 	mu      sync.Mutex
 	answers map[string]consume.Answer
@@ -119,7 +124,8 @@ func (q *Queue) inquire(ctx context.Context, inquiry *layout.Inquiry) (found out
 	if err != nil {
 		return found, err
 	}
-	r := &run{Queue: q, inquiry: inquiry, shards: q.plan(inquiry, found.older), answers: map[string]consume.Answer{}}
+	r := &run{Queue: q, inquiry: inquiry, older: found.older, answers: map[string]consume.Answer{}}
+	r.plan()
 	if err := r.count(ctx); err != nil {
 		return found, err
 	}
@@ -172,27 +178,42 @@ func (q *Queue) awaitInlet(ctx context.Context) (int64, error) {
 }
 
 // plan lists the shards that can hold what the inquiry picks, an old generation's first.
-func (q *Queue) plan(inquiry *layout.Inquiry, older bool) (shards []*progress) {
-	l := q.Layout()
-	placed, gates := l.Place(inquiry.Selector), l.Gates(q.Group)
+func (r *run) plan() {
+	l := r.Layout()
+	placed, gates := l.Place(r.inquiry.Selector), l.Gates(r.Group)
 	for _, g := range l.Generations() {
 		s := l.ShardsOf(g)
-		for i, name := range s.Names {
-			only, isPlaced := placed[g.ID]
-			if isPlaced && i != only || inquiry.Only != nil && name != inquiry.Only.Shard {
+		for i := range s.Names {
+			if only, isPlaced := placed[g.ID]; isPlaced && i != only {
 				continue
 			}
-			p := &progress{
-				Reach: Reach{Generation: g.ID, Shard: i}, name: name, streamed: s.Streamed(), shared: s.Shared,
-				barred: q.whyNotRead(&s, older), visiting: q.visiting[name],
-			}
-			if inquiry.Parks && g == &l.Generation && !gates[i] {
+			p := r.include(s, i, Reach{Generation: g.ID, Shard: i})
+			if p != nil && r.inquiry.Parks && r.inquiry.Only == nil && g == &l.Generation && !gates[i] {
 				p.end(limitGated)
 			}
-			shards = append(shards, p)
 		}
 	}
-	return shards
+}
+
+// planSides adds the side queues, of which more may be made while the inquiry runs.
+func (r *run) planSides() {
+	for _, side := range r.Sides() {
+		known := slices.ContainsFunc(r.shards, func(p *progress) bool { return p.Generation == side.ID() })
+		if !known && side.InUse() && (!side.Grouped || side.Group == r.Group) && r.inquiry.MayBeIn(&side) {
+			r.include(r.Layout().ShardsOf(&side.Generation), 0, Reach{Generation: side.ID(), Shard: side.Shard, SetAside: true})
+		}
+	}
+}
+
+// include returns nil for a shard that does not have the one message that is asked for.
+func (r *run) include(s backend.Shards, index int, reach Reach) *progress {
+	name := s.Names[index]
+	if only := r.inquiry.Only; only != nil && name != only.Shard {
+		return nil
+	}
+	p := &progress{Reach: reach, name: name, source: s, index: index, barred: r.whyNotRead(&s, r.older), visiting: r.visiting[name]}
+	r.shards = append(r.shards, p)
+	return p
 }
 
 // whyNotRead returns "" for shards that the command can read and hand back with no trace.
@@ -238,37 +259,34 @@ func (r *run) latest(own consume.Answer) []consume.Answer {
 	return answers
 }
 
-// count asks the broker about the shards that are not done.
+// count asks the broker about the side queues, and the shards that are not done.
 func (r *run) count(ctx context.Context) error {
-	l := r.Layout()
-	for _, g := range l.Generations() {
-		s := l.ShardsOf(g)
-		var open []*progress
+	r.planSides()
+	l, open := r.Layout(), map[string][]*progress{}
+	for _, p := range r.shards {
+		side := r.Side(p.Generation)
+		live := side != nil && side.InUse() || slices.ContainsFunc(l.Generations(), func(g *routing.Generation) bool { return g.ID == p.Generation })
+		switch {
+		case !live:
+			// It has been read to its end, and retired.
+			p.latest, p.Unseen = backend.Backlog{}, 0
+			p.end("")
+		case !p.done || p.began.IsZero() || p.SetAside:
+			open[p.Generation] = append(open[p.Generation], p)
+		}
+	}
+	for _, shards := range open {
+		s := shards[0].source
 		var which []int
-		for _, p := range r.shards {
-			if p.Generation == g.ID && (!p.done || p.began.IsZero()) {
-				open, which = append(open, p), append(which, p.Shard)
-			}
+		for _, p := range shards {
+			which = append(which, p.index)
 		}
 		backlogs, err := r.VHost.Backend(s.Backend).Count(ctx, s, l.Position(&s, r.Group), which)
 		if err != nil {
 			return fmt.Errorf("counting the shards' messages: %w", err)
 		}
-		for i, p := range open {
-			p.latest = backlogs[i]
-			if p.began.IsZero() {
-				p.first, p.Unseen, p.began, p.movedAt = p.latest, p.latest.Messages, time.Now(), time.Now()
-			}
-			if p.done && p.Unseen == 0 {
-				p.Limit = ""
-			}
-		}
-	}
-	for _, p := range r.shards {
-		if !slices.ContainsFunc(l.Generations(), func(g *routing.Generation) bool { return g.ID == p.Generation }) {
-			// The generation has been read to its end, and retired.
-			p.Unseen = 0
-			p.end("")
+		for i, p := range shards {
+			p.counted(backlogs[i], time.Now())
 		}
 	}
 	return nil
@@ -287,7 +305,7 @@ func (r *run) follow(ctx context.Context) error {
 			r.visitor.Visit(r.visiting, time.Now())
 		}
 		switch {
-		case !slices.ContainsFunc(r.shards, func(p *progress) bool { return !p.done }):
+		case r.recounted && !slices.ContainsFunc(r.shards, func(p *progress) bool { return !p.done }):
 			return nil
 		case r.Ctx.Err() != nil:
 			return layout.ErrNoQueue
@@ -297,20 +315,32 @@ func (r *run) follow(ctx context.Context) error {
 	}
 }
 
+// review follows a count.
 func (r *run) review() {
-	answers := r.latest(r.errand.Answer())
+	answers, now := r.latest(r.errand.Answer()), time.Now()
+	parked := (&outcome{answers: answers}).parked()
+	// Until a shard is done, its key's messages go on arriving in a side queue.
+	recount := !r.recounted && !slices.ContainsFunc(r.shards, func(p *progress) bool { return !p.done && !p.SetAside })
 	r.visiting = map[string]bool{}
 	for _, p := range r.shards {
 		var h heard
 		for i := range answers {
 			h.add(answers[i].Shards[p.name], i == 0)
 		}
+		if parked > r.parked {
+			// What waits in one place may be waiting for its turn behind another.
+			p.movedAt = now
+		}
+		if p.SetAside && r.inquiry.Parks && r.inquiry.Only == nil && (recount || p.done && !r.recounted) {
+			p.startOver(r.Patience, now)
+		}
 		if !p.done {
-			p.review(r.inquiry, &h, r.Patience, time.Now())
+			p.review(r.inquiry, &h, r.Patience, now)
 		}
 		// A shard that is done stays open, since its messages are in the command's own answer.
 		r.visiting[p.name] = p.visiting
 	}
+	r.parked, r.recounted = parked, r.recounted || recount
 }
 
 // awaitLastAnswers returns when no sidecar parks any more, so that what is replayed next is not parked again.

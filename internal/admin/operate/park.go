@@ -54,13 +54,7 @@ func (q *Queue) ParkOne(ctx context.Context, pick Pick, depth int, dryRun bool) 
 		return parking, nil
 	}
 
-	only := &layout.Identity{ID: m.ID, Fingerprint: m.Fingerprint}
-	for _, g := range q.Layout().Generations() {
-		if g.ID == m.Generation {
-			only.Shard = g.ShardName(m.Shard)
-		}
-	}
-	done, err := q.inquire(ctx, &layout.Inquiry{Only: only, Parks: true})
+	done, err := q.inquire(ctx, &layout.Inquiry{Only: &layout.Identity{Shard: m.Queue, ID: m.ID, Fingerprint: m.Fingerprint}, Parks: true})
 	parking.Parked = done.parked()
 	if err := cmp.Or(err, done.checkParked()); err != nil || parking.Parked > 0 {
 		return parking, err

@@ -45,8 +45,10 @@ func (q *Queue) Peek(ctx context.Context, pick Pick, limit, depth int) (Look, er
 		return Look{}, err
 	}
 	messages := found.messages()
-	// The sort is stable, and the messages come in the order of their shards.
-	slices.SortStableFunc(messages, func(a, b consume.Found) int { return cmp.Compare(a.Place, b.Place) })
+	if pick.Key == "" {
+		// Each shard gets its turn.
+		slices.SortStableFunc(messages, func(a, b consume.Found) int { return cmp.Compare(a.Place, b.Place) })
+	}
 	messages = messages[:min(len(messages), limit)]
 	slices.SortStableFunc(messages, found.byShard)
 	return Look{Messages: shown(messages), Matching: found.matching(), Coverage: found.Coverage}, nil
@@ -65,11 +67,16 @@ func (o *outcome) messages() (all []consume.Found) {
 	return all
 }
 
+// byShard is each key's order: its old shard, its side queues, and then what waits behind those.
 func (o *outcome) byShard(a, b consume.Found) int {
-	generation := func(m *consume.Found) int {
-		return slices.IndexFunc(o.Shards, func(r Reach) bool { return r.Generation == m.Generation })
+	rank := func(m *consume.Found) []int {
+		behind := 0
+		if m.BehindSide {
+			behind = 1
+		}
+		return []int{behind, slices.IndexFunc(o.Shards, func(r Reach) bool { return r.Generation == m.Generation }), m.Shard, m.Place}
 	}
-	return cmp.Or(cmp.Compare(generation(&a), generation(&b)), cmp.Compare(a.Shard, b.Shard), cmp.Compare(a.Place, b.Place))
+	return slices.Compare(rank(&a), rank(&b))
 }
 
 func (o *outcome) matching() (count int) {

@@ -21,6 +21,8 @@ const (
 type Reach struct {
 	Generation string `json:"generation"`
 	Shard      int    `json:"shard"`
+	// SetAside says that this is a side queue, which has one key of that shard.
+	SetAside bool `json:"set_aside,omitempty"`
 	// Seen counts the messages that it has looked at, and Unseen those that wait on the broker behind them.
 	Seen   int   `json:"seen"`
 	Unseen int64 `json:"unseen"`
@@ -37,15 +39,16 @@ const (
 	limitOlder  = "sidecars of the first release would take what it has read for redelivered"
 	limitGroup  = "nobody reads for this group now, and the command cannot in its place"
 	limitGated  = "older shards must be drained first, or the order of parking would be wrong"
-	limitStuck  = "messages that were picked are not parked yet: their borrower does not answer, or the parking queue takes none"
+	limitStuck  = "messages that were picked are not parked yet: their borrower does not answer, or older ones of their key are out of reach"
 )
 
 // progress follows an inquiry in one shard. It decides by what it is told, and asks nobody.
 type progress struct {
 	Reach
 	name string
-	// shared says that consumers with no sidecar may read the queue too.
-	streamed, shared bool
+	// source has the shard at index.
+	source backend.Shards
+	index  int
 	// barred says why the command must not read the shard itself, or is "".
 	barred string
 
@@ -56,8 +59,22 @@ type progress struct {
 	mark           int
 	// quietSince is when the shard began to look empty, or zero.
 	quietSince time.Time
+	// countsFrom is zero, unless arrivals are not set against the first count yet.
+	countsFrom time.Time
 
 	visiting, done bool
+}
+
+func (p *progress) counted(backlog backend.Backlog, now time.Time) {
+	p.latest = backlog
+	if !p.began.IsZero() {
+		return
+	}
+	p.first, p.Unseen, p.began, p.movedAt = backlog, backlog.Messages, now, now
+	if backlog.Messages == 0 {
+		// A closed gate keeps nothing from the command.
+		p.Limit = ""
+	}
 }
 
 // heard sums up the answers about one shard.
@@ -77,7 +94,7 @@ func (h *heard) add(shard consume.ShardAnswer, own bool) {
 
 // unread is how many messages wait on the broker, and backlog how many of those did so before the inquiry.
 func (p *progress) unread(h *heard) (unread, backlog int64) {
-	if !p.streamed {
+	if !p.source.Streamed() {
 		return p.latest.Messages, max(0, p.first.Messages-int64(h.Arrived))
 	}
 	// A stream's count is from the saved position, and so includes what a reader holds.
@@ -90,7 +107,13 @@ func (p *progress) unread(h *heard) (unread, backlog int64) {
 
 // review decides whether the inquiry is done with the shard, and whether the command reads it meanwhile.
 func (p *progress) review(inquiry *layout.Inquiry, h *heard, patience time.Duration, now time.Time) {
+	if !p.countsFrom.IsZero() && now.After(p.countsFrom) {
+		p.first.Messages, p.countsFrom = p.first.Messages+int64(h.Arrived), time.Time{}
+	}
 	unread, backlog := p.unread(h)
+	if !p.countsFrom.IsZero() {
+		backlog = max(backlog, 1)
+	}
 	p.Seen, p.Unseen = h.Held, unread
 	mark := h.Held
 	if inquiry.Parks {
@@ -144,7 +167,7 @@ func (p *progress) reviewUnread(inquiry *layout.Inquiry, h *heard, patience time
 	// A queue counts its readers. A stream does not, so there the sidecars get time to speak up.
 	// They also do when nothing is to be read, since their answers are then all that is wanted.
 	waited := now.Sub(p.began) >= headStart
-	nobody := !h.inLine && !p.visiting && p.latest.Readers == 0 && (waited || !p.streamed && inquiry.Depth > 0)
+	nobody := !h.inLine && !p.visiting && p.latest.Readers == 0 && (waited || !p.source.Streamed() && inquiry.Depth > 0)
 	staysEmpty := p.first.Messages == 0 && p.isQuiet(headStart, now) || p.isQuiet(patience/lullsInPatience, now)
 	switch {
 	case nobody && (p.latest.Messages == 0 || inquiry.Depth == 0):
@@ -156,9 +179,15 @@ func (p *progress) reviewUnread(inquiry *layout.Inquiry, h *heard, patience time
 	case h.owns && h.Held == 0 && (staysEmpty || inquiry.Depth == 0 && waited):
 		// Only a delivery tells a reader that it is the active one, and an empty queue makes none.
 		p.end("")
-	case p.shared && !h.inLine && waited:
+	case p.source.Shared && !h.inLine && waited:
 		p.end(limitShared)
 	case now.Sub(p.movedAt) >= patience:
 		p.end(limitSilent)
 	}
+}
+
+// startOver takes what a side queue holds now for its backlog. The answers at hand are older than
+// that count, so the arrivals that it is set against are counted from a later one.
+func (p *progress) startOver(patience time.Duration, now time.Time) {
+	p.first, p.quietSince, p.movedAt, p.done, p.countsFrom = p.latest, time.Time{}, now, false, now.Add(patience/lullsInPatience)
 }

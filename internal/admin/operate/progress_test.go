@@ -71,3 +71,19 @@ func TestTheCommandMakesWayForASidecar(t *testing.T) {
 		t.Errorf("visited: %t, and still does: %t", visited, p.visiting)
 	}
 }
+
+func TestASideQueueIsNotJudgedByAnAnswerOlderThanItsCount(t *testing.T) {
+	p, start := waiting(100, 1), time.Unix(1e9, 0)
+	p.startOver(patience, start)
+	// Another 100 had arrived when the count was made, and the first answer does not show them.
+	play(p, layout.Inquiry{Parks: true, Depth: math.MaxInt32}, func(elapsed time.Duration) heard {
+		arrived := 0
+		if elapsed > 0 {
+			arrived = 100 + int(elapsed/time.Second)*10
+		}
+		return heard{reads: true, ShardAnswer: consume.ShardAnswer{Arrived: arrived, Held: arrived}}
+	})
+	if p.Seen < 200 || p.Limit != "" {
+		t.Errorf("ended with %+v", p.Reach)
+	}
+}
