@@ -93,7 +93,7 @@ func (r recorders) queueAndShards(o metric.Observer, q *status.QueueReport) {
 		consumed = append(consumed, text("messaging.consumer.group.name", q.Group))
 	}
 	r.queue(o, q, labels)
-	for _, generation := range q.Generations {
+	for _, generation := range q.Places() {
 		for i := range generation.Shards {
 			shard := &generation.Shards[i]
 			place := slices.Concat(labels, []attribute.KeyValue{text("generation", generation.ID), attribute.String("shard", strconv.Itoa(i))})

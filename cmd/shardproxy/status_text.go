@@ -104,6 +104,9 @@ func (t *statusText) queue(q *status.Queue) {
 			t.linef("    waiting: %s", blocker)
 		}
 	}
+	for _, side := range q.SetAside {
+		t.linef("  Set aside: %d messages of the key %q, from shard %d (%s)", side.Lag, side.Key, side.From, side.Health)
+	}
 	t.stuck(q)
 	var hot []string
 	for _, key := range q.HotKeys[:min(len(q.HotKeys), shownHotKeys)] {

@@ -198,7 +198,7 @@ func TestAHungMessageHoldsUpOnlyItsKeyInALayoutChange(t *testing.T) {
 			if change[0] != change[1] {
 				command = []string{"migrate", queue, "--to", change[1]}
 			}
-			rig.CLI(t, append(command, "--shards", "3", "--no-wait", "--config", s.first.ConfigFile)...)
+			changing := rig.StartCommand(t, append(command, "--shards", "3", "--config", s.first.ConfigFile)...)
 			s.first.awaitStatus("the change has begun", func(pool status.Pool) bool { return len(pool.Queues[0].Generations) == 2 })
 			s.ofKey.Publish(t, 3)
 			p.NewPublisher(t, s.first.app, traffic.PublisherOptions{Queue: queue, Keys: 97}).Publish(t, 500)
@@ -209,7 +209,9 @@ func TestAHungMessageHoldsUpOnlyItsKeyInALayoutChange(t *testing.T) {
 			s.hung.Resume()
 			p.finishWithoutRepeats()
 			s.awaitNoSideQueue(s.first)
-			s.first.awaitStatus("the change has ended", func(pool status.Pool) bool { return len(pool.Queues[0].Generations) == 1 })
+			if code := changing.Wait(t); code != 0 {
+				t.Errorf("the command exited with %d: %s", code, changing.Log())
+			}
 		})
 	}
 }

@@ -165,11 +165,11 @@ func (q *Queue) heldByReaders(s *backend.Shards, group string, backlogs []backen
 	}
 	for _, peer := range peers {
 		for _, report := range peer.groups {
-			at := slices.IndexFunc(report.Generations, func(g status.GenerationReport) bool { return g.ID == s.ID })
-			if at < 0 || s.HasGroups() && report.Group != group {
+			place := report.Place(s.ID)
+			if place == nil || s.HasGroups() && report.Group != group {
 				continue
 			}
-			shards := report.Generations[at].Shards
+			shards := place.Shards
 			for i, shard := range shards[:min(len(backlogs), len(shards))] {
 				switch b, next := &backlogs[i], peer.Next[shard.Name+"/"+group]; {
 				case !s.HasGroups():

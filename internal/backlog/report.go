@@ -64,9 +64,8 @@ func (q *Queue) Poll(ctx context.Context, everything bool) {
 		return
 	}
 	backlogs := map[shardKey]*backend.Backlog{}
-	for _, g := range l.Generations() {
-		for _, group := range q.groups(l) {
-			s := l.ShardsOf(g)
+	for _, group := range q.groups(l) {
+		for _, s := range slices.DeleteFunc(q.places(l, only(group)), func(s backend.Shards) bool { return isInlet(&s) }) {
 			which := s.All()
 			if !everything {
 				owned := v.Peers.Owned(reconcile.ClaimName(l, s, reconcile.Group{Name: group}))
@@ -75,7 +74,7 @@ func (q *Queue) Poll(ctx context.Context, everything bool) {
 			polled, err := v.Backend(s.Backend).Count(ctx, s, l.Position(&s, group), which)
 			for i := 0; i < len(polled) && err == nil; i++ {
 				if !polled[i].Gone {
-					backlogs[shardKey{g.ID, group, which[i]}] = &polled[i]
+					backlogs[shardKey{s.ID, group, which[i]}] = &polled[i]
 				}
 			}
 		}
@@ -112,6 +111,7 @@ func (q *Queue) Report() (reports []status.QueueReport) {
 		for _, g := range l.Generations() {
 			report.Generations = append(report.Generations, describe(l, g, group, polled))
 		}
+		report.Sides = describeSides(l, q.Sides(), group, polled)
 		if readers := q.Consumers.Group(group); readers != nil {
 			readers.Describe(&report, polled)
 		}
@@ -153,6 +153,21 @@ func describe(l *layout.Layout, g *routing.Generation, group string, polled poll
 		report.Shards = append(report.Shards, shard)
 	}
 	return report
+}
+
+func describeSides(l *layout.Layout, sides []layout.Side, group string, polled polledBacklog) (reports []status.SideReport) {
+	for _, side := range sides {
+		if !side.InUse() || !side.IsFor(group) {
+			continue
+		}
+		report := status.SideReport{GenerationReport: describe(l, &side.Generation, group, polled), KeyText: side.KeyText, From: side.Shard}
+		report.Shards[0].Role = status.RoleGated
+		if side.Stage >= layout.SideOpen && side.IsNext(sides) {
+			report.Shards[0].Role = status.RoleNone
+		}
+		reports = append(reports, report)
+	}
+	return reports
 }
 
 func (q *Queue) addPauses(l *layout.Layout, report *status.QueueReport) {

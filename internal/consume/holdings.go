@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"reflect"
-	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
@@ -110,12 +109,12 @@ func (r *Readers) Describe(report *status.QueueReport, polled func(generation st
 	for _, set := range r.pool.Sets() {
 		s := sourceOf(set)
 		report.Handovers += s.handovers()
-		at := slices.IndexFunc(report.Generations, func(g status.GenerationReport) bool { return g.ID == s.shards.ID })
-		if at < 0 || set.Leaving {
+		place := report.Place(s.shards.ID)
+		if place == nil || set.Leaving {
 			continue
 		}
-		for i, shard := range set.Shards[:min(len(set.Shards), len(report.Generations[at].Shards))] {
-			shown := &report.Generations[at].Shards[i]
+		for i, shard := range set.Shards[:min(len(set.Shards), len(place.Shards))] {
+			shown := &place.Shards[i]
 			describe(shown, shard, time.Now())
 			shown.Buffered += s.delayed(shard)
 			if b := polled(s.shards.ID, i); b != nil {

@@ -78,6 +78,14 @@ func (s *Side) Shards() backend.Shards {
 // InUse reports whether the side queue may hold messages that are still to be delivered.
 func (s *Side) InUse() bool { return s.Stage > SideAnnounced && s.Stage < SideRead }
 
+// IsFor reports whether the side queue holds messages for a group. That of a queue is for all.
+func (s *Side) IsFor(group string) bool { return !s.Grouped || s.Group == group }
+
+// IsNext reports whether none of the others has older messages of the key.
+func (s *Side) IsNext(sides []Side) bool {
+	return !slices.ContainsFunc(sides, func(earlier Side) bool { return earlier.InUse() && slices.Contains(s.After, earlier.ID()) })
+}
+
 // Announcement is the record that comes before the side queue is made, so that it is never left behind.
 func (s *Side) Announcement() Note {
 	// Nothing in it can fail to encode.

@@ -129,7 +129,7 @@ func (m *Move) goOn(v View, done Action) []Action {
 func (m *Move) count(v View) []Action {
 	l := v.Layout
 	for i, side := range v.Sides {
-		if side.InUse() && side.Stage >= layout.SideOpen && isNext(&side, v.Sides) && (!side.Grouped || side.Group == m.read.Group) {
+		if side.InUse() && side.Stage >= layout.SideOpen && side.IsNext(v.Sides) && side.IsFor(m.read.Group) {
 			m.side = &v.Sides[i]
 			return []Action{countAll(l, &side.Generation, "")}
 		}
@@ -186,7 +186,7 @@ func (m *Move) moveShard(v View) []Action {
 		return append(CutSide(m.side), move)
 	}
 	for _, side := range v.Sides {
-		if side.InUse() && side.From == m.read.Generation && side.Shard == m.read.Shards[0] && (!side.Grouped || side.Group == m.read.Group) {
+		if side.InUse() && side.From == m.read.Generation && side.Shard == m.read.Shards[0] && side.IsFor(m.read.Group) {
 			side.Ahead = slices.Clone(side.Ahead)
 			move.Behind = append(move.Behind, side)
 		}

@@ -165,8 +165,3 @@ func awaitsSides(l *layout.Layout, old *layout.Old, sides []layout.Side) bool {
 		return old.Finished() && side.InUse() && (old == l.Previous() && !holdsKeyBack(l, side.Generation.Key) || lastStream && side.Grouped)
 	})
 }
-
-// isNext reports whether no other side queue has older messages of the key.
-func isNext(side *layout.Side, sides []layout.Side) bool {
-	return !slices.ContainsFunc(sides, func(earlier layout.Side) bool { return earlier.InUse() && slices.Contains(side.After, earlier.ID()) })
-}

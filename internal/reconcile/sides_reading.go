@@ -14,7 +14,7 @@ import (
 // sidesFor picks the side queues that come before later messages in these shards.
 func sidesFor(shards *backend.Shards, group Group) []layout.Side {
 	return slices.DeleteFunc(slices.Clone(group.Sides), func(side layout.Side) bool {
-		return !side.InUse() || shards.HasGroups() && side.Grouped && side.Group != group.Name
+		return !side.InUse() || shards.HasGroups() && !side.IsFor(group.Name)
 	})
 }
 
@@ -56,7 +56,7 @@ func sideDuties(l *layout.Layout, group Group) (duties []consumerpool.Duty) {
 		if slices.ContainsFunc(l.Olds(), func(old *layout.Old) bool { return old.Finer && old.Generation.Key.Equal(d.Key) }) {
 			d.Key = l.Generation.Key
 		}
-		d.IsSide, d.IsNext = true, isNext(&side, group.Sides)
+		d.IsSide, d.IsNext = true, side.IsNext(group.Sides)
 		d.Open[0] = d.IsNext && side.Stage >= layout.SideOpen
 		if side.Stage == layout.SideCut {
 			d.EndRound[0] = layout.Drained

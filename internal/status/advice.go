@@ -22,6 +22,9 @@ func advise(q *Queue, parts []part) *Advice {
 	if q.Consumers == 0 || q.Change != nil || q.IsPaused() {
 		return nil // The first is a problem of its own, and the others must end first.
 	}
+	if advice := adviseSide(q); advice != nil {
+		return advice
+	}
 	var behind, busiest *Shard
 	for i := range q.current().Shards {
 		shard := &q.current().Shards[i]

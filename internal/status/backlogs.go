@@ -39,9 +39,8 @@ func editShards(report *Report, edit func(shardID, *GenerationReport, *ShardRepo
 	report.Queues = slices.Clone(report.Queues)
 	for i := range report.Queues {
 		q := &report.Queues[i]
-		q.Generations = slices.Clone(q.Generations)
-		for j := range q.Generations {
-			g := &q.Generations[j]
+		q.Generations, q.Sides = slices.Clone(q.Generations), slices.Clone(q.Sides)
+		for _, g := range q.Places() {
 			g.Shards = slices.Clone(g.Shards)
 			for k := range g.Shards {
 				edit(shardID{q.VHost, q.Group, g.ID, g.Shards[k].Name}, g, &g.Shards[k])

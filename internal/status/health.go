@@ -140,6 +140,11 @@ func (q *Queue) nameShards(health Health, detail func(*Shard) string) string {
 			}
 		}
 	}
+	for i := range q.SetAside {
+		if side := &q.SetAside[i]; side.Health == health {
+			names = append(names, fmt.Sprintf("%d's side queue%s", side.From, detail(&side.Shard)))
+		}
+	}
 	switch {
 	case len(names) == 0:
 		return ""

@@ -110,14 +110,10 @@ func mergeQueue(parts []part, hideKeys bool) Queue {
 	q.Lag, q.Health = q.InletLag, q.judgeInlet()
 	for _, generation := range q.Generations {
 		for i := range generation.Shards {
-			shard := &generation.Shards[i]
-			shard.Health = shard.judge(&q)
-			q.add(shard.Flow)
-			if shard.Health.Severity() > q.Health.Severity() {
-				q.Health = shard.Health
-			}
+			q.addShard(&generation.Shards[i])
 		}
 	}
+	q.addSides(parts, hideKeys)
 	// Keys are hidden once they are counted, and before the advice quotes one.
 	q.HotKeys = mergeHotKeys(parts)
 	if hideKeys {
@@ -132,6 +128,14 @@ func mergeQueue(parts []part, hideKeys bool) Queue {
 		q.Advice = advise(&q, parts)
 	}
 	return q
+}
+
+func (q *Queue) addShard(shard *Shard) {
+	shard.Health = shard.judge(q)
+	q.add(shard.Flow)
+	if shard.Health.Severity() > q.Health.Severity() {
+		q.Health = shard.Health
+	}
 }
 
 // inletLag counts the backlog once, since every member that polls sees the same messages.

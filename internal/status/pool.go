@@ -62,6 +62,8 @@ type Queue struct {
 	// Generations runs from the oldest to the one that takes publishes.
 	Generations []Generation `json:"generations"`
 	Change      *Change      `json:"change,omitempty"`
+	// SetAside lists the keys whose messages wait in side queues. They are part of the lag.
+	SetAside []Side `json:"set_aside,omitempty"`
 	// HotKeys are the commonest of the KeyedMessages that readers saw lately.
 	HotKeys       []HotKey `json:"hot_keys,omitempty"`
 	KeyedMessages uint64   `json:"keyed_messages"`
@@ -170,6 +172,8 @@ const (
 	MoreConsumers Remedy = "more-consumers"
 	MoreShards    Remedy = "more-shards"
 	FinerKey      Remedy = "finer-key"
+	// FreeKey is for a key that is set aside behind a stuck message.
+	FreeKey Remedy = "free-key"
 )
 
 // Holds reports whether a member in this role is the shard's holder.

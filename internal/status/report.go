@@ -41,6 +41,7 @@ type QueueReport struct {
 	IdleConsumers int `json:"idle_consumers"`
 	// Generations runs from the oldest to the one that takes publishes.
 	Generations []GenerationReport `json:"generations"`
+	Sides       []SideReport       `json:"sides,omitempty"`
 	// Blockers says what a layout change waits for, in plain words.
 	Blockers []string `json:"blockers,omitempty"`
 	// HotKeys are the keys that this member's readers saw most of lately, out

@@ -13,7 +13,7 @@ const SHOWN_KEYS = 5;
 // A lag of this size fills a tile, unless another shard has more.
 const FULL_LAG = 1000;
 const FAULTS = ["no-consumers", "looping", "blocked", "unread"];
-const REMEDIES = { "more-consumers": "Add consumers", "more-shards": "Add shards", "finer-key": "Use a finer key" };
+const REMEDIES = { "more-consumers": "Add consumers", "more-shards": "Add shards", "finer-key": "Use a finer key", "free-key": "Free the stuck key" };
 const COUNTERS = {
   handovers: "hand-overs", lent: "lent", keyless: "keyless", late: "late", parked: "parked", dead_lettered: "dead-lettered",
   inlet_forwarded: "forwarded from the inlet", inlet_bypassed: "left to the inlet", overtaken: "overtaken by retention",
@@ -82,6 +82,11 @@ function pauseNote({ key, since }) {
   return el("p.note", el("span", el("b", "Paused"), ` since ${new Date(since).toLocaleString()}: `, key ? el("span", "the key ", name(key)) : "all deliveries"));
 }
 
+/** @param {Shard} side */
+function sideNote({ key, from, lag, health }) {
+  return el("p.note", el("span", el("b", "Set aside"), `: ${counted(lag, "message")} of the key `, name(key), `, from shard ${from} (${health})`));
+}
+
 /** @param {Queue} queue */
 function layoutChange({ change }) {
   return el("div.note.change",
@@ -111,6 +116,7 @@ export function queueCard(queue, samples, colours) {
     el("div.figures", ...Object.entries(figures).map(([label, value]) => el("div", el("b", value), el("span.soft", label)))),
     queue.inlet_lag > 0 && el("p.soft", `Of the lag, ${count(queue.inlet_lag)} are in the inlet.`),
     ...(queue.pauses ?? []).map(pauseNote),
+    ...(queue.set_aside ?? []).map(sideNote),
     queue.stuck && stuckMessages(queue),
     ...generations.map((generation, i) => shardMap(generation, i < generations.length - 1, colours)),
     queue.change && layoutChange(queue),
