@@ -245,8 +245,8 @@ func (s *Subscription) tendAsides(now time.Time) {
 			s.acks, a.acks = append(s.acks, a.acks...), nil
 		}
 		switch {
-		case a.making || a.copying != nil:
-		case len(a.sides) == 0:
+		case a.making:
+		case len(a.sides) == 0 && a.copying == nil:
 			s.rejoin(a)
 			return true
 		case s.active && s.audit.cleared && s.reader.Fresh():
@@ -300,7 +300,7 @@ func (a *aside) isListed() bool { return len(a.sides) > 0 && (a.ahead == 0 || !a
 
 // passOn copies the next batch, or has a sealed side queue cut off so that the key can go on.
 func (s *Subscription) passOn(a *aside, now time.Time) {
-	if a.lane.head == nil {
+	if a.lane.head == nil || a.copying != nil {
 		return
 	}
 	siding := s.shard.group().settings.Siding

@@ -50,7 +50,7 @@ func (s *Subscription) watchKeys(now time.Time) {
 	if !s.flowing() || s.oldest == nil || s.oldestFreeLane() != nil {
 		return
 	}
-	s.watch.atEnd = s.handsOnKeys() && s.end == endReached
+	s.watch.atEnd = s.handsOnKeys() && s.end.state == endReached
 	if s.watch.atEnd && last.atEnd && last.shardSettled == s.shard.Settled {
 		s.setAllAside(now)
 		return
@@ -114,7 +114,7 @@ func (s *Subscription) sidesLeft() int {
 // setAllAside gives each key that holds up the end of an old shard a side queue, unless they are too many.
 func (s *Subscription) setAllAside(now time.Time) {
 	var samples []*Message
-	for m := s.oldest; m != nil && m.sequence <= s.endSequence && len(samples) <= MaxSides; m = m.newer {
+	for m := s.oldest; m != nil && m.sequence <= s.end.sequence && len(samples) <= MaxSides; m = m.newer {
 		known := slices.ContainsFunc(samples, func(sample *Message) bool { return sample.Key == m.Key })
 		if m.Key != 0 && m.state != burying && !known && !s.isHandedOn(m) && s.maySetAside(m.Key) {
 			samples = append(samples, m)
@@ -126,30 +126,4 @@ func (s *Subscription) setAllAside(now time.Time) {
 	for _, m := range samples {
 		s.setAside(m, now)
 	}
-}
-
-// handsOnKeys reports whether the search at hand only opens the next generation, whose readers keep back what is set aside.
-func (s *Subscription) handsOnKeys() bool { return s.shard.Set.HandsOnKeys && s.endRound == 1 }
-
-// isHandedOn reports whether the next generation can be read although a message is not settled.
-func (s *Subscription) isHandedOn(m *Message) bool {
-	return s.handsOnKeys() && (m.Key == 0 && m.state == unacked || m.ahead && s.asideOf(m.Key).isListed())
-}
-
-// isClearToEnd reports whether nothing before the shard's end holds up what waits for it.
-func (s *Subscription) isClearToEnd() bool {
-	for m := s.oldest; m != nil && m.sequence <= s.endSequence; m = m.newer {
-		if !s.isHandedOn(m) {
-			return false
-		}
-	}
-	// A key that an earlier reader's borrower holds must not go on in the next generation either.
-	for _, keys := range s.audit.holds {
-		for _, key := range keys {
-			if a := s.asideOf(key); a == nil || !s.handsOnKeys() || !slices.ContainsFunc(a.sides, s.opens) {
-				return false
-			}
-		}
-	}
-	return s.audit.cleared || !s.active
 }

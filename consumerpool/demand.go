@@ -28,7 +28,7 @@ func (s *Shard) Demand() backend.Demand {
 // isShortOfWork relies on Advance having delivered all that it can, so that a consumer which has room wants more.
 func (s *Subscription) isShortOfWork() bool {
 	g := s.shard.group()
-	return len(g.dispatcher.ready) > 0 && !g.onlyLends() || s.wantsKeysToLend()
+	return !s.end.sealed && (len(g.dispatcher.ready) > 0 && !g.onlyLends() || s.wantsKeysToLend())
 }
 
 // HasReader reports whether the shard has a reader that was not asked to close.

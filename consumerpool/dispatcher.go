@@ -158,7 +158,7 @@ func (d *dispatcher) place(l *lane) {
 		l.waitIn(&d.delayed, max(l.retryAt, l.movingUntil))
 	case d.rules.withholds(l.head):
 		l.waitIn(nil, 0)
-	case !l.head.subscription.flowing(), l.holds > 0, l.unacked > 0 && !d.mayPipeline(l):
+	case !l.head.subscription.flowing(), l.head.subscription.isPastEnd(l.head), l.holds > 0, l.unacked > 0 && !d.mayPipeline(l):
 		l.waitIn(nil, 0)
 	case l.holder != nil:
 		l.waitIn(&l.holder.pinned, l.urgency())

@@ -1,7 +1,6 @@
 package consumerpool
 
 import (
-	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
@@ -118,7 +117,7 @@ func (s *Shard) advance(now time.Time) {
 		return
 	}
 	s.followAssignment(sub, now)
-	s.findEnd(sub)
+	s.findEnd(sub, now)
 	switch {
 	case !s.gateOpen() && s.visiting(now):
 		sub.setPhase(draining)
@@ -243,7 +242,7 @@ func (s *Shard) handOver(sub *Subscription, now time.Time) {
 // flush closes a reader that was asked to stop, once it has nothing left. If
 // its messages cannot be passed on in time, the broker takes them back.
 func (s *Shard) flush(sub *Subscription, now time.Time) {
-	emptied := sub.end == endReached && sub.oldest == nil
+	emptied := sub.end.state == endReached && sub.oldest == nil
 	if emptied || !s.group().flushes || !now.Before(sub.flushUntil) {
 		s.drain(sub, now)
 	}
@@ -269,31 +268,6 @@ func (s *Shard) drain(sub *Subscription, now time.Time) {
 			stopper.Stop()
 		}
 	}
-}
-
-func (s *Shard) findEnd(sub *Subscription) {
-	if sub.end == endReached && sub.endRound == 0 {
-		sub.end = endNotSought
-	}
-	if sub.end == endReached && sub.isClearToEnd() {
-		sub.end = endNotSought
-		s.group().host.Emptied(s, sub.endRound)
-	}
-	mayBeActive := sub.active || s.isOwner()
-	if sub.end != endNotSought || sub.phase != subscribed || !mayBeActive {
-		return
-	}
-	switch round := s.Set.EndRound[s.Index]; {
-	case round > sub.askedRound:
-		sub.askedRound, sub.endRound = round, round
-	case !s.Set.Source.External && slices.ContainsFunc(sub.asides, sub.expects):
-		// What a side queue waits for may have expired, and an empty shard does not tell a reader that it is active.
-		sub.endRound = 0
-	default:
-		return
-	}
-	sub.end = endSought
-	sub.reader.FindEnd()
 }
 
 // Holdings is what a member has of a shard at one moment.

@@ -59,9 +59,7 @@ func (g *Group) SetRules(rules Rules) {
 	book := &g.dispatcher.rules
 	book.Rules, book.edition = rules, book.edition+1
 	for s := range g.subscriptions {
-		for m := range s.inState(waiting) {
-			g.dispatcher.place(m.lane)
-		}
+		s.placeWaiting()
 		s.recall()
 	}
 	g.touchAll()

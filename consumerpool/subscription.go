@@ -18,16 +18,6 @@ const (
 	closed
 )
 
-// endState is how far a reader is in finding its shard's end.
-type endState uint8
-
-const (
-	endNotSought endState = iota
-	endSought
-	// endReached waits for the messages before the end to be settled.
-	endReached
-)
-
 // Subscription is one reader's life on a shard, with the messages it holds.
 type Subscription struct {
 	shard  *Shard
@@ -53,11 +43,7 @@ type Subscription struct {
 	acks           []uint64
 	firstUnseen    uint64
 
-	// askedRound is the last round that a FindEnd was for, and endRound that of the one at hand, or 0
-	// for the reader's own. Once that is answered, all up to endSequence must be settled.
-	askedRound, endRound int
-	end                  endState
-	endSequence          uint64
+	end endSearch
 	// pastReturns says that all which earlier readers handed back has come.
 	pastReturns bool
 
@@ -122,12 +108,6 @@ func (s *Subscription) Receive(m *Message, now time.Time) {
 		s.noteExpiry(m)
 		s.line(m)
 	}
-}
-
-// ReachedEnd records the answer to FindEnd.
-func (s *Subscription) ReachedEnd() {
-	s.end, s.endSequence, s.pastReturns = endReached, s.shard.group().sequence, true
-	s.shard.touch()
 }
 
 // Closed records that the reader has ended, asked to or not.
@@ -209,6 +189,11 @@ func (s *Subscription) setPhase(to phase) {
 	if to == draining {
 		s.recall()
 	}
+	s.placeWaiting()
+}
+
+// placeWaiting must follow each change in whether waiting messages may be delivered.
+func (s *Subscription) placeWaiting() {
 	for m := range s.inState(waiting) {
 		s.shard.group().dispatcher.place(m.lane)
 	}

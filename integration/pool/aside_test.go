@@ -216,6 +216,50 @@ func TestAHungMessageHoldsUpOnlyItsKeyInALayoutChange(t *testing.T) {
 	}
 }
 
+func TestAHungMessageHoldsUpOnlyItsKeyInATakeOver(t *testing.T) {
+	extra(t)
+	for _, kind := range []string{"classic", "quorum"} {
+		t.Run(kind, func(t *testing.T) {
+			t.Parallel()
+			p := newPool(t, kind, 2)
+			p.started = 1
+			direct := &member{pool: p, app: p.vhost.Dial(t)}
+			rig.DeclareQueue(t, direct.app, queue, amqp.Table{"x-queue-type": kind})
+			direct.send(stuckKey, stuckKey)
+			m := p.start()
+			hung := m.consume(traffic.ConsumerOptions{Prefetch: 1, Paused: true})
+			p.awaitHeld(hung, 1)
+			m.consume(traffic.ConsumerOptions{Prefetch: 5})
+			// The end of the backlog is found within a moment, so most of these come behind it.
+			stops := []func() error{direct.publisher().Start(t, 50), m.publisher().Start(t, 50)}
+			p.awaitAcked(300)
+			hung.Resume()
+			m.awaitOpen(1)
+			for _, stop := range stops {
+				rig.Check(t, "publish", stop())
+			}
+			p.finishWithoutRepeats()
+		})
+	}
+}
+
+func TestUnshardingMovesASideQueueInOrder(t *testing.T) {
+	extra(t)
+	eachBackend(t, func(t *testing.T, backend string) {
+		s := newPool(t, backend, 1).setAside()
+		s.hung.Abandon()
+		s.ofKey.Publish(t, 5)
+		s.first.Kill()
+		rig.CLI(t, "unshard", queue, "--config", s.first.ConfigFile)
+		var seen journal
+		s.Consume(t, s.vhost.Dial(t), traffic.ConsumerOptions{Queue: queue, Decide: seen.ack})
+		s.finish()
+		if first := seen.count(func(d traffic.Delivery) bool { return d.Key == stuckKey && d.Seq == 0 && d.DeliveryTag <= 21 }); first != 1 {
+			t.Error("the message that hung did not come first")
+		}
+	})
+}
+
 // The first member cannot hand its shards over, whether the pool grows or it is told to stop. So it lends their other keys.
 func TestAHungMessageHoldsUpOnlyItsKeyInAHandOver(t *testing.T) {
 	extra(t)

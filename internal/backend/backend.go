@@ -118,6 +118,8 @@ type SourceOptions struct {
 	// Overtaken is told when retention removed what was not read. It must not block.
 	Overtaken func(shard int)
 
+	// ReadsPastEnd has a reader of the real queue go on delivering after ReachedEnd, for a sink that holds back what follows.
+	ReadsPastEnd bool
 	// OlderPeers says whether readers with a fixed window may follow these. It may be nil.
 	OlderPeers func() bool
 	// WantsFront says whether a reader that closes now should use its front queue.

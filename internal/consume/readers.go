@@ -224,7 +224,7 @@ func (h *host) Added(set *consumerpool.ShardSet) {
 	r, q := (*Readers)(h), h.queue
 	s := &source{readers: r, set: set, shards: new(set.Source), account: q.VHost.Budget.Account(), state: make([]shardState, len(set.Shards))}
 	options := backend.SourceOptions{
-		Account: s.account, Position: set.Position, FromStart: h.spec.readsFromStart(q.Layout(), s.shards),
+		Account: s.account, Position: set.Position, ReadsPastEnd: true, FromStart: h.spec.readsFromStart(q.Layout(), s.shards),
 		Blocked: func(shard int, reason string) { r.Do(func(*consumerpool.Group) { s.state[shard].blocked = reason }) },
 	}
 	if s.shards.HasGroups() {

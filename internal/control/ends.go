@@ -6,6 +6,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/loans"
 	"github.com/shardproxy/shardproxy/internal/read"
 	"github.com/shardproxy/shardproxy/internal/sharded"
 	"github.com/shardproxy/shardproxy/internal/support/budget"
@@ -74,6 +75,11 @@ func (q *Queue) findEnds(wanted layout.Read) {
 			pump := pumps.open(shard)
 			defer func() { _ = pump.Close() }()
 			if empty, _ := pump.IsEmpty(ctx); !empty {
+				return
+			}
+			// A lent message may have expired here, while a borrower's app still holds its key.
+			auditor := loans.Auditor{Registry: q.VHost.Loans, Place: loans.PlaceOf(wanted.Generation, pumps.shards.Names[shard], pumps.position)}
+			if audit, err := auditor.Audit(ctx, nil); err != nil || audit.Registered > 0 {
 				return
 			}
 			found := wanted

@@ -107,11 +107,11 @@ func (r *Route) Pack(m *wire.Message, properties *wire.Properties, forWriter boo
 	}
 }
 
-// AwaitsRealQueue reports whether a queue with `from` still reads the backlog that it took over. That is read
+// AwaitsRealQueue reports whether a queue still reads the backlog that it took over. That is read
 // first, with all that bindings add to it meanwhile, which would overtake an earlier publish to a shard.
 func (r *Route) AwaitsRealQueue() bool {
 	isRealQueue := func(old *layout.Old) bool { return old.Generation.Traits().RealQueue }
-	return len(r.Queue.From) > 0 && slices.ContainsFunc(r.Queue.Layout().Olds(), isRealQueue)
+	return slices.ContainsFunc(r.Queue.Layout().Olds(), isRealQueue)
 }
 
 // IsKnownToAll reports whether no writer can still publish to a generation before this one.

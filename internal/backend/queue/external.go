@@ -78,7 +78,7 @@ func (m *marker) probeExternal(now search) {
 	if shown.Messages == 0 || isPlain && now.received >= b.enough {
 		// Under steady traffic it is never quiet, but what was on its way at first arrives meanwhile.
 		m.awaitQuiet(briefQuiet, anyCount)
-		m.reachEnd(now.nonce, isPlain)
+		m.reachEnd(now.nonce, isPlain && !m.source.ReadsPastEnd)
 	}
 }
 

@@ -74,9 +74,10 @@ func (w *world) publishOutside() {
 
 // writer is a sidecar's publishing side.
 type writer struct {
-	name       string
-	earlier    []string
-	registered bool
+	name    string
+	earlier []string
+	// An idle one publishes nothing.
+	registered, idle bool
 	// unconfirmed holds, for each publish on its way, the generation that was current when it left.
 	unconfirmed []string
 	links       map[string]*link
@@ -116,7 +117,7 @@ func (m *member) generationID() string {
 }
 
 func (m *member) publishSome() {
-	if !m.publishing || !m.writer.registered || m.stopping {
+	if !m.publishing || m.writer.idle || !m.writer.registered || m.stopping {
 		return
 	}
 	l := m.layout()

@@ -173,8 +173,9 @@ func (r *reader) awaitEnd(began time.Duration, end uint64) {
 	if q.active() == &r.subscription && (len(q.ordinary) == 0 || w.elapsed-began > bypassPatience) {
 		end = min(end, q.appended)
 		if q.ready(end) == 0 {
-			// Bindings go on filling the real queue, so its reader takes nothing past the end.
-			r.subscription.paused = r.shards.RealQueue
+			// Bindings go on filling the real queue, so a pump takes nothing past the end.
+			_, pooled := r.sink.(*poolSink)
+			r.subscription.paused = r.shards.RealQueue && !pooled
 			r.tell(r.sink.ReachedEnd)
 			return
 		}

@@ -39,24 +39,47 @@ func TestStuckKeyHoldsUpNoOther(t *testing.T) {
 		w.begin(2)
 		w.settle()
 		w.stick(0, time.Hour)
-		othersAreDone := func() bool {
-			return !slices.ContainsFunc(w.judge.messages, func(m *message) bool { return m.order > 0 && m.copies > 0 && !m.done })
-		}
 		for _, event := range []func(){w.join, w.join, func() { w.issue(pick(w, reshapings[0], reshapings[1], reshapings[5])) }} {
 			event()
 			w.publishing = true
 			w.runFor(8 * second)
-			w.publishing = false
-			for giveUpAt := w.elapsed + time.Minute; !othersAreDone() && w.violation == nil; w.runFor(second) {
-				if w.elapsed > giveUpAt {
-					w.fail(othersFlow, "other orders wait for the one that is stuck")
-				}
-			}
+			w.awaitOthers()
 		}
 		w.stuck = nil
 		w.calm()
 		w.rest(false, second)
 	}, "side queues", "copies", "changes")
+}
+
+// An order of the backlog hangs, so the real queue cannot be left.
+func TestStuckKeyPutsOffATakeOver(t *testing.T) {
+	search(t, 4, func(w *world) {
+		w.policy.Key, w.policy.Order = byOrder, routing.OrderStrict
+		w.useQueue(w.IntN(20))
+		w.broker.route(w.judge.newMessage(nil, 0))
+		w.stick(0, time.Hour)
+		// The model has no receipts, by which a sidecar's publishes follow the backlog through the real queue.
+		w.begin(3)
+		for _, m := range w.members {
+			m.writer.idle = true
+		}
+		w.runFor(8 * second)
+		w.awaitOthers()
+		w.stuck = nil
+		w.calm()
+		w.rest(false, second)
+	}, "changes")
+}
+
+// awaitOthers ends the traffic, and waits until all orders but the first are done.
+func (w *world) awaitOthers() {
+	waits := func(m *message) bool { return m.order > 0 && m.copies > 0 && !m.done }
+	w.publishing = false
+	for giveUpAt := w.elapsed + time.Minute; slices.ContainsFunc(w.judge.messages, waits) && w.violation == nil; w.runFor(second) {
+		if w.elapsed > giveUpAt {
+			w.fail(othersFlow, "other orders wait for the one that is stuck")
+		}
+	}
 }
 
 // The last consumer leaves while a key is set aside, and the queue is unsharded.

@@ -35,6 +35,7 @@ var sections = []section{
 	{"queues", "300 idle queues on two sidecars: connections, broker CPU and the cost of a declare", (*bench).queues},
 	{"hotshard", "all traffic on one of 12 shards, with 8 ms of work a message", (*bench).hotShard},
 	{"lending", "backlogs that one consumer on each of many sidecars works off, with 8 ms of work a message", (*bench).lending},
+	{"stuck", "other keys' delay while one key of their shard is stuck with 100,000 messages of 1 KiB waiting", (*bench).stuck},
 }
 
 type bench struct {
