@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/admin/operate"
@@ -348,4 +349,66 @@ func TestAStreamsGroupsAreOperatedApart(t *testing.T) {
 	audit.ack("m0", "m2")
 	o.publisher(traffic.PublisherOptions{Edit: func(_ traffic.Message, p *amqp.Publishing) { p.MessageId = "last" }}).Publish(t, 1)
 	billing.ack("last")
+}
+
+// The policy's limit applies to the shards too, so each reading that is handed back would use some of it up.
+func TestOperatingTheUsualQueueWithFewRights(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	o := &orders{t: t, vhost: rig.Shared(t).NewVHost(t), policy: `- {queue: ^orders$, key: "header:key", shards: 1}`}
+	rig.Check(t, "set a policy", rig.Done(o.vhost.Management.PutPolicy(o.vhost.Name, "all", rabbithole.Policy{
+		Pattern: ".*", ApplyTo: "quorum_queues", Definition: rabbithole.PolicyDefinition{"delivery-limit": 1, "dead-letter-exchange": "amq.fanout"},
+	})))
+	o.sidecar = o.anotherSidecar()
+	o.app = o.sidecar.Dial(t)
+	rig.DeclareQueue(t, o.app, "orders", amqp.Table{"x-queue-type": "quorum"})
+	o.publishNamed(6, "a", "b")
+	const own = `^shardproxy\.|^orders$`
+	account := o.vhost.URLAs(o.vhost.NewUser(t, own, own+`|^amq\.default$`, own))
+	for range 3 {
+		if look := operated[operate.Look](o, "peek", "--broker", account); len(look.Messages) != 6 {
+			t.Fatalf("the look: %+v", look)
+		}
+	}
+	if done := operated[operate.Parking](o, "park", "--key", "a", "--first", "--broker", account); done.Parked != 1 || len(o.parked()) != 1 {
+		t.Errorf("parked %+v", done)
+	}
+	consumer := o.manual("", 1, nil)
+	for i := 1; i < 6; i++ {
+		if d := consumer.hold(fmt.Sprint("m", i)); d.Redelivered || len(d.Headers) != 1 || d.Ack(false) != nil {
+			t.Errorf("%s comes flagged (%t), or with the headers %v", d.MessageId, d.Redelivered, d.Headers)
+		}
+	}
+}
+
+func TestAPausedKeyOutlastsAChangeOfKey(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	o := newOrders(t, "classic", "shards: 1", nil)
+	operated[operate.Pausing](o, "pause", "--key", "paused")
+	rig.CLI(t, o.command("reshard", "orders", "--key", "property:message-id")...)
+	o.awaitStatus("the new key", func(q status.Queue) bool { return len(q.Pauses) == 1 && q.Generations[0].Key != "header:key" })
+	o.publishNamed(4, "paused", "other")
+	consumer := o.manual("", 1, nil)
+	consumer.ack("m1", "m3")
+	operated[operate.Pausing](o, "resume", "--key", "paused")
+	consumer.ack("m0", "m2")
+}
+
+func TestALargeBacklogIsParkedWhileOtherKeysFlow(t *testing.T) {
+	rig.OnlyLong(t, "it moves 20,000 messages")
+	eachBackend(t, func(t *testing.T, backend string) {
+		const messages = 20_000
+		o := newOrders(t, backend, "shards: 1, order: key", nil)
+		operated[operate.Pausing](o, "pause", "--key", "bad")
+		o.publisher(traffic.PublisherOptions{KeyOf: inTurn([]string{"bad", "good"}), Size: 1000, Window: 1000}).Publish(t, messages)
+		o.consume(1, traffic.ConsumerOptions{})
+		if done := operated[operate.Parking](o, "park", "--key", "bad", "--patience", "15s"); done.Parked != messages/2 {
+			t.Errorf("parked %+v", done)
+		}
+		operated[operate.Pausing](o, "resume", "--key", "bad")
+		o.dlq("replay", "orders")
+		o.AwaitAll(t)
+		o.Check(t)
+	})
 }

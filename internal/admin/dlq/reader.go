@@ -17,7 +17,7 @@ import (
 
 // A batch is what an interrupted replay can send twice.
 const (
-	batchMessages = 100
+	batchMessages = 1000
 	batchBytes    = 8 << 20
 )
 
