@@ -134,10 +134,15 @@ func TestASideQueueShowsInNoMessage(t *testing.T) {
 		s.awaitSetAside(m, behind)
 		s.hung.Resume()
 		p.finishWithoutRepeats()
-		if changed := seen.count(func(d traffic.Delivery) bool {
-			return d.Exchange != "amq.topic" || d.RoutingKey != queue || len(d.Headers) != 1 || d.UserId == "" || d.Expiration != "3600000" || d.Redelivered
-		}); changed > 0 || seen.count(func(traffic.Delivery) bool { return true }) == 0 {
-			t.Errorf("%d messages were changed on their way, or none came", changed)
+		var changed []string
+		all := seen.count(func(d traffic.Delivery) bool {
+			if d.Exchange != "amq.topic" || d.RoutingKey != queue || len(d.Headers) != 1 || d.UserId == "" || d.Expiration != "3600000" || d.Redelivered {
+				changed = append(changed, fmt.Sprint(d.Seq, d.Exchange, d.RoutingKey, d.Headers, d.UserId, d.Expiration, d.Redelivered))
+			}
+			return true
+		})
+		if all == 0 || len(changed) > 0 {
+			t.Errorf("of %d messages, %d were changed on their way: %q", all, len(changed), changed[:min(3, len(changed))])
 		}
 	})
 }
@@ -253,7 +258,9 @@ func TestUnshardingMovesASideQueueInOrder(t *testing.T) {
 		rig.CLI(t, "unshard", queue, "--config", s.first.ConfigFile)
 		var seen journal
 		s.Consume(t, s.vhost.Dial(t), traffic.ConsumerOptions{Queue: queue, Decide: seen.ack})
-		s.finish()
+		s.AwaitAll(t)
+		// A message that is moved is a new one to the broker, so it cannot be flagged.
+		s.Check(t, traffic.Flagged)
 		if first := seen.count(func(d traffic.Delivery) bool { return d.Key == stuckKey && d.Seq == 0 && d.DeliveryTag <= 21 }); first != 1 {
 			t.Error("the message that hung did not come first")
 		}

@@ -239,7 +239,7 @@ func (q *Queue) sharedBlockers(l *layout.Layout) (blockers []string) {
 func (q *Queue) groupBlockers(l *layout.Layout, report *status.QueueReport, polled polledBacklog) (blockers []string) {
 	old, unread := &l.Old.Generation, int64(0)
 	for i, shard := range report.Generations[0].Shards {
-		if !shard.Drained && shard.BlockedSeconds > blockedAfter.Seconds() {
+		if shard.BlockedSeconds > blockedAfter.Seconds() {
 			blockers = append(blockers, fmt.Sprintf("an app has held a message of %s unacked for %.0f s", shard.Name, shard.BlockedSeconds))
 		}
 		if b := polled(old.ID, i); !shard.Drained && b != nil && b.Readers == 0 {
