@@ -112,6 +112,7 @@ func TestOtherKeysFlowPastABacklogThatDoesNotFit(t *testing.T) {
 }
 
 // The usual set-up: a topic exchange, a quorum queue, and a policy whose delivery limit applies to our queues too.
+// The stuck key also leaves the forwarder short of memory, which must not cost the inlet its order.
 func TestASideQueueShowsInNoMessage(t *testing.T) {
 	extra(t)
 	eachBackend(t, func(t *testing.T, backend string) {
@@ -119,7 +120,7 @@ func TestASideQueueShowsInNoMessage(t *testing.T) {
 		p.policy, p.started = strings.Replace(p.policy, ", arguments: {}", "", 1), 1
 		p.common["memory"] = smallMemory
 		rig.Check(t, "set a policy", rig.Done(p.vhost.Management.PutPolicy(p.vhost.Name, "all", rabbithole.Policy{
-			Pattern: ".*", ApplyTo: "queues", Definition: rabbithole.PolicyDefinition{"delivery-limit": 5},
+			Pattern: ".*", ApplyTo: "queues", Definition: rabbithole.PolicyDefinition{"delivery-limit": 1000},
 		})))
 		m := p.start()
 		rig.DeclareQueue(t, m.app, queue, amqp.Table{"x-queue-type": "quorum"})
@@ -136,8 +137,8 @@ func TestASideQueueShowsInNoMessage(t *testing.T) {
 		p.finishWithoutRepeats()
 		var changed []string
 		all := seen.count(func(d traffic.Delivery) bool {
-			if d.Exchange != "amq.topic" || d.RoutingKey != queue || len(d.Headers) != 1 || d.UserId == "" || d.Expiration != "3600000" || d.Redelivered {
-				changed = append(changed, fmt.Sprint(d.Seq, d.Exchange, d.RoutingKey, d.Headers, d.UserId, d.Expiration, d.Redelivered))
+			if d.Exchange != "amq.topic" || d.RoutingKey != queue || len(d.Headers) != 1 || d.UserId == "" || d.Expiration != "3600000" {
+				changed = append(changed, fmt.Sprint(d.Seq, d.Exchange, d.RoutingKey, d.Headers, d.UserId, d.Expiration))
 			}
 			return true
 		})

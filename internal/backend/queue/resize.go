@@ -283,7 +283,9 @@ func (r *reader) narrow(width int, short bool) (done bool, err error) {
 	}
 	release := r.withholdAcks()
 	r.awaitFullWindow()
-	if !r.windowIsFull() && !short {
+	// A quorum queue would let later messages overtake those that were on their way. Without that
+	// danger, a few messages that come again are better than many that are shed for lack of memory.
+	if !r.windowIsFull() && (!short || r.mayBeQuorum() && !r.source.shards.Shared) {
 		release()
 		return false, nil
 	}
@@ -291,7 +293,6 @@ func (r *reader) narrow(width int, short bool) (done bool, err error) {
 		r.leaveCensus()
 		defer r.joinCensus()
 	}
-	// When the memory has run out, a few messages that come again are better than many that are shed.
 	err = r.cancelConsumer(r.ahead.consumer)
 	release()
 	return true, cmp.Or(err, r.resumeWithin(width))
