@@ -87,7 +87,8 @@ func (s *Subscription) parkPicked() {
 	g := s.shard.group()
 	// Only a borrower knows whether its app has a loan, so the loan's lane waits for its word.
 	lent := map[*lane]bool{}
-	for m, next := s.oldest, s.oldest; m != nil; m = next {
+	var next *Message
+	for m := s.oldest; m != nil; m = next {
 		next = m.newer
 		switch ruling := g.dispatcher.rules.rulingOn(m); {
 		case m.state == burying || ruling < parkIt:

@@ -70,3 +70,23 @@ func TestABacklogThatIsSetAsideIsParkedInOrder(t *testing.T) {
 		}
 	})
 }
+
+func TestAPausedKeyIsSetAsideAndIsNoFault(t *testing.T) {
+	rig.NotCore(t)
+	t.Parallel()
+	p := newPool(t, "classic", 1)
+	p.common["memory"] = smallMemory
+	m := p.start()
+	rig.CLI(t, "pause", queue, "--key", stuckKey, "--config", m.ConfigFile)
+	m.awaitStatus("the pause shows", func(pool status.Pool) bool { return len(pool.Queues[0].Pauses) == 1 })
+	m.consume(traffic.ConsumerOptions{})
+	p.NewPublisher(t, m.app, traffic.PublisherOptions{Queue: queue, Size: 1000, KeyOf: func(int) string { return stuckKey }}).Publish(t, behind)
+	m.send(numbered(20)...)
+	p.awaitAcked(20)
+	m.awaitStatus("the side queue shows as paused", func(pool status.Pool) bool {
+		q := pool.Queues[0]
+		return len(q.SetAside) > 0 && q.Health == status.HealthPaused && q.Lag == behind && q.Advice == nil && len(pool.Problems) == 0
+	})
+	rig.CLI(t, "resume", queue, "--key", stuckKey, "--config", m.ConfigFile)
+	p.finishWithoutRepeats()
+}

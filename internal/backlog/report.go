@@ -183,6 +183,11 @@ func (q *Queue) addPauses(l *layout.Layout, report *status.QueueReport) {
 				g.Shards[i].Paused = g.Shards[i].Paused || !placed || i == only
 			}
 		}
+		for _, side := range q.Sides() {
+			if place := report.Place(side.ID()); place != nil && pause.MayBeIn(&side) {
+				place.Shards[0].Paused = true
+			}
+		}
 	}
 }
 

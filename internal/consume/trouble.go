@@ -93,7 +93,7 @@ func (r *Readers) findStuck(now time.Time) (found stuckMessages) {
 			if found.looping == nil {
 				found.looping = map[string]bool{}
 			}
-			found.looping[r.homeOf(m.Shard())], found.deliveries = true, max(found.deliveries, s.Deliveries)
+			found.looping[shardName(m.Shard())], found.deliveries = true, max(found.deliveries, s.Deliveries)
 		}
 	}
 	found.count = len(own)
@@ -106,15 +106,6 @@ func (r *Readers) findStuck(now time.Time) (found stuckMessages) {
 		}
 	}
 	return found
-}
-
-// homeOf names a shard or, for a side queue, the shard that its key's messages now pass through.
-func (r *Readers) homeOf(shard *consumerpool.Shard) string {
-	side, g := r.queue.Side(shard.Set.Source.ID), &r.queue.Layout().Generation
-	if side == nil {
-		return shardName(shard)
-	}
-	return g.ShardName(g.Placement().Shard(side.KeyText))
 }
 
 func shardName(shard *consumerpool.Shard) string { return shard.Set.Source.Names[shard.Index] }
@@ -174,7 +165,7 @@ func (q *Queue) DescribeTrouble(report *status.QueueReport) {
 	defer q.mu.Unlock()
 	stuck := q.trouble.stuck[report.Group]
 	report.Stuck, report.StuckMessages = stuck.worst, stuck.count
-	for _, g := range report.Generations {
+	for _, g := range report.Places() {
 		for i := range g.Shards {
 			g.Shards[i].Looping = stuck.looping[g.Shards[i].Name]
 		}
