@@ -62,6 +62,8 @@ type ShardAnswer struct {
 	// Held counts the messages that it has read and that are not settled, and Picked those of them that the inquiry picks.
 	Held   int `json:"held,omitempty"`
 	Picked int `json:"picked,omitempty"`
+	// Delayed counts those of the held messages that have yet to reach the dispatcher, and so were not looked at.
+	Delayed int `json:"delayed,omitempty"`
 	// Arrived counts what it has taken from the broker since the errand began, less what it has handed back.
 	Arrived int `json:"arrived,omitempty"`
 	// Next is the first offset of a stream that it has not read.
@@ -167,7 +169,9 @@ func (e *Errand) addShards(r *Readers, answer *Answer) {
 		for i, shard := range set.Shards {
 			arrived := s.taken(shard) - e.before[shard]
 			if shard.HasReader() || arrived != 0 {
-				answer.Shards[shardName(shard)] = ShardAnswer{Role: shard.Holdings().Role, Held: s.held(shard), Arrived: arrived, Next: s.state[i].next}
+				answer.Shards[shardName(shard)] = ShardAnswer{
+					Role: shard.Holdings().Role, Held: s.held(shard), Delayed: s.delayed(shard), Arrived: arrived, Next: s.state[i].next,
+				}
 			}
 		}
 	}

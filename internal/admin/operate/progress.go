@@ -88,14 +88,15 @@ type heard struct {
 
 func (h *heard) add(shard consume.ShardAnswer, own bool) {
 	h.Held, h.Picked, h.Arrived, h.Next = h.Held+shard.Held, h.Picked+shard.Picked, h.Arrived+shard.Arrived, max(h.Next, shard.Next)
+	h.Delayed += shard.Delayed
 	subscribed := shard.Role.Holds() || shard.Role == status.RoleStandby
 	h.reads, h.owns, h.inLine = h.reads || shard.Role.Reads(), h.owns || shard.Role.Holds() || own && subscribed, h.inLine || subscribed && !own
 }
 
-// unread is how many messages wait on the broker, and backlog how many of those did so before the inquiry.
+// unread is how many messages are yet to be looked at, and backlog how many of those were there before the inquiry.
 func (p *progress) unread(h *heard) (unread, backlog int64) {
 	if !p.source.Streamed() {
-		return p.latest.Messages, max(0, p.first.Messages-int64(h.Arrived))
+		return p.latest.Messages + int64(h.Delayed), max(0, p.first.Messages-int64(h.Arrived)) + int64(h.Delayed)
 	}
 	// A stream's count is from the saved position, and so includes what a reader holds.
 	unread = max(0, p.latest.Messages-int64(h.Held))
@@ -114,8 +115,8 @@ func (p *progress) review(inquiry *layout.Inquiry, h *heard, patience time.Durat
 	if !p.countsFrom.IsZero() {
 		backlog = max(backlog, 1)
 	}
-	p.Seen, p.Unseen = h.Held, unread
-	mark := h.Held
+	p.Seen, p.Unseen = h.Held-h.Delayed, unread
+	mark := p.Seen
 	if inquiry.Parks {
 		mark = h.Arrived - h.Picked
 	}
@@ -155,7 +156,7 @@ func (p *progress) reviewReader(inquiry *layout.Inquiry, h *heard, backlog int64
 			p.Unseen = 0
 		}
 		p.end("")
-	case h.Held >= inquiry.Depth && p.Unseen > 0:
+	case p.Seen >= inquiry.Depth && p.Unseen > 0:
 		p.end(limitDepth)
 	case still >= patience, still >= lull && !inquiry.Parks:
 		p.end(limitMemory)

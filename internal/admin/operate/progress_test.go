@@ -87,3 +87,18 @@ func TestASideQueueIsNotJudgedByAnAnswerOlderThanItsCount(t *testing.T) {
 		t.Errorf("ended with %+v", p.Reach)
 	}
 }
+
+func TestWhatAReaderStillHoldsBackIsNotTakenAsSeen(t *testing.T) {
+	for _, inquiry := range []layout.Inquiry{{Depth: 2}, {Depth: math.MaxInt32, Parks: true}} {
+		took := play(waiting(6, 1), inquiry, func(elapsed time.Duration) heard {
+			h := heard{reads: true, ShardAnswer: consume.ShardAnswer{Held: 6, Arrived: 6}}
+			if elapsed < time.Second {
+				h.Delayed = 6
+			}
+			return h
+		})
+		if took != time.Second {
+			t.Errorf("%+v ended after %s", inquiry, took)
+		}
+	}
+}
