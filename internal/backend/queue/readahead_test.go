@@ -57,6 +57,9 @@ func TestLargeMessagesStayOnTheBrokerUntilThereIsRoom(t *testing.T) {
 func TestWindowNarrowsWhenMessagesGrow(t *testing.T) {
 	const small, large, size = 200, 30, 256 << 10
 	everyQueue(t, small, func(b *bed) {
+		if b.plainType == routing.Quorum && b.vhost.Broker.AtLeast(4, 0, 0) {
+			b.Skip("that queue's window narrows only while it is full")
+		}
 		b.fill(0, 0, small, nil)
 		b.budget = budget.New(24 * size)
 		tap := b.member().open(0)
@@ -77,12 +80,7 @@ func TestWindowNarrowsWhenMessagesGrow(t *testing.T) {
 		}
 		tap.ackUpTo(small + large)
 		tap.expect(span(0, small+large))
-		if b.plainType != routing.Quorum {
-			tap.expectNoneFlagged()
-		} else if shedBy(tap) > 0 {
-			// That queue's reader must cancel to narrow its window, so a message on its way may come flagged.
-			b.Error("messages were shed")
-		}
+		tap.expectNoneFlagged()
 	})
 }
 
