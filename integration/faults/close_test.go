@@ -46,7 +46,7 @@ func (s *closeScene) nothingIsLost() {
 	s.history.NewPublisher(s.t, s.sidecar.Dial(s.t), traffic.PublisherOptions{Queue: queue}).Publish(s.t, 100)
 	s.history.Consume(s.t, s.sidecar.Dial(s.t), traffic.ConsumerOptions{Queue: queue})
 	s.history.AwaitConfirmed(s.t)
-	s.history.CheckUnderFaults(s.t, 0)
+	s.history.CheckUnderFaults(s.t)
 }
 
 func testMaintenance(t *testing.T, node *rig.Node) {

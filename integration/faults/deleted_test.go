@@ -50,7 +50,7 @@ func TestADeletedShardIsMadeAgain(t *testing.T) {
 		}
 		publishUntilConfirmed(t, &history, sidecar.URL(), options)
 		history.AwaitConfirmed(t)
-		history.CheckUnderFaults(t, 0)
+		history.CheckUnderFaults(t)
 	})
 }
 

@@ -3,15 +3,11 @@ package migration_test
 import (
 	"encoding/json"
 	"reflect"
-	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	amqp "github.com/rabbitmq/amqp091-go"
-
 	"github.com/shardproxy/shardproxy/internal/admin/migration"
-	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
@@ -132,11 +128,8 @@ func TestCancellingAChangeThatHasNotOpened(t *testing.T) {
 	spec := before.Spec
 	spec.Generation.ID = "0halfway"
 	spec.Generation.Base = routing.Stem(name) + spec.Generation.ID
-	direct := s.vhost.Dial(t)
-	rig.DeclareQueue(t, direct, spec.Generation.ShardName(0), nil)
-	record, err := layout.Encode(layout.Propose{Proposal: &layout.Proposal{Queue: name, From: before.Generation.ID, Spec: spec, At: time.Now()}}, "")
-	rig.Check(t, "encode", err)
-	rig.Check(t, "append", rig.Channel(t, direct).Publish(controllog.Name, "", false, false, amqp.Publishing{Body: record}))
+	rig.DeclareQueue(t, s.vhost.Dial(t), spec.Generation.ShardName(0), nil)
+	s.appendRecord(layout.Propose{Proposal: &layout.Proposal{Queue: name, From: before.Generation.ID, Spec: spec, At: time.Now()}})
 	rig.Eventually(t, "it is proposed", func() bool { return len(s.state().Proposals) == 1 })
 	s.run("cancel")
 	s.awaitSettled()
@@ -152,15 +145,8 @@ func TestSupersedingIsRefusedBesideTheFirstRelease(t *testing.T) {
 	s.publisher(s.app(0), traffic.Confirms).Publish(t, 10)
 	s.start("reshard --shards 2")
 	s.awaitGenerations(1)
-	// This is how the first release names a writer, and shows that it lives.
-	const writer = "older.1"
-	channel := rig.Channel(t, s.vhost.Dial(t))
-	_, err := channel.QueueDeclare(controllog.LifeQueue(writer), false, false, true, false, nil)
-	rig.Check(t, "declare", err)
-	record, err := layout.Encode(layout.Register{Writer: writer}, "")
-	rig.Check(t, "encode", err)
-	rig.Check(t, "append", channel.Publish(controllog.Name, "", false, false, amqp.Publishing{Body: record}))
-	rig.Eventually(t, "it is registered", func() bool { return slices.Contains(s.state().Writers, writer) })
+	// This is how the first release names a writer.
+	s.pretendWriter("older.1")
 	if result := rig.TryCLI(t, s.arguments("cancel")...); result.Code != 1 || !strings.Contains(result.Stderr, "upgrade them first") {
 		t.Errorf("exit %d, %q", result.Code, result.Stderr)
 	}

@@ -113,6 +113,13 @@ type Writer interface {
 	Close()
 }
 
+// Resender is a Writer that reconnects by itself, and then sends again what is unconfirmed.
+type Resender interface {
+	// AskBeforeSending has ask called on each new connection to a shard. It may block, and its
+	// error fails what is unconfirmed there. It must be set before the first Write.
+	AskBeforeSending(ask func(context.Context) error)
+}
+
 // Notes keeps small values that every sidecar of a vhost can read.
 type Notes interface {
 	// Save stores a value durably; an empty one removes the note.

@@ -24,6 +24,7 @@ const (
 func (v *VHost) view(q *Queue) reconcile.View {
 	view := reconcile.View{State: v.Log.State(), Now: time.Now()}
 	view.Writer, view.Blocked, view.OlderPeers = v.Log.Writer(), v.Log.Blocked(), v.Peers.HasOlderPeers()
+	view.Heartbeat = v.Dialer.Heartbeat
 	if q == nil {
 		return view
 	}
@@ -113,6 +114,9 @@ func (v *VHost) look(ctx context.Context, action reconcile.Action) (reconcile.Ob
 	case reconcile.CheckWriters:
 		dead, err := v.DeadWriters(ctx, a.Writers)
 		return reconcile.DeadWriters(dead), err
+	case reconcile.AskWriters:
+		silent, err := v.Notices.Silent(ctx, a.Writers, a.Patience)
+		return reconcile.SilentWriters(silent), err
 	case reconcile.CountShards:
 		backlogs, err := v.Backend(a.Source.Backend).Count(ctx, a.Source, a.Position, a.Read.Shards)
 		return reconcile.ShardsCounted{CountShards: a, Backlogs: backlogs}, err

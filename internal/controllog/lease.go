@@ -16,9 +16,6 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// KeysV2Suffix ends the name of a writer that reads version 2 of key sources.
-const KeysV2Suffix = "-k2"
-
 // LifeQueue names the exclusive queue that exists while a writer may publish.
 func LifeQueue(writer string) string { return routing.Prefix + "alive." + writer }
 
@@ -59,7 +56,7 @@ func (s *lease) review(state *layout.State) {
 func (l *Log) showLife(ctx context.Context, connection *rabbit.Connection, channel *rabbit.Channel) error {
 	s := &l.lease
 	s.sessions++
-	writer := fmt.Sprintf("%s.%d%s", l.options.Member, s.sessions, KeysV2Suffix)
+	writer := layout.WriterName(l.options.Member, s.sessions, l.options.Dialer.Heartbeat)
 	// The broker drops a connection after two heartbeats of silence at the earliest. An
 	// answer proves that it heard from us after the request was sent, so the lease counts from then.
 	heartbeat := l.options.Dialer.Heartbeat

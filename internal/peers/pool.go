@@ -165,7 +165,7 @@ func (p *Pool) HasOlderPeers() bool {
 
 // KnowsWriter reports whether gossip has the member behind a writer's name.
 func (p *Pool) KnowsWriter(writer string) bool {
-	_, known := (*p.claims.Load())[writer[:max(0, strings.LastIndexByte(writer, '.'))]]
+	_, known := (*p.claims.Load())[layout.MemberOf(writer)]
 	return known
 }
 

@@ -136,6 +136,15 @@ func (b *batch) send(wave []*parcel) {
 
 // Confirmed implements backend.Confirmer.
 func (b *batch) Confirmed(tokens []uint64, err error) {
+	if err != nil || b.route.IsSurelyInTime() {
+		b.decide(tokens, err)
+		return
+	}
+	doubted := slices.Clone(tokens)
+	Verify([]*Route{b.route}, func(err error) { b.decide(doubted, err) })
+}
+
+func (b *batch) decide(tokens []uint64, err error) {
 	if err != nil {
 		b.pipeline.fail(err)
 	}

@@ -19,6 +19,8 @@ type Routes struct {
 	vhost  *sharded.VHost
 	mu     sync.Mutex
 	closed []*Route
+	// doubts wait for the control log. One goroutine runs while there are any.
+	doubts []doubt
 }
 
 // NewRoutes has no routes yet.

@@ -28,6 +28,8 @@ type Route struct {
 	// Generation is nil when the broker itself routes the publish.
 	Generation *routing.Generation
 
+	// id is that of the generation, also of one that is not ours.
+	id        string
 	routes    *Routes
 	made      time.Time
 	placement routing.Placement
@@ -45,7 +47,7 @@ type Route struct {
 
 // NewRoute is for a route that the caller closes. The queue's current one is Route.
 func (q *Queue) NewRoute(g *routing.Generation) *Route {
-	route := &Route{routes: q.routes, Queue: q, made: time.Now()}
+	route := &Route{routes: q.routes, Queue: q, id: g.ID, made: time.Now()}
 	if !g.Traits().External {
 		route.Generation, route.placement, route.names = g, g.Placement(), g.ShardNames()
 		route.published = make([]atomic.Uint64, g.Shards)
@@ -207,6 +209,9 @@ func (r *Route) Writer() backend.Writer {
 	r.opening.Do(func() {
 		v := r.routes.vhost
 		r.writer = v.Backend(r.Generation.Backend).NewWriter(r.Generation, v.Budget.Account())
+		if resender, resends := r.writer.(backend.Resender); resends {
+			resender.AskBeforeSending(r.mayResend)
+		}
 	})
 	return r.writer
 }

@@ -1,6 +1,8 @@
 package reconcile
 
 import (
+	"time"
+
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
@@ -78,6 +80,14 @@ type (
 	CheckWriters struct{ Writers []string }
 	// DeadWriters can publish no more.
 	DeadWriters []string
+
+	// AskWriters sends each a notice, and waits for the answers.
+	AskWriters struct {
+		Writers  []string
+		Patience time.Duration
+	}
+	// SilentWriters have not answered, although this member's own notices arrive.
+	SilentWriters []string
 
 	// CountShards counts the shards of a Read, for its group.
 	CountShards struct {

@@ -3,14 +3,9 @@ package reconcile
 import (
 	"maps"
 	"slices"
-	"time"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
 )
-
-// writerPatience is how long a change waits before it asks whether its writers
-// live. Asking costs a line in the broker's log each time.
-const writerPatience = 500 * time.Millisecond
 
 // Switch tells the log that the broker has confirmed all that this member sent to the old shards.
 func Switch(v View) (script Script) {
@@ -27,10 +22,7 @@ func refOf(l *layout.Layout, old *layout.Old) layout.Ref {
 }
 
 // Change takes a queue from an open generation to the retirement of the old ones.
-type Change struct {
-	// askedAt is when the change last began to wait for its writers.
-	askedAt time.Time
-}
+type Change struct{ writers writerWatch }
 
 // Step implements Planner.
 func (c *Change) Step(v View, seen Observation) []Action {
@@ -38,7 +30,9 @@ func (c *Change) Step(v View, seen Observation) []Action {
 	case nil:
 		return c.next(v)
 	case DeadWriters:
-		return dropWriters(seen)
+		return c.writers.ask(v, seen)
+	case SilentWriters:
+		return c.writers.judge(v, seen)
 	case ShardsCounted:
 		return finishUnread(v, seen)
 	case Succeeded:
@@ -52,14 +46,15 @@ func (c *Change) Step(v View, seen Observation) []Action {
 func (c *Change) next(v View) (actions []Action) {
 	l := v.Layout
 	writers := l.AwaitedWriters()
-	if len(writers) == 0 {
-		c.askedAt = time.Time{}
+	if len(writers) == 0 || v.Blocked {
+		// Nobody can answer during an alarm.
+		c.writers = writerWatch{}
 	}
 	switch {
 	case v.Blocked:
 		return nil
 	case len(writers) > 0:
-		return c.awaitWriters(v, writers)
+		return c.writers.look(v, writers)
 	}
 	for i, old := range l.Olds() {
 		// A queue that is not ours goes on filling until its turn comes, and a move may yet add to the newest shards.
@@ -99,24 +94,6 @@ func leave(v View, old *layout.Old) []Action {
 	return actions
 }
 
-func (c *Change) awaitWriters(v View, writers []string) []Action {
-	if c.askedAt.IsZero() {
-		c.askedAt = v.Now
-	}
-	if v.Now.Sub(c.askedAt) < writerPatience {
-		return nil
-	}
-	c.askedAt = v.Now
-	return []Action{CheckWriters{writers}}
-}
-
-func dropWriters(dead DeadWriters) []Action {
-	if len(dead) == 0 {
-		return nil
-	}
-	return []Action{Append{layout.Gone{Writers: dead}}}
-}
-
 // finishUnread lets a change go on past old shards that are empty and have no
 // reader, so that it does not need a consumer.
 func finishUnread(v View, counted ShardsCounted) (actions []Action) {
@@ -124,11 +101,12 @@ func finishUnread(v View, counted ShardsCounted) (actions []Action) {
 	if !l.IsLeaving(finished.Generation, finished.Round) {
 		return nil
 	}
+	old := l.Leaving(finished.Generation)
 	finished.Shards, unproved.Shards = nil, nil
 	for i, shard := range counted.Read.Shards {
 		switch backlog := counted.Backlogs[i]; {
-		case backlog.Gone && isMadeAgain(l.Leaving(finished.Generation)):
-			actions = Repair(l)
+		case backlog.Gone && isMadeAgain(old):
+			actions = []Action{makeAgain(old)}
 		case backlog.Gone, backlog.Messages == 0 && counted.Source.Streamed():
 			finished.Shards = append(finished.Shards, shard)
 		case backlog.Messages == 0 && (backlog.Readers == 0 || counted.Source.RealQueue && !v.Attended()):
@@ -151,6 +129,10 @@ func finishUnread(v View, counted ShardsCounted) (actions []Action) {
 func isMadeAgain(old *layout.Old) bool {
 	traits := old.Generation.Traits()
 	return traits.Positions || !old.Cut && !traits.External
+}
+
+func makeAgain(old *layout.Old) Action {
+	return MakeShards{Generation: &old.Generation, Arguments: old.Arguments}
 }
 
 // DeleteRealQueueFront removes the front queue that the real queue had during its take-over.

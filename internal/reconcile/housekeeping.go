@@ -24,22 +24,28 @@ func Sweep(state *layout.State) (script Script) {
 func Repair(l *layout.Layout) Script {
 	script := Script{MakeShards{&l.Generation, l.Arguments, true}}
 	for _, old := range l.Olds() {
-		if !old.Finished() && isMadeAgain(old) {
-			script = append(script, MakeShards{Generation: &old.Generation, Arguments: old.Arguments})
+		// A fenced writer finds the exchanges missing, and must not have them back.
+		publishedTo := len(old.Writers) > 0 || l.Unsharding()
+		if publishedTo && isMadeAgain(old) {
+			script = append(script, makeAgain(old))
 		}
 	}
 	return append(script, BindInlets{})
 }
 
 // DropDead removes those of these writers that have died, so that they do not pile up in the log.
+// One that a change waits for is left to that change, which fences it.
 type DropDead []string
 
 // Step implements Planner.
-func (writers DropDead) Step(_ View, seen Observation) []Action {
+func (writers DropDead) Step(v View, seen Observation) []Action {
 	if seen == nil && len(writers) > 0 {
 		return []Action{CheckWriters{writers}}
 	}
 	dead, _ := seen.(DeadWriters)
+	for _, l := range v.State.Layouts {
+		dead = slices.DeleteFunc(dead, func(writer string) bool { return slices.Contains(l.AwaitedWriters(), writer) })
+	}
 	return dropWriters(dead)
 }
 

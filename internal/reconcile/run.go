@@ -29,6 +29,8 @@ type Member struct {
 	Writer string
 	// Unconfirmed says that it has publishes on their way by a route that is closed.
 	Unconfirmed bool
+	// Heartbeat is that of its connections to the broker.
+	Heartbeat time.Duration
 	// Blocked says that an alarm on the broker holds back the control log.
 	Blocked bool
 	// OlderPeers says that a sidecar of the first release is in the pool.

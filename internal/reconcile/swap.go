@@ -10,8 +10,9 @@ import (
 const (
 	// looksBeforeSeal in a row must find the old inlets empty, so that a busy one is not sealed between two messages.
 	looksBeforeSeal = 2
-	// fenceLeaksAfter is far longer than a living reader holds a fence without consuming.
-	fenceLeaksAfter = time.Minute
+	// A fence with no consumer has leaked after this time and this many heartbeats. By then a
+	// living reader has given it up, and the broker has dropped a frozen one.
+	fenceLeaksAfter, fenceLeaksAfterHeartbeats = 15 * time.Second, 3
 )
 
 // Swap finishes the replacement of inlets. It ends when the old ones have neither
@@ -82,7 +83,7 @@ func (s *Swap) judge(v View, counted InletsCounted) []Action {
 		return nil
 	case !s.checkedFences:
 		return s.checkFences(swap)
-	case s.fenced && v.Now.Sub(s.fencedSince) < fenceLeaksAfter:
+	case s.fenced && v.Now.Sub(s.fencedSince) < fenceLeaksAfter+fenceLeaksAfterHeartbeats*v.Heartbeat:
 		return nil
 	}
 	return []Action{ProveEmpty{swap}}

@@ -69,6 +69,7 @@ type channel struct {
 func newChannel(c *connection, id uint16) *channel {
 	ch := &channel{conn: c, id: id}
 	ch.publisher.channel, ch.receiver.channel, ch.declarer.channel = ch, ch, ch
+	ch.publisher.confirms.doubt = ch.publisher.doubt
 	return ch
 }
 

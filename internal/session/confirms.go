@@ -74,6 +74,8 @@ type confirms struct {
 	holding, straight int
 	// failed is set by a nack, for a transaction to notice.
 	failed bool
+	// doubt takes over a publish that was stored but may be late, and then calls conclude. It may be nil.
+	doubt func(token uint64, hold *routeHold) (taken bool)
 }
 
 // add records a publish and returns its token.
@@ -107,8 +109,18 @@ func (c *confirms) resolve(token uint64, stored bool) {
 	if int(p.answered) <= len(p.hold.others) {
 		return
 	}
+	if p.refused || p.hold.route == nil || c.doubt == nil {
+		c.conclude(token, !p.refused)
+	} else if taken := c.doubt(token, &p.hold); !taken {
+		c.conclude(token, true)
+	}
+}
+
+// conclude gives a publish that all its targets have answered its verdict.
+func (c *confirms) conclude(token uint64, stored bool) {
+	p := c.pending.at(token)
 	p.verdict = acked
-	if p.refused {
+	if !stored {
 		p.verdict, c.failed = nacked, true
 	}
 	if p.hold.straight {
@@ -116,7 +128,7 @@ func (c *confirms) resolve(token uint64, stored bool) {
 	}
 	if p.hold.route != nil {
 		c.holding--
-		p.hold.end(!p.refused)
+		p.hold.end(stored)
 	}
 }
 
@@ -140,7 +152,7 @@ func (c *confirms) fromBroker(settle wire.Settle, tell func(wire.Settle)) {
 	// An ack that is ahead of its turn goes out alone, so that one slow queue does
 	// not hold up another's. A nack waits: some clients let a later multiple ack
 	// overwrite it.
-	if token := resolved; stored && !settle.Multiple && c.pending.at(token) != nil && c.knows(token) {
+	if token := resolved; stored && !settle.Multiple && c.pending.at(token) != nil && c.pending.at(token).verdict == acked && c.knows(token) {
 		c.pending.at(token).verdict = told
 		tell(wire.Settle{Method: wire.BasicAckID, Tag: token - c.hidden})
 	}

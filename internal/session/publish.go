@@ -187,7 +187,6 @@ func (ch *publisher) Confirmed(tokens []uint64, err error) {
 }
 
 func (ch *publisher) confirmed(tokens []uint64, err error) {
-	c := ch.conn
 	for _, token := range tokens {
 		if p := ch.confirms.pending.at(token); p != nil && (errors.Is(err, backend.ErrGone) || errors.Is(err, backend.ErrUnroutable)) {
 			for _, hold := range append(p.hold.others, p.hold) {
@@ -196,7 +195,34 @@ func (ch *publisher) confirmed(tokens []uint64, err error) {
 		}
 		ch.confirms.resolve(token, err == nil)
 	}
-	if err != nil && len(tokens) > 0 && !ch.confirms.knows(tokens[0]) && ch.transaction == nil {
+	if len(tokens) > 0 {
+		ch.reportVerdicts(tokens[0], err)
+	}
+}
+
+// doubt holds back the confirm of a publish that a layout change may have left behind, until the control log has told.
+func (ch *publisher) doubt(token uint64, hold *routeHold) (taken bool) {
+	isInDoubt := func(h routeHold) bool { return !h.route.IsSurelyInTime() }
+	if !isInDoubt(*hold) && !slices.ContainsFunc(hold.others, isInDoubt) {
+		return false
+	}
+	routes := []*publish.Route{hold.route}
+	for _, other := range hold.others {
+		routes = append(routes, other.route)
+	}
+	publish.Verify(routes, func(err error) {
+		ch.conn.mu.Lock()
+		defer ch.conn.mu.Unlock()
+		ch.confirms.conclude(token, err == nil)
+		ch.reportVerdicts(token, err)
+	})
+	return true
+}
+
+// reportVerdicts follows the verdicts on some publishes, from this one on.
+func (ch *publisher) reportVerdicts(first uint64, err error) {
+	c := ch.conn
+	if err != nil && !ch.confirms.knows(first) && ch.transaction == nil {
 		// An app without confirms has no other way to learn of the loss.
 		c.abort(wire.Errorf(wire.InternalError, "shardproxy could not write to a shard: %v", err))
 	}

@@ -91,10 +91,7 @@ func (ch *publisher) commit(frame wire.Frame) {
 	for i := 0; i < len(publishes) && ch.isOpen(); i++ {
 		ch.forward(&publishes[i])
 	}
-	c.await(0, func() bool { return ch.confirms.pending.len() == 0 || !ch.isOpen() })
-	if ch.confirms.failed {
-		ch.fail(wire.TxCommitID, wire.Errorf(wire.PreconditionFailed, "partial tx completion"))
-	}
+	ch.awaitVerdicts()
 	ch.commitOnBroker()
 	if !ch.isOpen() {
 		return
@@ -108,14 +105,25 @@ func (ch *publisher) commit(frame wire.Frame) {
 	ch.reply(wire.TxCommitOKID)
 }
 
+// awaitVerdicts fails the commit unless all its publishes so far are stored.
+func (ch *publisher) awaitVerdicts() {
+	ch.conn.await(0, func() bool { return ch.confirms.pending.len() == 0 || !ch.isOpen() })
+	if ch.confirms.failed {
+		ch.fail(wire.TxCommitID, wire.Errorf(wire.PreconditionFailed, "partial tx completion"))
+	}
+}
+
 func (ch *publisher) commitOnBroker() {
 	tx := ch.transaction
 	if tx.emulated {
 		return
 	}
 	err := ch.call(wire.TxCommitID, nil)
+	// The commit is their confirm.
 	for _, hold := range tx.holds {
-		hold.end(err == nil)
+		ch.confirms.resolve(ch.confirms.add(hold, false), err == nil)
 	}
 	tx.holds, tx.uncommitted = slices.Delete(tx.holds, 0, len(tx.holds)), false
+	ch.confirms.report(ch.tellConfirm)
+	ch.awaitVerdicts()
 }

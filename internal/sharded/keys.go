@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/management"
 	"github.com/shardproxy/shardproxy/routing"
@@ -50,7 +50,7 @@ func (v *VHost) HasOlderSidecars(ctx context.Context) (bool, error) {
 		return true, nil
 	}
 	writers := slices.DeleteFunc(slices.Clone(v.Log.State().Writers), func(writer string) bool {
-		return strings.HasSuffix(writer, controllog.KeysV2Suffix)
+		return strings.HasSuffix(writer, layout.KeysV2Suffix)
 	})
 	dead, err := v.DeadWriters(ctx, writers)
 	if err != nil || len(dead) < len(writers) {

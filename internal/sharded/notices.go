@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 
@@ -80,6 +81,28 @@ func (n *Notices) Ask(ctx context.Context, writer, question string) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+}
+
+// Silent picks the writers that do not answer in time. It fails unless this member does, since the fault may then be its own.
+func (n *Notices) Silent(ctx context.Context, writers []string, patience time.Duration) (silent []string, err error) {
+	if err := n.vhost.Log.Register(ctx); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	failures := make([]error, len(writers))
+	var asking sync.WaitGroup
+	for i, writer := range writers {
+		asking.Go(func() { failures[i] = n.Ask(ctx, writer, "") })
+	}
+	err = n.Ask(ctx, n.vhost.Log.Writer(), "")
+	asking.Wait()
+	for i, failure := range failures {
+		if failure != nil {
+			silent = append(silent, writers[i])
+		}
+	}
+	return silent, err
 }
 
 // Answer never blocks, and may fail unnoticed.

@@ -27,6 +27,8 @@ type Backend struct {
 	// fences holds the names of the queues whose fence a reader here has, or is trying.
 	// An exclusive queue does not keep out its own connection.
 	fences sync.Map
+	// deleteWaits has, for each fence of a Delete, since when a rival has held it.
+	deleteWaits sync.Map
 	// upgraded caches the answer of isUpgraded, once the broker has given it.
 	upgraded struct {
 		sync.Mutex

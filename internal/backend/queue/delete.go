@@ -33,7 +33,14 @@ func (b *Backend) Delete(ctx context.Context, g *routing.Generation) error {
 	holder := rabbit.NewTopology(b.Dialer, b.VHost)
 	defer holder.Close()
 	patience := cmp.Or(b.turnPatience, turnPatience) + time.Duration(len(names))*turnPatiencePerQueue
-	if err := awaitTurn(ctx, holder, deleteFenceName(names[0]), patience); err != nil {
+	// The wait may be longer than one call is given, so the next call goes on with it.
+	fence := deleteFenceName(names[0])
+	since, _ := b.deleteWaits.LoadOrStore(fence, time.Now())
+	err := awaitTurn(ctx, holder, fence, patience-time.Since(since.(time.Time)))
+	if ctx.Err() == nil {
+		b.deleteWaits.Delete(fence)
+	}
+	if err != nil {
 		return err
 	}
 	return b.Topology.Each(ctx, len(names), func(channel *rabbit.Channel, i int) error { return channel.DeleteQueue(names[i]) })

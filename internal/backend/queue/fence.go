@@ -102,6 +102,9 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 		if err != nil {
 			return "", false, err
 		}
+		if watch.leaked > 0 && watch.empty && !r.isSurelyUnused() {
+			watch.leaked = 0
+		}
 		for slot := 0; slot <= watch.leaked; slot++ {
 			taken, err := r.tryFence(slot, contested)
 			if taken && slot > 0 {
@@ -116,6 +119,18 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 			return "", false, context.Cause(r.ctx)
 		}
 	}
+}
+
+// isSurelyUnused tells an empty queue with no consumer from a quorum queue with no leader, which looks the same.
+func (r *reader) isSurelyUnused() bool {
+	ctx, cancel := context.WithTimeout(r.ctx, rabbit.DialTimeout)
+	defer cancel()
+	// Only a leader can answer that there is nothing to get.
+	if empty, _ := r.source.Topology.ProveEmpty(ctx, []string{r.queue}); !empty {
+		return false
+	}
+	shown, err := r.source.Topology.Inspect(ctx, r.queue)
+	return err == nil && shown.Consumers == 0
 }
 
 // tryFence takes the fence of one slot, unless a later slot's exists. Another reader may
@@ -157,7 +172,7 @@ func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested b
 		for {
 			stirred := r.source.standbys.stirred()
 			shown, err := r.countReaders(channel)
-			contested = shown.Consumers > 0
+			contested, watch.seeksEnd = shown.Consumers > 0, r.source.shards.External && r.seeksEnd()
 			if err == nil && !contested && watch.consumers > 0 {
 				r.source.standbys.stir()
 			}

@@ -83,6 +83,19 @@ func TestALeakedFenceStrandsNothingAndAdmitsOneReader(t *testing.T) {
 	standby.awaitDeliveries(5)
 }
 
+func TestALeakedFenceDoesNotHideTheEndOfAnEmptyQueue(t *testing.T) {
+	bothTypes(t, func(t *testing.T, kind routing.Backend) {
+		b := plainBed(t, kind, 5)
+		_, err := rig.Channel(t, b.vhost.Dial(t)).QueueDeclare(fenceName("orders", 0), false, false, true, false, nil)
+		rig.Check(t, "hold the fence", err)
+		impatient := b.member()
+		impatient.Source.(*source).leakAfter = time.Second
+		reader := impatient.open(0)
+		reader.FindEnd()
+		reader.awaitEnds(1)
+	})
+}
+
 func TestStandbysOfManyFencesAllFollowALostSidecar(t *testing.T) {
 	t.Parallel()
 	const queues = 30

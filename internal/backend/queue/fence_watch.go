@@ -24,18 +24,23 @@ type fenceWatch struct {
 	leakAfter time.Duration
 	// leaked counts the slots, from the first, that may be passed over.
 	leaked int
+	// seeksEnd says that a layout change waits for the reader, so that an empty queue can be stranded too.
+	seeksEnd bool
+	// empty says that the last count showed no messages.
+	empty bool
 
 	consumers int
 	pause     time.Duration
 	due       time.Time
-	// strandedSince is when the queue was first seen with messages and no consumer.
+	// strandedSince is when the queue was first seen to need a reader and have no consumer.
 	strandedSince time.Time
 }
 
 func (w *fenceWatch) worthTrying(shown rabbit.Queue, now time.Time) bool {
+	w.empty = shown.Messages == 0
 	switch {
 	// A quorum queue with no leader shows no consumers, but no messages either.
-	case shown.Consumers > 0 || shown.Messages == 0:
+	case shown.Consumers > 0 || w.empty && !w.seeksEnd:
 		w.strandedSince, w.leaked = time.Time{}, 0
 	case w.strandedSince.IsZero():
 		w.strandedSince = now

@@ -68,6 +68,12 @@ func (r *reader) FindEnd() {
 	r.wake.Raise()
 }
 
+func (r *reader) seeksEnd() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.search.nonce != ""
+}
+
 // marker is the sending side of FindEnd, on the reader's own goroutine.
 type marker struct {
 	*reader

@@ -80,6 +80,14 @@ func (w *writer) publish(o *outbox) error {
 	if err != nil {
 		return err
 	}
+	if w.ask != nil {
+		err = w.ask(ctx)
+	}
+	if err != nil {
+		w.settle(o, func() (int, error) { return len(o.batches), err })
+		publisher.Delete(l.set.ctx)
+		return err
+	}
 	w.mu.Lock()
 	o.publisher = publisher
 	o.setFault(nil)

@@ -75,7 +75,9 @@ type writer struct {
 	account   *budget.Account
 	onBlocked func(bool)
 	patience  patience
-	running   sync.WaitGroup
+	// ask is nil unless AskBeforeSending was called.
+	ask     func(context.Context) error
+	running sync.WaitGroup
 
 	// reporting keeps confirms in order. It is taken before mu.
 	reporting sync.Mutex
@@ -121,6 +123,9 @@ func (c *Backend) newWriter(g routing.Generation, account *budget.Account, onBlo
 	w.running.Go(w.supervise)
 	return w
 }
+
+// AskBeforeSending implements backend.Resender.
+func (w *writer) AskBeforeSending(ask func(context.Context) error) { w.ask = ask }
 
 // filterValue is "" for a message that has none.
 func filterValue(key routing.Key, m *wire.Message, properties *wire.Properties) string {

@@ -15,6 +15,7 @@ import (
 func (m *member) view() reconcile.View {
 	v := reconcile.View{State: m.state, Layout: m.layout(), Sides: m.sides, Now: m.now()}
 	generation := m.generationID()
+	v.Heartbeat = heartbeat
 	v.Writer, v.Consumers, v.ForwardsHere = m.writer.name, len(m.apps), m.forwarder.isActive()
 	v.Unconfirmed = slices.ContainsFunc(m.writer.unconfirmed, func(id string) bool { return id != generation })
 	v.PeerConsumers, v.ForwardsElsewhere = m.gossip.share(generation)
@@ -38,7 +39,11 @@ func (t *task) act(action reconcile.Action) (_ reconcile.Observation, err error)
 	b := &t.broker
 	switch a := action.(type) {
 	case reconcile.Append:
+		before := t.layout()
 		err = t.append(a.Record)
+		if gone, drops := a.Record.(layout.Gone); drops && err == nil && before != nil {
+			t.judge.dropped(before, gone.Writers)
+		}
 	case reconcile.Reshape:
 		err = t.reshape(a)
 	case reconcile.Prepare:
@@ -78,9 +83,15 @@ func (t *task) observe(action reconcile.Action) (reconcile.Observation, error) {
 	case reconcile.CheckWriters:
 		var dead []string
 		err := t.look(func() {
-			dead = slices.DeleteFunc(slices.Clone(a.Writers), func(writer string) bool { return t.log.alive[writer] })
+			dead = slices.DeleteFunc(slices.Clone(a.Writers), func(writer string) bool { return t.log.alive[writer] || t.log.leaked[writer] })
 		})
 		return reconcile.DeadWriters(dead), err
+	case reconcile.AskWriters:
+		var silent []string
+		err := t.look(func() {
+			silent = slices.DeleteFunc(slices.Clone(a.Writers), func(writer string) bool { return t.log.alive[writer] })
+		})
+		return reconcile.SilentWriters(silent), err
 	case reconcile.CountShards:
 		var backlogs []backend.Backlog
 		err := t.look(func() { backlogs = b.countShards(a.Source, a.Read.Shards) })

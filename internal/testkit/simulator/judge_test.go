@@ -3,6 +3,7 @@ package simulator
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -71,6 +72,8 @@ type judge struct {
 	held     [orders][]*delivery
 	// paused holds the readers seen draining.
 	paused map[*reader]bool
+	// fenced holds the generations, each with a writer, that must refuse that writer.
+	fenced map[string]bool
 	// mayGiveWay is set once the real queue has had an ordinary consumer.
 	mayGiveWay bool
 	// maySupersede is set once a command has been allowed to replace a change.
@@ -80,7 +83,7 @@ type judge struct {
 }
 
 func newJudge(w *world) judge {
-	return judge{world: w, latest: map[sequence]int{}, paused: map[*reader]bool{}, tally: map[string]int{}}
+	return judge{world: w, latest: map[sequence]int{}, paused: map[*reader]bool{}, fenced: map[string]bool{}, tally: map[string]int{}}
 }
 
 func (j *judge) newMessage(publisher *member, order int) *message {
@@ -113,6 +116,43 @@ func (j *judge) removed(m *message, from *queue) {
 func (j *judge) sharedOut(entries []*entry) {
 	for _, e := range entries {
 		e.message.unordered = true
+	}
+}
+
+// arrives reports whether a publish comes when its generation may have been read to its end. It has
+// no place in the order then, and must not be confirmed.
+func (j *judge) arrives(m *message, generation string, from *member) (late bool) {
+	l := j.world.log.layout()
+	if generation == "" {
+		// It left before its sidecar knew of any layout.
+		m.unordered = m.unordered || l != nil && (l.Old == nil || !layout.Includes(l.Old.Writers, from.name))
+		return false
+	}
+	old := l.Leaving(generation)
+	isOwn := func(writer string) bool { return strings.HasPrefix(writer, from.name+".") }
+	if l.Generation.ID == generation || old != nil && slices.ContainsFunc(old.Writers, isOwn) {
+		return false
+	}
+	j.tally["late publishes"]++
+	m.unordered = true
+	return true
+}
+
+// reachesShard wants a queue to refuse a writer that its change has dropped. A stream has no means to.
+func (j *judge) reachesShard(m *message, g *routing.Generation, writer string) {
+	if j.fenced[g.ID+" "+writer] {
+		j.world.fail(inOrder, "%s was stored after its writer had been dropped", m)
+	}
+}
+
+// dropped takes note of the writers that a change has given up for dead.
+func (j *judge) dropped(l *layout.Layout, writers []string) {
+	for _, old := range l.Olds() {
+		for _, writer := range writers {
+			if slices.Contains(old.Writers, writer) && old.Generation.Traits().Exchanges && !l.Unsharding() {
+				j.fenced[old.Generation.ID+" "+writer] = true
+			}
+		}
 	}
 }
 

@@ -6,12 +6,12 @@ import "github.com/shardproxy/shardproxy/internal/layout"
 type controlLog struct {
 	world *world
 	fold  *layout.Fold
-	// alive holds the writers whose life queue exists.
-	alive map[string]bool
+	// alive holds the writers whose life queue exists, and leaked those of whom only that queue is left.
+	alive, leaked map[string]bool
 }
 
 func newControlLog(w *world) controlLog {
-	return controlLog{world: w, fold: &layout.Fold{State: &layout.State{}}, alive: map[string]bool{}}
+	return controlLog{world: w, fold: &layout.Fold{State: &layout.State{}}, alive: map[string]bool{}, leaked: map[string]bool{}}
 }
 
 func (c *controlLog) layout() *layout.Layout { return c.fold.State.Layouts[queueName] }

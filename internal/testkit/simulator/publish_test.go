@@ -93,7 +93,8 @@ func (m *member) register() {
 	if w.name != "" {
 		w.earlier = append(w.earlier, w.name)
 	}
-	w.name, w.registered = m.newName("writer"), false
+	w.name, w.registered = layout.WriterName(m.name, m.serial, heartbeat), false
+	m.serial++
 	m.log.alive[w.name] = true
 	name := w.name
 	m.send(layout.Register{Writer: name, Gone: slices.Clone(w.earlier)}, func(err error) {
@@ -107,7 +108,14 @@ func (m *member) register() {
 	})
 }
 
-func (m *member) loseLifeQueue() { delete(m.log.alive, m.writer.name) }
+func (m *member) loseLifeQueue() {
+	if m.log.alive[m.writer.name] && m.mishap(0.1) {
+		m.trace("the life queue of %s leaks", m.writer.name)
+		m.judge.tally["leaks"]++
+		m.log.leaked[m.writer.name] = true
+	}
+	delete(m.log.alive, m.writer.name)
+}
 
 func (m *member) generationID() string {
 	if l := m.layout(); l != nil {
@@ -130,45 +138,61 @@ func (m *member) publishSome() {
 		if straight {
 			m.publishToShard(entry{message: message}, func(bool) {})
 		} else {
-			m.publish(message, "", func() { m.broker.route(message) }, func() {})
+			m.publish(message, "", func() bool { m.broker.route(message); return true }, func(bool) {})
 		}
 	}
 }
 
 func (m *member) publishToShard(e entry, confirmed func(stored bool)) {
-	g, writer, stored := &m.layout().Generation, m.writer.name, false
+	g, writer := &m.layout().Generation, m.writer.name
 	name := g.ShardName(g.Placement().Shard(e.message.keyBy(g.Key)))
-	m.publish(e.message, name, func() {
+	m.publish(e.message, name, func() bool {
 		shard := m.broker.queues[name]
-		stored = shard != nil && !shard.cut
-		if stored {
+		if shard != nil && !shard.cut {
+			m.judge.reachesShard(e.message, g, writer)
 			shard.append(e)
-		} else if m.log.alive[writer] {
+			return true
+		}
+		m.judge.tally["refusals"]++
+		if m.log.alive[writer] {
 			m.fail(noLoss, "%s published to %s, which takes no more", m.name, name)
 		}
-	}, func() { confirmed(stored) })
+		return false
+	}, confirmed)
 }
 
 // publish keeps order on the way to one destination only.
-func (m *member) publish(message *message, destination string, arrive, confirmed func()) {
+func (m *member) publish(message *message, destination string, arrive func() (stored bool), confirmed func(bool)) {
 	w, way := &m.writer, m.linkTo(destination)
 	if m.mishap(0.02) {
 		way.stall(m.world, m.upTo(3*second))
 	}
-	generation, writer := m.generationID(), w.name
+	generation := m.generationID()
 	w.unconfirmed = append(w.unconfirmed, generation)
 	way.send(m.world, func() {
-		if !m.log.alive[writer] {
-			// No change waits for a writer that the broker takes for dead, so this one may be late.
-			message.unordered = true
-		}
-		arrive()
+		late := m.judge.arrives(message, generation, m)
+		stored := arrive()
 		m.after(m.upTo(4*ms), func() {
-			at := slices.Index(w.unconfirmed, generation)
-			w.unconfirmed = slices.Delete(w.unconfirmed, at, at+1)
-			confirmed()
+			m.verify(generation, func(inTime bool) {
+				if late && stored && inTime {
+					m.fail(inOrder, "%s was late, and %s confirmed it", message, m.name)
+				}
+				at := slices.Index(w.unconfirmed, generation)
+				w.unconfirmed = slices.Delete(w.unconfirmed, at, at+1)
+				confirmed(stored && inTime)
+			})
 		})
 	})
+}
+
+// verify says whether a confirm counts. With no lease, the member first reads the control log to its end.
+func (m *member) verify(generation string, then func(inTime bool)) {
+	judge := func() { then(generation == "" || m.layout().Awaits(generation, m.name)) }
+	if m.writer.registered && m.log.alive[m.writer.name] {
+		judge()
+	} else {
+		m.fromLog.send(m.world, func() { m.do(judge) })
+	}
 }
 
 func (m *member) linkTo(destination string) *link {

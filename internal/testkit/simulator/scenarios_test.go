@@ -27,21 +27,29 @@ func TestSwapUnderFaults(t *testing.T) {
 	}, "swaps")
 }
 
-// A sidecar dies with publishes on their way, which reach the old shards during a change.
-func TestLatePublishesAreDelivered(t *testing.T) {
-	search(t, 10, func(w *world) {
+// A sidecar dies, or is taken for dead, with publishes on their way to the old shards of a change.
+func TestLatePublishesAreFenced(t *testing.T) {
+	search(t, 30, func(w *world) {
 		w.useQueue(0)
 		w.begin(1 + w.IntN(2))
 		w.settle()
 		victim := w.members[0]
 		victim.slowDown(4 * second)
 		w.runFor(second)
-		victim.exit()
+		if w.chance(0.5) {
+			victim.exit()
+		} else {
+			victim.fromLog.stall(w, w.upTo(4*second))
+			victim.loseLifeQueue()
+			victim.writer.registered = false
+			victim.after(w.upTo(4*second), victim.register)
+		}
+		w.log.leaked[victim.writer.name] = w.chance(0.2)
 		w.issue(pick(w, reshapings...))
 		w.runFor(4 * second)
 		w.calm()
 		w.rest(false, second)
-	}, "changes")
+	}, "changes", "late publishes", "refusals")
 }
 
 // The queue is an ordinary one exactly while a consumer bypasses the sidecars.

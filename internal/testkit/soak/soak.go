@@ -41,8 +41,8 @@ type Summary struct {
 type QueueSummary struct {
 	Name string
 	traffic.Counts
-	// Late is what the sidecars counted, and Displaced what the checker found out of place.
-	Late, Displaced int
+	// Late is what the sidecars counted. None of those may have been confirmed.
+	Late int
 	// Lent counts deliveries that a sidecar other than the holder made.
 	Lent int
 }
@@ -176,7 +176,7 @@ func (p *pool) judge(faults map[Kind]int) []QueueSummary {
 		if losesFlags && (q.name == "classic" || q.name == wanderer || q.name == hot) {
 			except = append(except, traffic.Flagged)
 		}
-		s.Displaced = q.history.CheckUnderFaults(named{p.t, q.name}, s.Late, except...)
+		q.history.CheckUnderFaults(named{p.t, q.name}, except...)
 		summaries = append(summaries, s)
 	}
 	return summaries

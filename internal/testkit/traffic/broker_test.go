@@ -69,8 +69,10 @@ func TestCheckerCatchesWhatAPlainQueueDoes(t *testing.T) {
 			var h History
 			rising := func(m Message, p *amqp.Publishing) { p.Priority = uint8(m.Seq) }
 			h.NewPublisher(t, connection, PublisherOptions{Queue: "q", Keys: 1, Edit: rising}).Publish(t, 2)
-			for range c.consumers {
+			for i := range c.consumers {
 				h.Consume(t, connection, ConsumerOptions{Queue: "q", Prefetch: 2 / c.consumers, Paused: true})
+				// Two consumers that got their messages together could record them in either order.
+				h.Await(t, "a message arrives", func(counts Counts) bool { return counts.Delivered > i })
 			}
 			h.Await(t, "the messages arrive", func(counts Counts) bool { return counts.Delivered == c.arrive })
 			if got := rulesOf(h.Faults()); !slices.Equal(got, []Rule{rule}) {

@@ -13,37 +13,26 @@ import (
 //   - Only confirmed messages have a place in the order.
 //   - A key is held as the broker sees it. Two consumers may hold one when the
 //     broker took either's message back, which shows as its repeat.
-//   - As many messages may be out of place as the sidecars counted as late.
-//
-// It returns how many were out of place.
-func (h *History) CheckUnderFaults(t T, late int, except ...Rule) int {
+func (h *History) CheckUnderFaults(t T, except ...Rule) {
 	t.Helper()
-	faults, displaced := h.judge(late)
-	h.report(t, slices.DeleteFunc(faults, func(f Fault) bool { return slices.Contains(except, f.Rule) }))
-	return displaced
+	h.report(t, slices.DeleteFunc(h.judge(), func(f Fault) bool { return slices.Contains(except, f.Rule) }))
 }
 
-func (h *History) judge(late int) (faults []Fault, displaced int) {
+func (h *History) judge() []Fault {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	faults = slices.DeleteFunc(slices.Concat(h.faults, h.losses()), func(f Fault) bool { return f.Rule == Order })
+	faults := slices.DeleteFunc(slices.Concat(h.faults, h.losses()), func(f Fault) bool { return f.Rule == Order })
 	misplaced := h.overtaken()
+	for _, f := range slices.SortedFunc(maps.Keys(misplaced), bySending) {
+		faults = append(faults, misplaced[f])
+	}
+	counts := func(f *fate) bool { return f.confirmed && f.deliveries == 1 }
 	for _, o := range h.overlaps {
-		got, held := h.fateOf(o.message), h.fateOf(o.held)
-		_, gotIsKnown := misplaced[got]
-		_, heldIsKnown := misplaced[held]
-		if !o.bothConnected() || got.deliveries > 1 || held.deliveries > 1 || gotIsKnown || heldIsKnown {
-			continue
-		}
-		// If one of the two is late, it is the older.
-		misplaced[slices.MinFunc([]*fate{got, held}, bySending)] = o.fault()
-	}
-	if len(misplaced) > late {
-		for _, f := range slices.SortedFunc(maps.Keys(misplaced), bySending) {
-			faults = append(faults, misplaced[f])
+		if o.bothConnected() && counts(h.fateOf(o.message)) && counts(h.fateOf(o.held)) {
+			faults = append(faults, o.fault())
 		}
 	}
-	return faults, len(misplaced)
+	return faults
 }
 
 func bySending(a, b *fate) int { return a.sentAt.Compare(b.sentAt) }

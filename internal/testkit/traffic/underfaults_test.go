@@ -18,20 +18,18 @@ func TestCheckerUnderFaults(t *testing.T) {
 	hold := func(h *History, by *holder, seq int) { h.delivered(by, m[seq], false) }
 	for name, c := range map[string]struct {
 		play func(h *History, x, y *holder)
-		late int
 		want []Rule
 	}{
-		"unconfirmed may vanish":       {func(h *History, x, _ *holder) { take(h, x, 0, 1, 2) }, 0, nil},
-		"unconfirmed has no place":     {func(h *History, x, _ *holder) { take(h, x, 3, 0, 1, 2) }, 0, nil},
-		"repeats have no place":        {func(h *History, x, _ *holder) { take(h, x, 0, 1, 2, 0) }, 0, nil},
-		"swap":                         {func(h *History, x, _ *holder) { take(h, x, 1, 0, 2) }, 0, []Rule{Order}},
-		"counted as late":              {func(h *History, x, _ *holder) { take(h, x, 1, 2, 0) }, 1, nil},
-		"more than were counted":       {func(h *History, x, _ *holder) { take(h, x, 2, 0, 1) }, 1, []Rule{Order}},
-		"lateness excuses no loss":     {func(h *History, x, _ *holder) { take(h, x, 0, 2) }, 9, []Rule{NoLoss}},
-		"nor a missing flag":           {func(h *History, x, _ *holder) { take(h, x, 0, 1, 2); hold(h, x, 0) }, 9, []Rule{Flagged}},
-		"two holders":                  {func(h *History, x, y *holder) { hold(h, x, 0); take(h, y, 1, 2) }, 0, []Rule{OneHolder}},
-		"a late message is held apart": {func(h *History, x, y *holder) { hold(h, x, 0); take(h, y, 1, 2) }, 1, nil},
-		"the broker took the key back": {func(h *History, x, y *holder) { hold(h, x, 0); take(h, y, 0, 1, 2) }, 0, nil},
+		"unconfirmed may vanish":        {func(h *History, x, _ *holder) { take(h, x, 0, 1, 2) }, nil},
+		"unconfirmed has no place":      {func(h *History, x, _ *holder) { take(h, x, 3, 0, 1, 2) }, nil},
+		"repeats have no place":         {func(h *History, x, _ *holder) { take(h, x, 0, 1, 2, 0) }, nil},
+		"swap":                          {func(h *History, x, _ *holder) { take(h, x, 1, 0, 2) }, []Rule{Order}},
+		"overtaken by one":              {func(h *History, x, _ *holder) { take(h, x, 2, 0, 1) }, []Rule{Order}},
+		"loss":                          {func(h *History, x, _ *holder) { take(h, x, 0, 2) }, []Rule{NoLoss}},
+		"a missing flag":                {func(h *History, x, _ *holder) { take(h, x, 0, 1, 2); hold(h, x, 0) }, []Rule{Flagged}},
+		"two holders":                   {func(h *History, x, y *holder) { hold(h, x, 0); take(h, y, 1, 2) }, []Rule{OneHolder}},
+		"unconfirmed may be held apart": {func(h *History, x, y *holder) { hold(h, x, 3); take(h, y, 0, 1, 2) }, nil},
+		"the broker took the key back":  {func(h *History, x, y *holder) { hold(h, x, 0); take(h, y, 0, 1, 2) }, nil},
 	} {
 		t.Run(name, func(t *testing.T) {
 			var h History
@@ -42,12 +40,12 @@ func TestCheckerUnderFaults(t *testing.T) {
 				h.answered(0, message.Seq, message.Seq < 3)
 			}
 			c.play(&h, h.addConsumer(), h.addConsumer())
-			faults, _ := h.judge(c.late)
+			faults := h.judge()
 			if got := rulesOf(faults); !slices.Equal(got, c.want) {
 				t.Errorf("broken rules %v, want %v", got, c.want)
 			}
 			var spy spyT
-			if h.CheckUnderFaults(&spy, c.late); spy.failed != (c.want != nil) {
+			if h.CheckUnderFaults(&spy); spy.failed != (c.want != nil) {
 				t.Errorf("the check failed: %v", spy.failed)
 			}
 		})

@@ -64,9 +64,9 @@ func printSummary(s soak.Summary) {
 		fmt.Fprintf(table, "%s\t%d\n", kind, s.Faults[kind])
 		total += s.Faults[kind]
 	}
-	fmt.Fprintf(table, "all\t%d\n\nqueue\tsent\tconfirmed\tnacked\tmissing\trepeats\tlent\tcounted late\tout of place\n", total)
+	fmt.Fprintf(table, "all\t%d\n\nqueue\tsent\tconfirmed\tnacked\tmissing\trepeats\tlent\tcounted late\n", total)
 	for _, q := range s.Queues {
-		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%d\n", q.Name, q.Sent, q.Confirmed, q.Nacked, q.Missing, q.Repeats, q.Lent, q.Late, q.Displaced)
+		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d\n", q.Name, q.Sent, q.Confirmed, q.Nacked, q.Missing, q.Repeats, q.Lent, q.Late)
 	}
 	if n := len(s.Recoveries); n > 0 {
 		fmt.Fprintf(table, "\nfrom healing to coverage, over %d rounds: median %s, longest %s\n",
