@@ -13,6 +13,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/control"
 	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/sharded"
 )
 
@@ -54,8 +55,8 @@ func withVHost(cmd *cobra.Command, name string, work func(*session) error) error
 	// Following the log would create it, which must not happen in a vhost that was named by mistake.
 	state, err := peekState(ctx, cfg, vhost)
 	switch {
-	case errors.Is(err, controllog.ErrTruncated):
-		// Following the log asks the running sidecars for what is missing.
+	case errors.Is(err, controllog.ErrTruncated), errors.Is(err, rabbit.ErrNoReplica):
+		// Following the log asks the running sidecars for what is missing, or finds another node.
 	case err != nil:
 		return err
 	case !state.Founded():

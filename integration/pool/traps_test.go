@@ -1,13 +1,16 @@
 package pool_test
 
 import (
+	"errors"
 	"slices"
 	"strings"
 	"testing"
+
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
@@ -162,26 +165,75 @@ func TestShardLeavesAReaderWhoseNodeFails(t *testing.T) {
 	}
 }
 
-// The broker goes on taking the readers on a lost node for active, for a time that can be set.
-func TestPartitionsFlowAgainAfterTheirLeaderIsKilled(t *testing.T) {
-	if !sized(false, true) {
-		t.Skip("the cluster takes a minute to give up a killed node's readers; set TEST_LONG=1")
-	}
+// The broker goes on taking the readers on a lost node for active, for a minute, and
+// counts a forwarder there as a consumer until the node is back.
+func TestQueuesFlowAgainAfterANodeIsKilled(t *testing.T) {
+	rig.OnlyLong(t, "kills a node of a cluster")
 	t.Parallel()
-	for name, advanced := range map[string]string{"default": "", "shortened": "{rabbit, [{stream_sac_disconnected_timeout, 10000}]}"} {
-		t.Run(name, func(t *testing.T) {
-			nodes := rig.StartCluster(t, 3, rig.Options{Advanced: advanced}).Nodes
-			p := newPoolOn(t, nodes[0].Broker, "stream", 6)
-			m := p.start(settings{"heartbeat": nil})
-			m.consume(traffic.ConsumerOptions{})
-			m.awaitCovered()
-			nodes[2].Kill(t)
-			defer nodes[2].Start(t)
-			timed(t, "confirmed", func() { m.publisher().Publish(t, 200) })
-			timed(t, "delivered", func() {
-				rig.Within(t, 3*rig.Patience, "every partition is read", func() bool { return p.MissingBefore(time.Now()) == 0 })
-			})
-			p.finish()
-		})
+	nodes := rig.StartCluster(t, 3, rig.Options{}).Nodes
+	survivor, doomed := nodes[0], nodes[2]
+
+	streams := newPoolOn(t, survivor.Broker, "stream", 6)
+	readers := []*member{streams.start(settings{"heartbeat": nil}), streams.start(settings{"heartbeat": nil})}
+	for _, m := range readers {
+		m.consume(traffic.ConsumerOptions{})
 	}
+	readers[0].awaitCovered()
+
+	vhost := survivor.NewVHost(t)
+	options := func(node *rig.Node) rig.SidecarOptions {
+		return rig.SidecarOptions{Policies: `- {queue: ^bound$, key: "header:key", shards: 2}`, Settings: map[string]any{
+			"broker": []string{vhost.On(node).URL()}, "management": survivor.ManagementURL, "gossip": "off", "heartbeat": nil,
+		}}
+	}
+	var bound traffic.History
+	forwarder := rig.StartSidecar(t, vhost, options(doomed))
+	rig.DeclareQueue(t, forwarder.Dial(t), "bound", amqp.Table{"x-queue-type": "quorum"})
+	direct := bound.NewPublisher(t, vhost.Dial(t), traffic.PublisherOptions{Queue: "bound"})
+	rig.Eventually(t, "the inlet is forwarded", func() bool {
+		direct.Publish(t, 1)
+		return forwarder.Status(t).Queues[0].InletForwarded > 0
+	})
+	successor := rig.StartSidecar(t, vhost, options(survivor))
+	bound.Consume(t, successor.Dial(t), traffic.ConsumerOptions{Queue: "bound"})
+	bound.AwaitAll(t)
+	shard := successor.Shards(t, "bound")[0].Name
+
+	doomed.Kill(t)
+	defer doomed.Start(t)
+	killedAt := time.Now()
+	readers[0].publisher().Publish(t, 200)
+	rig.Eventually(t, "every partition is read", func() bool { return streams.MissingBefore(time.Now()) == 0 })
+	t.Logf("the partitions flowed again after %s", time.Since(killedAt))
+	if !strings.Contains(readers[0].Log()+readers[1].Log(), "in place of a reader whose node is down") && survivor.AtLeast(4, 1, 2) {
+		t.Error("no reader was relieved")
+	}
+
+	direct.Publish(t, 50)
+	bound.AwaitConfirmed(t)
+	t.Logf("the inlet flowed again after %s", time.Since(killedAt))
+
+	// Traffic goes on until the broker has promoted readers of its own.
+	stop := readers[1].publisher().Start(t, 50)
+	stopDirect := direct.Start(t, 50)
+	throughout(t, 60*time.Second, "the bound queue keeps its shards", func() bool { return successor.Shards(t, "bound")[0].Name == shard })
+	rig.Check(t, "publish", errors.Join(stop(), stopDirect()))
+	for _, history := range []*traffic.History{&streams.History, &bound} {
+		history.AwaitConfirmed(t)
+		history.CheckUnderFaults(t)
+	}
+	t.Logf("streams: %+v", streams.Counts())
+}
+
+func TestASidecarServesThroughANodeWithNoControlLog(t *testing.T) {
+	rig.OnlyLong(t, "starts a cluster")
+	t.Parallel()
+	nodes := rig.StartCluster(t, 2, rig.Options{}).Nodes
+	p := newPoolOn(t, nodes[0].Broker, "quorum", 2)
+	p.start().consume(traffic.ConsumerOptions{})
+	nodes[0].Tool(t, "rabbitmq-streams", "delete_replica", "--vhost", p.vhost.Name, controllog.Name, nodes[1].Name)
+	url := p.vhost.On(nodes[1]).URL()
+	p.start(settings{"broker": []string{url}, "management": nodes[1].ManagementURL}).publisher().Publish(t, 100)
+	rig.CLI(t, "reshard", queue, "--shards", "3", "--broker", url, "--management", nodes[1].ManagementURL)
+	p.finish()
 }

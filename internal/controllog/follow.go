@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/layout"
@@ -20,6 +21,8 @@ const (
 
 	minRetryDelay = 50 * time.Millisecond
 	maxRetryDelay = 2 * time.Second
+	// A new stream is refused for a moment on any node, and a load balancer may lead to another at the next try.
+	refusalsBeforeSearch = 5
 )
 
 // Retention must leave room for several snapshots of the largest state.
@@ -34,8 +37,8 @@ func IsPermanent(err error) bool {
 
 func (l *Log) follow() {
 	pauses, logged := wait.Backoff{First: minRetryDelay, Most: maxRetryDelay}, false
-	for {
-		err := l.session(func() {
+	for dialer, refusals := l.options.Dialer, 0; ; {
+		err := l.session(dialer, func() {
 			if logged {
 				l.options.Logger.Info("the broker can be reached again", "vhost", l.options.VHost)
 			}
@@ -55,13 +58,33 @@ func (l *Log) follow() {
 		if !pauses.Sleep(l.ctx) {
 			return
 		}
+		refusals++
+		if !errors.Is(err, rabbit.ErrNoReplica) {
+			refusals = 0
+		}
+		dialer = l.nextDialer(refusals)
 	}
+}
+
+// nextDialer turns to the nodes that have a replica, once those that were given have refused so often in a row.
+func (l *Log) nextDialer(refusals int) *rabbit.Dialer {
+	given := l.options.Dialer
+	if refusals < max(refusalsBeforeSearch, len(given.Endpoints)) || l.options.Replicas == nil {
+		return given
+	}
+	addresses := l.options.Replicas(l.ctx)
+	if len(addresses) == 0 {
+		return given
+	}
+	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
+	l.options.Logger.Info("the broker's node has no replica of the control log; reading it through another", "vhost", l.options.VHost, "nodes", addresses)
+	return given.At(addresses)
 }
 
 // session follows the log over one connection. That connection never
 // publishes, so an alarm cannot block it.
-func (l *Log) session(caughtUp func()) error {
-	connection, err := l.options.Dialer.Connect(l.ctx, l.options.VHost, "control")
+func (l *Log) session(dialer *rabbit.Dialer, caughtUp func()) error {
+	connection, err := dialer.Connect(l.ctx, l.options.VHost, "control")
 	if err != nil {
 		return err
 	}

@@ -37,6 +37,8 @@ type Options struct {
 	Outdated func(bool)
 	// Notified, if set, gets each message that is sent to this process's life queue. It must not block.
 	Notified func(body []byte)
+	// Replicas, if set, lists the addresses of the nodes through which the log can be read.
+	Replicas func(context.Context) []string
 	Logger   *slog.Logger
 }
 

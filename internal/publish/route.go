@@ -119,7 +119,24 @@ func (r *Route) AwaitsRealQueue() bool {
 // IsKnownToAll reports whether no writer can still publish to a generation before this one.
 func (r *Route) IsKnownToAll() bool {
 	l := r.Queue.Layout()
-	return len(l.AwaitedWriters()) == 0 || l.Generation.ID != r.Generation.ID || r.Queue.Ctx.Err() != nil
+	if r.Queue.Ctx.Err() != nil || l.Generation.ID != r.id && l.Leaving(r.id) == nil {
+		return true
+	}
+	for _, old := range l.Olds() {
+		if old.Generation.ID == r.id {
+			break
+		}
+		if len(old.Writers) > 0 {
+			return false
+		}
+	}
+	return true
+}
+
+// AwaitsForwarders reports whether a publish to the real queue should wait, as it has just become an ordinary one.
+// A forwarder that has yet to learn of that would put it into old shards, ahead of earlier publishes.
+func (r *Route) AwaitsForwarders() bool {
+	return r.Queue != nil && r.Generation == nil && r.Queue.Layout().Unsharding() && time.Since(r.made) < movePause && !r.IsKnownToAll()
 }
 
 // Paused reports whether a publish should wait for a move of the backlog, which it would get ahead of.

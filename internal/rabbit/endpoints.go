@@ -68,6 +68,17 @@ func (d *Dialer) Each(ctx context.Context, try func(Endpoint) error) error {
 // Rotate makes the next address the first to be tried.
 func (d *Dialer) Rotate() { d.preferred.Store((d.preferred.Load() + 1) % int32(len(d.Endpoints))) }
 
+// At returns a dialer for other addresses of the cluster, with the account of the first.
+func (d *Dialer) At(addresses []string) *Dialer {
+	other := &Dialer{TLSConfig: d.TLSConfig, Heartbeat: d.Heartbeat, Name: d.Name}
+	for _, address := range addresses {
+		endpoint := d.Endpoints[0]
+		endpoint.Address = address
+		other.Endpoints = append(other.Endpoints, endpoint)
+	}
+	return other
+}
+
 // Socket connects to one address, through TLS if asked.
 func (d *Dialer) Socket(ctx context.Context, address string, secure bool) (net.Conn, error) {
 	dialer := &net.Dialer{Timeout: DialTimeout}

@@ -22,6 +22,7 @@ var (
 	ErrChannelLimit    = errors.New("max-channels")
 	ErrOtherArguments  = errors.New("the queue exists with other arguments")
 	ErrInvalidArgument = errors.New("an argument is not valid")
+	ErrNoReplica       = errors.New("the node has no running replica of the stream")
 	errNoExchangeType  = errors.New("no such type of exchange")
 )
 
@@ -98,6 +99,8 @@ func meaningOf(text string) error {
 		return ErrNoExchange
 	case has("is down or inaccessible"):
 		return ErrQueueDown
+	case has("does not have a running replica"):
+		return ErrNoReplica
 	case has("queue limit"):
 		return ErrQueueLimit
 	case strings.HasPrefix(text, "NOT_ALLOWED - number of channels opened"):

@@ -10,6 +10,8 @@ import (
 const (
 	// looksBeforeSeal in a row must find the old inlets empty, so that a busy one is not sealed between two messages.
 	looksBeforeSeal = 2
+	// One look at the fences could fall between two forwarders, of which the second takes what the first hands back.
+	looksAtFences = 2
 	// A fence with no consumer has leaked after this time and this many heartbeats. By then a
 	// living reader has given it up, and the broker has dropped a frozen one.
 	fenceLeaksAfter, fenceLeaksAfterHeartbeats = 15 * time.Second, 3
@@ -24,8 +26,9 @@ type Swap struct {
 	emptyLooks int
 	// fencedSince is when a fence was first seen on old inlets that look unused.
 	fencedSince time.Time
-	// These say whether this round has looked at the fences, and has seen one.
-	checkedFences, fenced bool
+	// These say how often this round has looked at the fences, and whether it has seen one.
+	fenceLooks int
+	fenced     bool
 }
 
 // Step implements Planner.
@@ -36,7 +39,7 @@ func (s *Swap) Step(v View, seen Observation) []Action {
 	}
 	switch seen := seen.(type) {
 	case nil:
-		s.checkedFences, s.fenced = false, false
+		s.fenceLooks, s.fenced = 0, false
 		if s.moved != swap.ID {
 			return []Action{MoveBindings{swap}, CountInlets{swap}}
 		}
@@ -81,7 +84,7 @@ func (s *Swap) judge(v View, counted InletsCounted) []Action {
 		return []Action{Append{sealOf(l, swap)}}
 	case counted.Consumers > 0:
 		return nil
-	case !s.checkedFences:
+	case s.fenceLooks < looksAtFences:
 		return s.checkFences(swap)
 	case s.fenced && v.Now.Sub(s.fencedSince) < fenceLeaksAfter+fenceLeaksAfterHeartbeats*v.Heartbeat:
 		return nil
@@ -91,7 +94,7 @@ func (s *Swap) judge(v View, counted InletsCounted) []Action {
 
 // checkFences ends with another count, since a reader that has just left may have handed messages back.
 func (s *Swap) checkFences(swap *layout.Swap) (actions []Action) {
-	s.checkedFences = true
+	s.fenceLooks++
 	for _, inlet := range swap.From {
 		actions = append(actions, CheckFence{Queue: inlet})
 	}

@@ -76,7 +76,7 @@ func (ch *publisher) findTargets(p *publishing, readable bool) (_ plan, found bo
 	if watched != nil && readable && !copied && route == nil {
 		return ch.followBindings(p, watched)
 	}
-	if route != nil && route.Paused() {
+	if route != nil && (route.Paused() || route.AwaitsForwarders() && !ch.hasUncommitted()) {
 		c.await(movePoll, func() bool { return !ch.isOpen() })
 		return plan{}, false
 	}

@@ -109,7 +109,7 @@ func NewVHost(m *Member, name string, adopt func(*layout.State), withdrawn func(
 	v.latest.Store(&version{&layout.State{}, make(chan struct{})})
 	v.Notices = &Notices{Asked: func(string) {}, vhost: v, sending: semaphore.NewWeighted(maxUnsentAnswers)}
 	v.Log = controllog.New(controllog.Options{
-		Dialer: m.Dialer, VHost: name, Member: m.ID, Logger: m.Logger, Notified: v.Notices.receive,
+		Dialer: m.Dialer, VHost: name, Member: m.ID, Logger: m.Logger, Notified: v.Notices.receive, Replicas: v.logReplicas,
 		Outdated: func(outdated bool) {
 			v.outdated.Store(outdated)
 			withdrawn()
@@ -133,6 +133,16 @@ func NewVHost(m *Member, name string, adopt func(*layout.State), withdrawn func(
 	v.outbox.due = wait.NewSignal()
 	v.Tasks.Go(v.sendOutbox)
 	return v
+}
+
+func (v *VHost) logReplicas(ctx context.Context) []string {
+	api := v.Management.IfReachable(ctx)
+	if api == nil {
+		return nil
+	}
+	addresses, err := api.ReplicaAddresses(ctx, v.Name, controllog.Name, v.Dialer.Endpoints[0])
+	v.Warn("find a node that has the control log", err)
+	return addresses
 }
 
 // Backend returns the implementation of a kind of shard.

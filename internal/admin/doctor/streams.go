@@ -124,7 +124,7 @@ func (v *visit) leaders(ctx context.Context, conn *streamwire.Conn) ([]string, e
 			continue
 		}
 		for _, partition := range s.layout.Generation.ShardNames() {
-			leader, err := conn.Leader(ctx, partition)
+			leader, _, err := conn.Members(ctx, partition)
 			if err != nil {
 				return leaders, fmt.Errorf("stream %q: %w", partition, err)
 			}

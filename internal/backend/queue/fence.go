@@ -25,7 +25,8 @@ const (
 	// firstFencePoll starts the pauses short, since a reader often comes just as the last one leaves.
 	firstFencePoll = 5 * time.Millisecond
 	// fenceYield lets a standby elsewhere take a fence that was given up here.
-	fenceYield = 3 * fencePoll
+	fenceYield    = 3 * fencePoll
+	probePatience = 2 * time.Second
 )
 
 var errFenceLost = errors.New("the reader's fence was deleted")
@@ -102,9 +103,6 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 		if err != nil {
 			return "", false, err
 		}
-		if watch.leaked > 0 && watch.empty && !r.isSurelyUnused() {
-			watch.leaked = 0
-		}
 		for slot := 0; slot <= watch.leaked; slot++ {
 			taken, err := r.tryFence(slot, contested)
 			if taken && slot > 0 {
@@ -119,18 +117,6 @@ func (r *reader) takeFence() (fence string, contested bool, err error) {
 			return "", false, context.Cause(r.ctx)
 		}
 	}
-}
-
-// isSurelyUnused tells an empty queue with no consumer from a quorum queue with no leader, which looks the same.
-func (r *reader) isSurelyUnused() bool {
-	ctx, cancel := context.WithTimeout(r.ctx, rabbit.DialTimeout)
-	defer cancel()
-	// Only a leader can answer that there is nothing to get.
-	if empty, _ := r.source.Topology.ProveEmpty(ctx, []string{r.queue}); !empty {
-		return false
-	}
-	shown, err := r.source.Topology.Inspect(ctx, r.queue)
-	return err == nil && shown.Consumers == 0
 }
 
 // tryFence takes the fence of one slot, unless a later slot's exists. Another reader may
@@ -172,12 +158,20 @@ func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested b
 		for {
 			stirred := r.source.standbys.stirred()
 			shown, err := r.countReaders(channel)
-			contested, watch.seeksEnd = shown.Consumers > 0, r.source.shards.External && r.seeksEnd()
+			contested = shown.Consumers > 0
 			if err == nil && !contested && watch.consumers > 0 {
 				r.source.standbys.stir()
 			}
-			if err != nil || watch.worthTrying(shown, time.Now()) {
+			if err != nil {
 				return err
+			}
+			worthTrying := watch.worthTrying(shown, time.Now())
+			if watch.worthProbing(shown.Messages > 0 || r.seeksEnd(), time.Now()) {
+				dead, free := r.probeFences()
+				watch.leaked, worthTrying = max(watch.leaked, dead), worthTrying || free
+			}
+			if worthTrying {
+				return nil
 			}
 			if !r.awaitNextLook(pace, stirred) {
 				return context.Cause(r.ctx)
@@ -185,6 +179,22 @@ func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested b
 		}
 	})
 	return contested, err
+}
+
+// probeFences sends each fence an empty message, which the broker nacks for a queue whose process
+// or node is gone. If no fence has a holder, it says how many slots, from the first, may be passed over.
+func (r *reader) probeFences() (dead int, free bool) {
+	ctx, cancel := context.WithTimeout(r.ctx, probePatience)
+	defer cancel()
+	for slot := range fenceSlots {
+		switch err := r.source.Publisher.probe(ctx, fenceName(r.queue, slot)); {
+		case errors.Is(err, backend.ErrNacked):
+			dead = min(slot+1, fenceSlots-1)
+		case !errors.Is(err, backend.ErrUnroutable):
+			return 0, false
+		}
+	}
+	return dead, true
 }
 
 func (r *reader) countReaders(channel *amqpconn.Channel) (rabbit.Queue, error) {

@@ -5,6 +5,8 @@ import (
 	"testing"
 	"time"
 
+	amqp "github.com/rabbitmq/amqp091-go"
+
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
@@ -83,16 +85,33 @@ func TestALeakedFenceStrandsNothingAndAdmitsOneReader(t *testing.T) {
 	standby.awaitDeliveries(5)
 }
 
-func TestALeakedFenceDoesNotHideTheEndOfAnEmptyQueue(t *testing.T) {
+// A fence that refuses every message is how one on a lost node looks.
+func TestADeadFenceIsPassedOverWhateverTheCountsShow(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
 		b := plainBed(t, kind, 5)
-		_, err := rig.Channel(t, b.vhost.Dial(t)).QueueDeclare(fenceName("orders", 0), false, false, true, false, nil)
+		lost := rig.Channel(t, b.vhost.Dial(t))
+		_, err := lost.QueueDeclare(fenceName("orders", 0), false, false, true, false, amqp.Table{"x-max-length": 0, "x-overflow": "reject-publish"})
 		rig.Check(t, "hold the fence", err)
-		impatient := b.member()
-		impatient.Source.(*source).leakAfter = time.Second
-		reader := impatient.open(0)
-		reader.FindEnd()
-		reader.awaitEnds(1)
+		impatient := func() *tap {
+			m := b.member()
+			m.Source.(*source).leakAfter = time.Second
+			return m.open(0)
+		}
+		onEmpty := impatient()
+		onEmpty.FindEnd()
+		onEmpty.awaitEnds(1)
+		onEmpty.release()
+
+		rig.Check(t, "qos", lost.Qos(1, 0, false))
+		held, err := lost.Consume("orders", "", false, false, false, false, nil)
+		rig.Check(t, "consume", err)
+		b.fill(0, 0, 20, nil)
+		rig.Receive(t, held)
+		next := impatient()
+		next.awaitDeliveries(5)
+		if _, free := next.Reader.(*reader).probeFences(); free {
+			t.Error("the next fence has a holder")
+		}
 	})
 }
 

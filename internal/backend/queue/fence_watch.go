@@ -24,23 +24,20 @@ type fenceWatch struct {
 	leakAfter time.Duration
 	// leaked counts the slots, from the first, that may be passed over.
 	leaked int
-	// seeksEnd says that a layout change waits for the reader, so that an empty queue can be stranded too.
-	seeksEnd bool
-	// empty says that the last count showed no messages.
-	empty bool
 
 	consumers int
 	pause     time.Duration
 	due       time.Time
-	// strandedSince is when the queue was first seen to need a reader and have no consumer.
+	// strandedSince is when the queue was first seen with messages and no consumer.
 	strandedSince time.Time
+	// probeAt is when the fences are probed next, for as long as the queue needs a reader.
+	probeAt time.Time
 }
 
 func (w *fenceWatch) worthTrying(shown rabbit.Queue, now time.Time) bool {
-	w.empty = shown.Messages == 0
 	switch {
 	// A quorum queue with no leader shows no consumers, but no messages either.
-	case shown.Consumers > 0 || w.empty && !w.seeksEnd:
+	case shown.Consumers > 0 || shown.Messages == 0:
 		w.strandedSince, w.leaked = time.Time{}, 0
 	case w.strandedSince.IsZero():
 		w.strandedSince = now
@@ -57,4 +54,16 @@ func (w *fenceWatch) worthTrying(shown rabbit.Queue, now time.Time) bool {
 	w.pause = min(max(2*w.pause, firstFenceRetry), lastFenceRetry)
 	w.due = now.Add(w.pause)
 	return true
+}
+
+// worthProbing covers what the counts cannot show. With Khepri, a lost node's fences stay until it is back,
+// and so do its consumers in a quorum queue's count. And a layout change may need a reader on an empty queue.
+func (w *fenceWatch) worthProbing(needsReader bool, now time.Time) bool {
+	due := needsReader && !w.probeAt.IsZero() && !now.Before(w.probeAt)
+	if !needsReader {
+		w.probeAt = time.Time{}
+	} else if due || w.probeAt.IsZero() {
+		w.probeAt = now.Add(w.leakAfter / 2)
+	}
+	return due
 }

@@ -65,6 +65,13 @@ func (p *Publisher) PublishAndWait(ctx context.Context, exchange string, m *wire
 	return p.PublishAll(ctx, exchange, []wire.Message{*m})[0]
 }
 
+// probe publishes an empty message that no queue keeps.
+func (p *Publisher) probe(ctx context.Context, queue string) error {
+	var properties wire.Properties
+	properties[wire.Expiration] = []byte("0")
+	return p.PublishAndWait(ctx, "", &wire.Message{RoutingKey: queue, Properties: properties.Append(nil)})
+}
+
 // PublishAll sends messages in order, and returns the outcome of each.
 func (p *Publisher) PublishAll(ctx context.Context, exchange string, messages []wire.Message) []error {
 	var own *sender

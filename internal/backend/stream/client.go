@@ -169,8 +169,12 @@ func (c *Backend) open(ctx context.Context, target nodeAddress, role string) (*s
 	defer cancel()
 	return streamwire.Open(ctx, socket, streamwire.Login{
 		User: target.endpoint.User, Password: target.endpoint.Password(), VHost: c.options.VHost,
-		Name: dialer.Name + " " + role, Heartbeat: cmp.Or(dialer.Heartbeat, defaultHeartbeat),
+		Name: dialer.Name + " " + role, Heartbeat: c.heartbeat(),
 	})
+}
+
+func (c *Backend) heartbeat() time.Duration {
+	return cmp.Or(c.options.Dialer.Heartbeat, defaultHeartbeat)
 }
 
 // takeName returns a producer name that no living writer has, anywhere.

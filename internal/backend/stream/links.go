@@ -88,7 +88,7 @@ func (set *linkSet) forStream(ctx context.Context, stream string) (*link, error)
 	}
 	var leader string
 	err = asked.inTurn(ctx, func() (err error) {
-		leader, err = asked.Leader(ctx, stream)
+		leader, _, err = asked.Members(ctx, stream)
 		return err
 	})
 	asked.releaseGuest()

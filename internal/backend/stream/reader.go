@@ -38,7 +38,10 @@ type reader struct {
 	link     *link
 	bookmark bookmark
 	// place is the single active consumer. It also fills the first read-ahead.
-	place        *streamwire.Subscription
+	place *streamwire.Subscription
+	// turns gets its promotion. relief is nil unless the reader is in the second group too.
+	turns        <-chan struct{}
+	relief       *relief
 	ahead        *readAhead
 	overdrawn    bool
 	awaitingRoom atomic.Bool
@@ -98,7 +101,7 @@ func (r *reader) leave() error {
 	if r.place == nil {
 		return nil
 	}
-	err := cmp.Or(r.endReadAhead(), r.link.cancel(r.place))
+	err := cmp.Or(r.endReadAhead(), r.leaveRelief(), r.link.cancel(r.place))
 	r.place = nil
 	return err
 }

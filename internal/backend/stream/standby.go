@@ -17,32 +17,37 @@ const (
 	dueLookInterval, spareLookInterval = 50 * time.Millisecond, 200 * time.Millisecond
 )
 
+// newTurns returns a channel that gets a subscription's promotion, and its streamwire.Request.Turn.
+func (r *reader) newTurns() (<-chan struct{}, func(active bool)) {
+	turns, promoted := make(chan struct{}, 1), false
+	return turns, func(active bool) {
+		switch {
+		case promoted:
+			// Whichever way a second turn goes, another reader may have been active.
+			r.stale.Store(true)
+			r.wake()
+		case active:
+			promoted = true
+			turns <- struct{}{}
+		}
+	}
+}
+
 // join queues up as a single active consumer.
-func (r *reader) join(ctx context.Context) (<-chan struct{}, error) {
+func (r *reader) join(ctx context.Context) (err error) {
 	properties := r.source.properties()
 	properties["single-active-consumer"], properties["name"] = "true", r.bookmark.name
-	turns, promoted := make(chan struct{}, 1), false
+	var turn func(bool)
+	r.turns, turn = r.newTurns()
 	r.ahead = newReadAhead(r.source.Account, r.wake, 0)
-	var err error
 	r.place, err = r.link.subscribe(ctx, streamwire.Request{
-		Stream: r.bookmark.stream, From: streamwire.Next, Properties: properties, Subscriber: r.ahead, Ended: r.streamEnded,
-		Turn: func(active bool) {
-			switch {
-			case promoted:
-				// Whichever way a second turn goes, another reader may have been active.
-				r.stale.Store(true)
-				r.wake()
-			case active:
-				promoted = true
-				turns <- struct{}{}
-			}
-		},
+		Stream: r.bookmark.stream, From: streamwire.Next, Properties: properties, Subscriber: r.ahead, Ended: r.streamEnded, Turn: turn,
 	})
 	if errors.Is(err, streamwire.PreconditionFailed) {
 		err = errors.New("the broker refused to add to the group; do super stream consumers use the same name?")
 	}
 	r.ahead.link, r.ahead.subscription = r.link, r.place
-	return turns, err
+	return err
 }
 
 // awaitTurn waits in line. The broker can take a consumer for active without
@@ -50,21 +55,29 @@ func (r *reader) join(ctx context.Context) (<-chan struct{}, error) {
 // so every standby subscribes again when a backlog stands still. That makes the broker
 // choose again if it was at fault, and never touches a reader that is active.
 func (r *reader) awaitTurn(ctx context.Context) error {
-	turns, err := r.join(ctx)
+	err := r.join(ctx)
 	if err != nil {
 		return err
 	}
 	r.sink.Subscribed()
-	watch := watchdog{lastChunk: -1}
+	watch, since := watchdog{lastChunk: -1}, time.Now()
 	pause := time.After(watchEvery)
-	for rested := false; err == nil; {
+	var ready, promoted, rested bool
+	for err == nil && !ready {
 		var look <-chan time.Time
 		if rested {
 			look = r.nextLook(watch.backlog)
 		}
+		var reliefTurns <-chan struct{}
+		if r.relief != nil {
+			reliefTurns = r.relief.turns
+		}
 		select {
-		case <-turns:
-			return nil
+		case <-r.turns:
+			promoted = true
+			ready, err = r.takeTurn(ctx)
+		case <-reliefTurns:
+			ready, err = r.takeReliefTurn(ctx, promoted)
 		case <-r.link.Done():
 			err = r.link.Err()
 		case <-ctx.Done():
@@ -75,13 +88,15 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 		case <-look:
 			pause, rested = time.After(watchEvery), false
 			err = watch.look(ctx, &r.bookmark)
-			if err != nil || !watch.due() || len(turns) > 0 {
-				continue
+			if err == nil && watch.due() && len(r.turns)+len(reliefTurns) == 0 {
+				r.source.client.options.Logger.Debug("a backlog stands still; queueing up again", "stream", r.bookmark.stream)
+				promoted, err = false, r.leave()
+				if err == nil {
+					err = r.join(ctx)
+				}
 			}
-			r.source.client.options.Logger.Debug("a backlog stands still; queueing up again", "stream", r.bookmark.stream)
-			err = r.leave()
-			if err == nil {
-				turns, err = r.join(ctx)
+			if err == nil && !promoted && watch.backlog {
+				err = r.offerRelief(ctx, time.Since(since))
 			}
 		}
 	}

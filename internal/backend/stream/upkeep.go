@@ -21,6 +21,9 @@ type upkeep struct {
 }
 
 func (r *reader) keepUp(ctx context.Context) error {
+	if err := r.reviewRelief(ctx); err != nil {
+		return err
+	}
 	r.ticks++
 	r.idleTicks++
 	b, position := &r.bookmark, r.tracker.position()

@@ -4,15 +4,18 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net"
 	"net/http"
 	"net/url"
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	rabbithole "github.com/michaelklishin/rabbit-hole/v3"
 
 	"github.com/shardproxy/shardproxy/internal/message/wire"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -148,6 +151,33 @@ func (c *Client) ReplicasDown(ctx context.Context, vhost, name string) (int, err
 		return 0, err
 	}
 	return len(info.Members) - len(info.Online), nil
+}
+
+// ReplicaAddresses lists the AMQP addresses of the nodes that run a stream, by the hosts in their names.
+// Only a user with the tag monitoring is told their ports, so those default to that of a known node.
+func (c *Client) ReplicaAddresses(ctx context.Context, vhost, stream string, known rabbit.Endpoint) (addresses []string, err error) {
+	info, err := c.queue(ctx, vhost, stream)
+	if err != nil {
+		return nil, err
+	}
+	type listener struct {
+		Node, Protocol string
+		Port           int
+	}
+	overview, _ := get[struct{ Listeners []listener }](ctx, c, "the listeners", "overview")
+	protocol := "amqp"
+	if known.TLS {
+		protocol = "amqp/ssl"
+	}
+	for _, node := range info.Online {
+		_, host, _ := strings.Cut(node, "@")
+		_, port, _ := net.SplitHostPort(known.Address)
+		if at := slices.IndexFunc(overview.Listeners, func(l listener) bool { return l.Node == node && l.Protocol == protocol }); at >= 0 {
+			port = strconv.Itoa(overview.Listeners[at].Port)
+		}
+		addresses = append(addresses, net.JoinHostPort(host, port))
+	}
+	return addresses, nil
 }
 
 func (c *Client) queue(ctx context.Context, vhost, name string) (*rabbithole.DetailedQueueInfo, error) {

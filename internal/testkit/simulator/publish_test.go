@@ -129,6 +129,10 @@ func (m *member) publishSome() {
 		return
 	}
 	l := m.layout()
+	if l != nil && l.Unsharding() && len(l.AwaitedWriters()) > 0 {
+		// A publish waits until every forwarder knows that the queue is an ordinary one.
+		return
+	}
 	straight := l != nil && !l.Generation.Traits().External && (l.Kind == routing.KindQueue || m.state.IsHashed(l))
 	if l != nil && l.Generation.Traits().External && m.view().Unconfirmed {
 		// A channel lets its straight publishes arrive before one takes the real queue.

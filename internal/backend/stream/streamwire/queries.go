@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"net"
+	"slices"
 	"strconv"
 )
 
@@ -17,11 +19,11 @@ func (c *Conn) Sync(ctx context.Context) error {
 	return err
 }
 
-// Leader returns the node that writes the stream, in the form of Conn.Node.
-func (c *Conn) Leader(ctx context.Context, stream string) (string, error) {
+// Members returns the node that writes the stream, and all that run it, in the form of Conn.Node.
+func (c *Conn) Members(ctx context.Context, stream string) (leader string, running []string, err error) {
 	data, err := await(ctx, c, c.start(keyMetadata, fields{}.u32(1).text(stream)))
 	if err != nil {
-		return "", err
+		return "", nil, err
 	}
 	reply, nodes := parser{data: data}, map[uint64]string{}
 	reply.each(func() {
@@ -29,11 +31,12 @@ func (c *Conn) Leader(ctx context.Context, stream string) (string, error) {
 		nodes[reference] = net.JoinHostPort(host, strconv.FormatUint(port, 10))
 	})
 	_, _ = reply.number(4), reply.text()
-	code, leader := Code(reply.number(2)), nodes[reply.number(2)]
+	code := Code(reply.number(2))
+	leader = nodes[reply.number(2)]
 	if code == codeOK && leader == "" {
 		code = StreamUnavailable
 	}
-	return leader, cmp.Or(reply.err, code.err())
+	return leader, slices.Collect(maps.Values(nodes)), cmp.Or(reply.err, code.err())
 }
 
 // Stats holds the first offsets of three chunks, which may be tracking chunks.
