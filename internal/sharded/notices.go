@@ -83,7 +83,7 @@ func (n *Notices) Ask(ctx context.Context, writer, question string) error {
 	}
 }
 
-// Silent picks the writers that do not answer in time. It fails unless this member does, since the fault may then be its own.
+// Silent picks the writers that do not answer in time. It picks none unless this member does, since the fault may then be its own.
 func (n *Notices) Silent(ctx context.Context, writers []string, patience time.Duration) (silent []string, err error) {
 	if err := n.vhost.Log.Register(ctx); err != nil {
 		return nil, err
@@ -95,14 +95,14 @@ func (n *Notices) Silent(ctx context.Context, writers []string, patience time.Du
 	for i, writer := range writers {
 		asking.Go(func() { failures[i] = n.Ask(ctx, writer, "") })
 	}
-	err = n.Ask(ctx, n.vhost.Log.Writer(), "")
+	heardItself := n.Ask(ctx, n.vhost.Log.Writer(), "") == nil
 	asking.Wait()
 	for i, failure := range failures {
-		if failure != nil {
+		if failure != nil && heardItself {
 			silent = append(silent, writers[i])
 		}
 	}
-	return silent, err
+	return silent, nil
 }
 
 // Answer never blocks, and may fail unnoticed.

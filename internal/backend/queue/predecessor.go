@@ -8,7 +8,7 @@ import (
 )
 
 // From RabbitMQ 4.3, a quorum queue keeps the messages of a consumer whose node is lost, in
-// case that node comes back. Its fence goes at once. So a reader of a queue that has no single
+// case that node comes back. The next reader gets a fence sooner. So a reader of a queue that has no single
 // active consumer passes nothing on while the queue counts another consumer. What it gets
 // meanwhile is gathered with the returns, which sort before it.
 
