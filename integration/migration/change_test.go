@@ -168,6 +168,12 @@ func TestUnshardAndBack(t *testing.T) {
 // workStraight has an app use the queue with no sidecar left.
 func (s *scene) workStraight(arguments amqp.Table) {
 	s.t.Helper()
+	channel := rig.Channel(s.t, s.vhost.Dial(s.t))
+	rig.Eventually(s.t, "the sidecars have passed on the last acks, and left", func() bool {
+		info, err := channel.QueueDeclarePassive(name, true, false, false, false, nil)
+		rig.Check(s.t, "count", err)
+		return info.Consumers == 0
+	})
 	for _, sidecar := range s.sidecars {
 		sidecar.Kill()
 	}
