@@ -54,7 +54,7 @@ type Siding interface {
 	Identify(m *Message) string
 	// MakeSide answers with Subscription.SideMade, once the plan has the side queue. The sample has its key.
 	MakeSide(s *Subscription, sample *Message, request SideRequest)
-	// Copy publishes messages to a side queue, none after one that fails. It answers with Subscription.Copied.
+	// Copy publishes messages to a side queue, in order. It answers with Subscription.Copied.
 	Copy(s *Subscription, side string, batch []*Message)
 	// OpenSide tells the log, for as long as that takes. CutSide may fail, since any member does it in the end.
 	OpenSide(side string)
@@ -250,7 +250,7 @@ func (s *Subscription) tendAsides(now time.Time) {
 			s.rejoin(a)
 			return true
 		case s.active && s.audit.cleared && s.reader.Fresh():
-			// A reader that is fresh now was fresh when the log showed these side queues, so every later one learns of them.
+			// This reader still holds the shard, so any successor reads the log later, and learns of these side queues.
 			s.openSides(a, now)
 			s.passOn(a, now)
 		}

@@ -16,10 +16,10 @@ const (
 	// watchTime is how long a key is watched first, and refusalPause follows a side queue that could not be made.
 	watchTime    = time.Second
 	refusalPause = 10 * time.Second
-	// A key of which slowKey messages are settled in that time moves about as fast as its copies would.
+	// A key of which slowKey messages are settled within watchTime moves about as fast as its copies would.
 	slowKey = 500
-	// A key is worth a side queue when it has one part in bulkyKeyPart of the set's waiting messages.
-	bulkyKeyPart = 16
+	// A layout change waits for keys that move, unless they are few and would take many times watchTime.
+	fewKeys, manyWatches = 4, 3
 )
 
 // keyWatch is what a reader saw at its last look.
@@ -51,9 +51,8 @@ func (s *Subscription) watchKeys(now time.Time) {
 		return
 	}
 	s.watch.atEnd = s.handsOnKeys() && s.end.state == endReached
-	if s.watch.atEnd && last.atEnd && last.shardSettled == s.shard.Settled {
-		s.setAllAside(now)
-		return
+	if s.watch.atEnd && last.atEnd {
+		s.setLastKeysAside(int(s.shard.Settled-last.shardSettled), now)
 	}
 	if now.Sub(s.crampedAt) >= watchTime/2 || !s.isShortOfWork() {
 		return
@@ -63,18 +62,23 @@ func (s *Subscription) watchKeys(now time.Time) {
 		return
 	}
 	s.watch.key, s.watch.settled = m.Key, m.lane.settled
-	// One consumer that works a key gains nothing from other keys, so a slow key needs a second consumer to be in the way of.
-	_, idle := g.Consumers()
 	settled := m.lane.settled - last.settled
-	if m.Key == last.key && (settled == 0 || settled < slowKey && (idle > 0 || g.mayLend)) && s.maySetAside(m.Key) {
+	if m.Key == last.key && (settled == 0 || settled < slowKey && g.mayHaveIdleConsumer()) {
 		s.setAside(m, now)
 	}
 }
 
-// bulkiest returns a message of the key that has most waiting, if that is enough to be in the way.
+// mayHaveIdleConsumer is false when a slow key keeps busy the only consumer that other keys could go to.
+func (g *Group) mayHaveIdleConsumer() bool {
+	_, idle := g.Consumers()
+	return idle > 0 || g.mayLend
+}
+
+// bulkiest returns a message of the key that has most waiting, of those that can be set
+// aside. It is nil when side queues for all keys of that size would not make room.
 func (s *Subscription) bulkiest() (found *Message) {
 	for m := range s.inState(waiting) {
-		if m.Key != 0 && !m.ahead && (found == nil || m.lane.length > found.lane.length) {
+		if m.Key != 0 && !m.ahead && (found == nil || m.lane.length > found.lane.length) && m == m.lane.tail && s.maySetAside(m.Key) {
 			found = m
 		}
 	}
@@ -84,7 +88,7 @@ func (s *Subscription) bulkiest() (found *Message) {
 			all += shard.subscription.counts[waiting]
 		}
 	}
-	if found == nil || bulkyKeyPart*found.lane.length < all {
+	if found == nil || MaxSides*found.lane.length < all {
 		return nil
 	}
 	return found
@@ -111,16 +115,25 @@ func (s *Subscription) sidesLeft() int {
 	return left
 }
 
-// setAllAside gives each key that holds up the end of an old shard a side queue, unless they are too many.
-func (s *Subscription) setAllAside(now time.Time) {
+// setLastKeysAside gives each key that holds up the end of an old shard a side queue, if they are
+// stuck or slow. It is told how many messages were settled since the last look.
+func (s *Subscription) setLastKeysAside(settled int, now time.Time) {
+	most := s.sidesLeft()
+	switch waiting := s.counts[waiting]; {
+	case settled == 0 && (waiting > 0 || s.heldFor(now) >= s.shard.patience()):
+	case waiting > manyWatches*settled && s.shard.group().mayHaveIdleConsumer():
+		most = min(most, fewKeys)
+	default:
+		return
+	}
 	var samples []*Message
-	for m := s.oldest; m != nil && m.sequence <= s.end.sequence && len(samples) <= MaxSides; m = m.newer {
+	for m := s.oldest; m != nil && m.sequence <= s.end.sequence && len(samples) <= most; m = m.newer {
 		known := slices.ContainsFunc(samples, func(sample *Message) bool { return sample.Key == m.Key })
 		if m.Key != 0 && m.state != burying && !known && !s.isHandedOn(m) && s.maySetAside(m.Key) {
 			samples = append(samples, m)
 		}
 	}
-	if len(samples) > s.sidesLeft() {
+	if len(samples) > most {
 		return
 	}
 	for _, m := range samples {

@@ -184,3 +184,49 @@ func TestAHandOverPausesOnlyBrieflyForAMessageThatHangs(t *testing.T) {
 		t.Error("the shard was not handed over")
 	}
 }
+
+func TestTheLastKeysOfAnOldShardAreSetAsideWhenTheyHoldItUp(t *testing.T) {
+	for name, c := range map[string]struct {
+		keys, each, acksEachSecond int
+		want                       int
+	}{
+		"stuck":              {keys: 10, each: 1, want: 10},
+		"stuck, too many":    {keys: MaxSides + 1, each: 1},
+		"slow":               {keys: 2, each: 500, acksEachSecond: 10, want: 2},
+		"about to be done":   {keys: 2, each: 20, acksEachSecond: 10},
+		"a backlog of a lot": {keys: 10, each: 500, acksEachSecond: 10},
+	} {
+		s := newSiding(t, routing.OrderStrict)
+		s.plan.Duties[0].HandsOnKeys, s.plan.Duties[0].EndRound = true, []int{1}
+		s.announce()
+		busy := s.attach(100, 1)
+		s.attach(1, 0)
+		for key := range uint64(c.keys) {
+			s.send(slices.Repeat([]uint64{2*key + 1}, c.each)...)
+		}
+		s.readers[0].ReachedEnd()
+		s.watch(false, func() {
+			for range c.acksEachSecond {
+				busy.ackOldest(1)
+			}
+		})
+		if len(s.requests) != c.want {
+			t.Errorf("%s: %d side queues were asked for", name, len(s.requests))
+		}
+	}
+}
+
+func TestManyStuckKeysAreSetAsideInTurn(t *testing.T) {
+	const keys = 20
+	s := newSiding(t, routing.OrderStrict)
+	s.attach(100, 0)
+	for key := range uint64(keys) {
+		s.send(slices.Repeat([]uint64{2*key + 1}, 50)...)
+	}
+	for range keys {
+		s.watch(true, func() {})
+	}
+	if len(s.requests) != keys {
+		t.Errorf("%d side queues were asked for", len(s.requests))
+	}
+}

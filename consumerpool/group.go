@@ -35,7 +35,7 @@ type Host interface {
 	// back with the broker.
 	Freed(m *Message, settled bool)
 	// Emptied says that the shard was read to its end in the round that Duty.EndRound
-	// asked for, and that every message before that end is settled.
+	// asked for, and that every message before that end is settled, or holds up only its own key.
 	Emptied(s *Shard, round int)
 	// ClaimChanged says that ShardSet.Claim has a new answer.
 	ClaimChanged()

@@ -111,6 +111,25 @@ func TestOtherKeysFlowPastABacklogThatDoesNotFit(t *testing.T) {
 	})
 }
 
+// A stream has one position, which the message that hangs keeps back.
+func TestACrashBehindAHungMessageRepeatsNoBacklog(t *testing.T) {
+	extra(t)
+	p := newPool(t, "stream", 1)
+	s := p.hang(p.start(), traffic.PublisherOptions{})
+	s.first.consume(traffic.ConsumerOptions{})
+	p.NewPublisher(t, s.first.app, traffic.PublisherOptions{Queue: queue}).Publish(t, 3000)
+	p.awaitAcked(3000)
+	bystander := p.start(settings{"gossip": "off"})
+	rig.Eventually(t, "the acks are saved", func() bool { return bystander.count() <= 1010 })
+	s.first.Kill()
+	bystander.send("last")
+	bystander.consume(traffic.ConsumerOptions{})
+	p.finish()
+	if repeats := p.Counts().Repeats; repeats > 1010 {
+		t.Errorf("%d messages came again", repeats)
+	}
+}
+
 // The usual set-up: a topic exchange, a quorum queue, and a policy whose delivery limit applies to our queues too.
 // The stuck key also leaves the forwarder short of memory, which must not cost the inlet its order.
 func TestASideQueueShowsInNoMessage(t *testing.T) {

@@ -15,11 +15,19 @@ const (
 )
 
 // Purge removes the messages that no app holds, and counts them.
-//
+func (q *Queue) Purge(ctx context.Context) (int, error) {
+	count, err := q.purge(ctx)
+	if err == nil && len(q.Sides()) > 0 {
+		// What a reader had in hand may have reached a side queue after that was purged.
+		_, err = q.purge(ctx)
+	}
+	return count, err
+}
+
 // Peers learn from the log what to drop from their buffers. The record names
 // the last message that each had read before the purge ended, so a peer that
 // hears of it late still drops nothing that was published afterwards.
-func (q *Queue) Purge(ctx context.Context) (int, error) {
+func (q *Queue) purge(ctx context.Context) (int, error) {
 	l := q.Layout()
 	count, err := q.Count(ctx)
 	if err != nil {

@@ -32,10 +32,10 @@ type Queue struct {
 	groups    []*group
 	exclusive *Subscriber
 	// locking counts the exclusive consumers that wait for the lock.
-	locking              int
-	visitedAt, checkedAt time.Time
-	errands              []*Errand
-	trouble              trouble
+	locking                              int
+	visitedAt, sidesVisitedAt, checkedAt time.Time
+	errands                              []*Errand
+	trouble                              trouble
 }
 
 // group is the consumers that share one position. It is under the Queue's lock.

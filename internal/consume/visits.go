@@ -17,7 +17,8 @@ import (
 const (
 	visitTime = time.Second
 	// visitGap leaves a shard to consumers that gossip does not know of.
-	visitGap = 250 * time.Millisecond
+	visitGap     = 250 * time.Millisecond
+	sideVisitGap = 20 * time.Second
 )
 
 // PlanVisit covers the expiring messages that other sidecars have published to a stream.
@@ -28,12 +29,8 @@ func (q *Queue) PlanVisit() {
 }
 
 func (q *Queue) visit(now time.Time) {
-	expires := q.ShardPolicies.Load().Expires
-	if len(q.Sides()) > 0 {
-		// A policy that cannot apply to a stream still applies to its side queues.
-		expires = layout.Lower(expires, q.Settings().Expires)
-	}
-	if expires != layout.Unlimited {
+	q.visitSides(now)
+	if expires := q.ShardPolicies.Load().Expires; expires != layout.Unlimited {
 		// Only a consumer keeps a quorum queue from expiring.
 		q.VisitBy(q.visitedAt.Add(expires / 3).UnixMilli())
 	}
@@ -56,6 +53,21 @@ func (q *Queue) visit(now time.Time) {
 			shard.Visit(now.Add(visitTime))
 		}
 	})
+}
+
+// visitSides keeps a side queue that is not read yet from expiring under a policy that this member does not know of.
+func (q *Queue) visitSides(now time.Time) {
+	if now.Sub(q.sidesVisitedAt) < sideVisitGap {
+		return
+	}
+	q.sidesVisitedAt = now
+	for i := 0; i < len(q.groups) && len(q.Sides()) > 0; i++ {
+		q.groups[i].eachShard(func(s *source, shard *consumerpool.Shard) {
+			if s.set.IsSide && !s.set.Open[0] && !s.set.Leaving {
+				shard.Visit(now.Add(visitTime))
+			}
+		})
+	}
 }
 
 // refreshReaders replaces readers before the broker's consumer timeout ends them

@@ -49,6 +49,16 @@ func (p *pumps) open(shard int) *read.Pump {
 	return read.OpenPump(p.Source, shard, p.account, unseen)
 }
 
+// isOver reports whether a shard is empty. A lent message may have expired there while a borrower's app still holds its key.
+func (p *pumps) isOver(ctx context.Context, pump *read.Pump, shard int) bool {
+	if empty, _ := pump.IsEmpty(ctx); !empty {
+		return false
+	}
+	auditor := loans.Auditor{Registry: p.queue.VHost.Loans, Place: loans.PlaceOf(p.shards.ID, p.shards.Names[shard], p.position)}
+	audit, err := auditor.Audit(ctx, nil)
+	return err == nil && audit.Registered == 0
+}
+
 func (p *pumps) close() {
 	p.Close()
 	for _, name := range p.shards.Names {
@@ -74,12 +84,7 @@ func (q *Queue) findEnds(wanted layout.Read) {
 		searches.Go(func() {
 			pump := pumps.open(shard)
 			defer func() { _ = pump.Close() }()
-			if empty, _ := pump.IsEmpty(ctx); !empty {
-				return
-			}
-			// A lent message may have expired here, while a borrower's app still holds its key.
-			auditor := loans.Auditor{Registry: q.VHost.Loans, Place: loans.PlaceOf(wanted.Generation, pumps.shards.Names[shard], pumps.position)}
-			if audit, err := auditor.Audit(ctx, nil); err != nil || audit.Registered > 0 {
+			if !pumps.isOver(ctx, pump, shard) {
 				return
 			}
 			found := wanted

@@ -11,7 +11,10 @@ import (
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-var errOlderSidecars = errors.New("sidecars of the first release still run in this vhost, and would not read a side queue")
+var (
+	errOlderSidecars = errors.New("sidecars of the first release still run in this vhost, and would not read a side queue")
+	errSidePolicy    = errors.New(`a broker policy's expires or length limit would apply to a stream's side queue: keep it off ^shardproxy\.`)
+)
 
 func sameStage(a, b layout.Side) bool { return a.ID() == b.ID() && a.Stage == b.Stage }
 
@@ -36,6 +39,11 @@ func (q *Queue) makeSide(ctx context.Context, side layout.Side) error {
 	if err := v.Settings.CheckPolicies(ctx, &spec); err != nil {
 		return err
 	}
+	// What a policy does to shards is allowed for, but such a policy does not apply to streams.
+	onSide := v.onShards(ctx, q.Name, &side.Generation)
+	if side.Grouped && (onSide.Expires != layout.Unlimited || onSide.LimitsLength() && !q.Settings().LimitsLength()) {
+		return errSidePolicy
+	}
 	return q.Run(ctx, (*reconcile.SideMaking)(&side))
 }
 
@@ -47,7 +55,7 @@ func (q *Queue) findSideEnd(side *layout.Side) {
 	defer pumps.close()
 	pump := pumps.open(0)
 	defer func() { _ = pump.Close() }()
-	if empty, _ := pump.IsEmpty(ctx); empty {
+	if pumps.isOver(ctx, pump, 0) {
 		q.VHost.Tell(layout.SideRead.Of(side.ID()))
 	}
 }

@@ -1,12 +1,14 @@
 package reconcile
 
 import (
+	"fmt"
 	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/status"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -119,7 +121,9 @@ func (s *Sides) afterCount(v View, side *layout.Side, backlog backend.Backlog) [
 	}
 	switch {
 	case backlog.Gone && s.waited(missing, v.Now) >= goneFor:
-		return []Action{Append{layout.SideRead.Of(side.ID())}}
+		return []Action{Append{layout.SideRead.Of(side.ID())}, Report{status.PolicyConflict,
+			fmt.Sprintf("the side queue %q was deleted on the broker, with any messages that it held", side.Generation.ShardName(0)),
+			`keep policies with expires, and people who tidy up, off ^shardproxy\.`}}
 	case backlog.Gone, backlog.Messages > 0:
 	case side.Stage == layout.SideOpen:
 		return []Action{Append{layout.SideSealed.Of(side.ID())}}

@@ -28,9 +28,14 @@ func addSides(d *consumerpool.Duty, l *layout.Layout, group Group) {
 	d.SetsAside = keyed && !l.Generation.Traits().External && (registered || !source.HasGroups())
 	d.HandsOnKeys = !source.External && holdsKeyBack(l, d.Key)
 
-	sides := sidesFor(source, group)
+	sides := slices.DeleteFunc(sidesFor(source, group), func(side layout.Side) bool {
+		_, forced := comesBefore(&side, source, l)
+		return forced
+	})
 	for _, side := range sides {
-		if awaitsWhole(d, l, &side) {
+		earlier, _ := comesBefore(&side, source, l)
+		if earlier && l.Old != nil && (source.External || !d.Key.Equal(side.Generation.Key)) {
+			// These readers cannot tell which messages must wait for it.
 			clear(d.Open)
 		}
 		// Two holders in a row can each make a side queue for a key, unaware of the other. Neither is then filled further.
@@ -66,23 +71,18 @@ func sideDuties(l *layout.Layout, group Group) (duties []consumerpool.Duty) {
 	return duties
 }
 
-// awaitsWhole reports whether all of a duty's shards must wait for a side queue, since their readers cannot tell its key.
-func awaitsWhole(d *consumerpool.Duty, l *layout.Layout, side *layout.Side) bool {
-	if d.Key.Equal(side.Generation.Key) && !d.Source.External {
-		return false
-	}
-	// Only a side queue from an earlier generation has older messages.
-	earlier := !slices.ContainsFunc(l.Generations(), func(g *routing.Generation) bool { return g.ID == side.From })
+// comesBefore reports whether a side queue is from a generation before that of the
+// shards, and whether an operator has given up the order between the two.
+func comesBefore(side *layout.Side, shards *backend.Shards, l *layout.Layout) (earlier, forced bool) {
+	earlier = !slices.ContainsFunc(l.Generations(), func(g *routing.Generation) bool { return g.ID == side.From })
 	for _, old := range l.Olds() {
-		if old.Generation.ID == d.Source.ID {
+		if old.Generation.ID == shards.ID {
 			break
 		}
-		if old.Forced {
-			return false
-		}
 		earlier = earlier || old.Generation.ID == side.From
+		forced = forced || earlier && old.Forced
 	}
-	return earlier && l.Old != nil
+	return earlier, forced
 }
 
 // hasSideByKey reports whether old shards must go on being read by their own key, although the new one is finer.

@@ -6,8 +6,8 @@ import (
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 )
 
-// PublishInOrder is PublishAll for messages of which none may arrive without those before it. It
-// says how many of the first ones the broker has confirmed, and how many it may have in all.
+// PublishInOrder is PublishAll for messages that must keep their order: it sends none on a channel other than
+// the first one's. It says how many of the first ones the broker has confirmed, and how many it may have in all.
 func (p *Publisher) PublishInOrder(ctx context.Context, exchange string, messages []wire.Message) (confirmed, sent int, err error) {
 	var own *sender
 	select {

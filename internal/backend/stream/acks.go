@@ -19,8 +19,9 @@ type ackTracker struct {
 	// next is the first offset that was neither delivered nor passed over.
 	next      uint64
 	unsettled backend.Unsettled[struct{}]
-	// ackedEnd is the offset after the highest that was acked.
+	// ackedEnd is the offset after the highest that was acked, and acks counts them all.
 	ackedEnd uint64
+	acks     int
 	// ahead is what earlier readers acked beyond next, in order.
 	ahead []span
 	// newest is when the latest chunk that they or this reader met was written.
@@ -54,7 +55,7 @@ func (t *ackTracker) pass(offset uint64) { t.next = max(t.next, offset) }
 
 func (t *ackTracker) ack(offsets []uint64) {
 	if acked := t.unsettled.Settle(offsets); len(acked) > 0 {
-		t.ackedEnd = max(t.ackedEnd, slices.Max(acked)+1)
+		t.ackedEnd, t.acks = max(t.ackedEnd, slices.Max(acked)+1), t.acks+len(acked)
 	}
 }
 
@@ -82,6 +83,16 @@ func (t *ackTracker) beyondGap() []span {
 	add(span{from, t.next})
 	for _, s := range t.ahead {
 		add(span{max(s.from, t.next), s.to})
+	}
+	return spans
+}
+
+// ackedBelow is beyondGap up to the seen mark, above which there is only what a filter passed over.
+func (t *ackTracker) ackedBelow(seen uint64) []span {
+	spans := slices.DeleteFunc(t.beyondGap(), func(s span) bool { return s.from >= seen })
+	if len(spans) > 0 {
+		last := &spans[len(spans)-1]
+		last.to = min(last.to, seen)
 	}
 	return spans
 }

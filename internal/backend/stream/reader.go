@@ -226,16 +226,11 @@ func (r *reader) step(ctx context.Context, findEnd, ticked bool) error {
 
 // handOver saves all that the next reader needs, while this one still holds the partition.
 func (r *reader) handOver(ctx context.Context, firstUnseen uint64) error {
-	b, position, spans := &r.bookmark, r.tracker.position(), r.tracker.beyondGap()
+	b, position := &r.bookmark, r.tracker.position()
 	seen := max(r.inherited, min(firstUnseen, r.tracker.next), r.tracker.ackedEnd)
-	// Above the seen mark there is only what the filter passed over.
-	for len(spans) > 0 && spans[len(spans)-1].from >= seen {
-		spans = spans[:len(spans)-1]
-	}
+	spans := r.tracker.ackedBelow(seen)
 	var noteErr error
 	if len(spans) > 0 {
-		last := &spans[len(spans)-1]
-		last.to = min(last.to, seen)
 		if err := r.saveNote(ctx, ackedNote{r.tracker.newest, position, spans}.encode()); err != nil {
 			noteErr = fmt.Errorf("acks beyond a gap were not saved, so those messages will come again: %w", err)
 		}

@@ -11,6 +11,10 @@ const (
 	skipTicks = 20
 	// A saved position takes an offset too. Without minSkip, each save would give cause for another.
 	minSkip = 16
+	// Acks beyond a gap are saved when it has lasted for noteTicks, and notedAcks of them have come since the last time.
+	noteTicks, notedAcks = 10, 1000
+	// A larger note would crowd the control log. One that fails is tried again failedNoteTicks later, as it holds up deliveries.
+	maxNotedSpans, failedNoteTicks = 1024, 120
 )
 
 // upkeep is the state of what a reader does on each tick.
@@ -18,6 +22,8 @@ type upkeep struct {
 	ticks, idleTicks int
 	// gap is the widest jump between chunks since the last tick.
 	gap span
+	// noteAt is the first tick at which acks may be saved, and saved the tracker's count of them when they last were.
+	noteAt, saved int
 }
 
 func (r *reader) keepUp(ctx context.Context) error {
@@ -32,6 +38,13 @@ func (r *reader) keepUp(ctx context.Context) error {
 	}
 	if position != b.next {
 		b.storeNext(position)
+		r.noteAt = max(r.noteAt, r.ticks+noteTicks)
+	}
+	if r.tracker.ackedEnd <= position {
+		r.saved = r.tracker.acks
+	}
+	if r.ticks >= r.noteAt && r.tracker.acks-r.saved >= notedAcks {
+		r.noteAcks(ctx)
 	}
 	if r.noteEnd > 0 && position >= r.noteEnd {
 		// One try: an alarm must not hold up every tick, and a passed note is harmless.
@@ -52,6 +65,22 @@ func (r *reader) keepUp(ctx context.Context) error {
 		}
 	}
 	return r.checkGap(ctx)
+}
+
+// noteAcks keeps a crash from repeating all that was acked behind a message which an app holds for long.
+func (r *reader) noteAcks(ctx context.Context) {
+	spans := r.tracker.ackedBelow(max(r.inherited, r.tracker.ackedEnd))
+	spans = spans[:min(len(spans), maxNotedSpans)]
+	r.noteAt = r.ticks + noteTicks
+	if len(spans) == 0 {
+		return
+	}
+	r.noteEnd = spans[len(spans)-1].to
+	if r.saveNote(ctx, ackedNote{r.tracker.newest, r.tracker.position(), spans}.encode()) != nil {
+		r.noteAt = r.ticks + failedNoteTicks
+		return
+	}
+	r.saved = r.tracker.acks
 }
 
 // checkGap tells retention from the usual gaps, which saved positions and

@@ -137,7 +137,7 @@ var mutations = []mutation{
 	{"move a shard past its side queue", "TestSideQueuesAreMovedInOrder", inOrder,
 		"internal/reconcile/move.go", "due = side.ID()", "_ = side"},
 	{"wait for a stuck key in a layout change", "TestStuckKeyHoldsUpNoOther", othersFlow,
-		"consumerpool/aside_choice.go", "s.setAllAside(now)", ""},
+		"consumerpool/aside_choice.go", "s.setLastKeysAside(int(s.shard.Settled-last.shardSettled), now)", ""},
 	{"wait for a stuck key in a take-over", "TestStuckKeyPutsOffATakeOver", othersFlow,
 		"consumerpool/end.go", "sub.giveUpStalledEnd(now)", ""},
 	{"ignore the number of consumers", "TestChaos", balance,
