@@ -118,7 +118,8 @@ func (s *Subscription) sidesLeft() int {
 // setLastKeysAside gives each key that holds up the end of an old shard a side queue, if they are
 // stuck or slow. It is told how many messages were settled since the last look.
 func (s *Subscription) setLastKeysAside(settled int, now time.Time) {
-	most := s.sidesLeft()
+	// Every old shard must be able to do the same, or the new ones would wait all the same.
+	most := min(s.sidesLeft(), max(fewKeys, MaxSides/len(s.shard.Set.Shards)))
 	switch waiting := s.counts[waiting]; {
 	case settled == 0 && (waiting > 0 || s.heldFor(now) >= s.shard.patience()):
 	case waiting > manyWatches*settled && s.shard.group().mayHaveIdleConsumer():

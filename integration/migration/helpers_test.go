@@ -182,6 +182,8 @@ func (s *scene) awaitSettled() {
 
 // queues lists the broker's lasting queues, without the control log.
 func (s *scene) queues() []string {
+	// A key that was held during a change may have been set aside, and its side queue goes a little later.
+	rig.Eventually(s.t, "no side queue is left", func() bool { return len(s.state().Sides()) == 0 })
 	infos, err := s.vhost.Management.ListQueuesWithParametersIn(s.vhost.Name, map[string][]string{"disable_stats": {"true"}})
 	rig.Check(s.t, "list queues", err)
 	var names []string
