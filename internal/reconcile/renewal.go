@@ -16,6 +16,8 @@ const (
 	// renewalDelay leaves gossip the time to show the pool. renewalPause follows a failure.
 	renewalDelay = 5 * time.Second
 	renewalPause = 30 * time.Second
+	// makingTime is how long a renewal waits for another member's proposal, whose author may have died.
+	makingTime = time.Minute
 
 	rollAfter = 7 * 24 * time.Hour
 	// rollSegments is the size of a partition that is worth a roll, in its segments.
@@ -44,7 +46,7 @@ func (r *Renewal) Step(v View, seen Observation) []Action {
 	if drained >= 0 && g.Has(routing.MarkRolled) {
 		return []Action{Append{layout.Release{Ref: layout.Ref{Queue: l.Name, Generation: l.Kept[drained].ID}}}}
 	}
-	if v.OlderPeers || !v.Now.After(r.notBefore) {
+	if v.OlderPeers || !v.Now.After(r.notBefore) || makesShards(v) {
 		return nil
 	}
 	switch fitted, mark := Fit(*g, routing.MarkBare, v.OnShards); {
@@ -54,6 +56,12 @@ func (r *Renewal) Step(v View, seen Observation) []Action {
 		return renew(l, routing.MarkRolled)
 	}
 	return nil
+}
+
+// makesShards reports whether some member is making a generation. Every member finds the same queues due at the
+// same time, and if each made shards for them, the broker might finish none of those before its maker gave up.
+func makesShards(v View) bool {
+	return slices.ContainsFunc(v.State.Proposals, func(p layout.Proposal) bool { return v.Now.Sub(p.At) < makingTime })
 }
 
 // Fit shapes a new generation to withstand what broker policies set on its shards.

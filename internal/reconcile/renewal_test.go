@@ -15,6 +15,9 @@ func TestRenewal(t *testing.T) {
 	limitsDeliveries := func(v *View) { v.OnShards.DeliveryLimit = 20 }
 	keepsStream := func(v *View) { v.Layout.Kept = []routing.Generation{generation("0old", routing.Stream)} }
 	hasTTL := func(v *View) { v.Layout.Arguments = number("x-message-ttl", 1000) }
+	rivalSince := func(at time.Time) func(*View) {
+		return func(v *View) { hasTTL(v); v.State.Proposals = []layout.Proposal{{At: at}} }
+	}
 	for name, c := range map[string]struct {
 		id   string
 		kind routing.Backend
@@ -29,6 +32,8 @@ func TestRenewal(t *testing.T) {
 		"a byte limit on a stream":   {"0a", routing.Stream, func(v *View) { v.OnShards.MaxBytes = 8000 }, "reshape with mark 9"},
 		"a stream left by a roll":    {"9a", routing.Stream, keepsStream, "layout.Release"},
 		"a stream left by a command": {"0a", routing.Stream, keepsStream, ""},
+		"another member's proposal":  {"a", routing.Classic, rivalSince(start), ""},
+		"a dead member's proposal":   {"a", routing.Classic, rivalSince(start.Add(-makingTime)), "reshape with mark 0"},
 		"older peers":                {"a", routing.Classic, func(v *View) { hasTTL(v); v.OlderPeers = true }, ""},
 		"an alarm":                   {"a", routing.Classic, func(v *View) { hasTTL(v); v.Blocked = true }, ""},
 		"during a change":            {"a", routing.Classic, func(v *View) { hasTTL(v); v.Layout.Old = &layout.Old{} }, ""},
