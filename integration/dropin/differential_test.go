@@ -3,6 +3,7 @@ package dropin_test
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"slices"
@@ -62,11 +63,7 @@ func TestDifferential(t *testing.T) {
 		first, count := seeds(s.T)
 		for seed := first; seed < first+count; seed++ {
 			s.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
-				r := newRun(&site{T: t, backend: s.backend, vhost: s.vhost, sidecar: s.sidecar, order: s.order}, seed)
-				for range stepsPerSeed {
-					r.step()
-				}
-				r.drain()
+				newRun(&site{T: t, backend: s.backend, vhost: s.vhost, sidecar: s.sidecar, order: s.order}, seed, usualSetUp(s)).play()
 			})
 		}
 	})
@@ -76,8 +73,11 @@ func TestDifferential(t *testing.T) {
 type side struct {
 	*client
 	// watcher counts messages without disturbing the app's channel.
-	watcher                      *client
+	watcher *client
+	// second is another publisher, once there is one.
+	second                       *client
 	queue, other, dead, exchange string
+	arguments                    wire.Table
 
 	// replies holds the step's replies, as text.
 	replies []string
@@ -90,12 +90,18 @@ type side struct {
 	confirmed  map[uint64]bool
 }
 
-func newSide(t *testing.T, url, queue string) *side {
+func newSide(t *testing.T, url, queue string, u setUp) *side {
 	s := &side{client: connect(t, url), watcher: connect(t, url), queue: queue, other: queue + ".other", dead: queue + ".dead", exchange: queue + ".in"}
 	s.reset()
 	s.declare(s.other, nil)
 	s.declare(s.dead, nil)
-	s.must(&wire.ExchangeDeclare{Exchange: s.exchange, Type: "topic"})
+	s.must(&wire.ExchangeDeclare{Exchange: s.exchange, Type: u.exchangeType})
+	s.must(&wire.ExchangeDeclare{Exchange: s.dead, Type: "fanout"})
+	s.must(&wire.QueueBind{Queue: s.dead, Exchange: s.dead})
+	settings := u.settings(byArgument, queue)
+	for _, name := range slices.Sorted(maps.Keys(settings)) {
+		s.arguments = append(s.arguments, table("x-"+name, settings[name])...)
+	}
 	return s
 }
 
@@ -104,7 +110,7 @@ func (s *side) reset() {
 }
 
 func (s *side) declaration() *wire.QueueDeclare {
-	return &wire.QueueDeclare{Queue: s.queue, Durable: true, Arguments: table("x-dead-letter-exchange", "", "x-dead-letter-routing-key", s.dead)}
+	return &wire.QueueDeclare{Queue: s.queue, Durable: true, Arguments: s.arguments}
 }
 
 // request records the reply to a method, unless it asks for none.
@@ -152,8 +158,6 @@ func (s *side) look() (v view) {
 	}
 	s.applyConfirms()
 	v.lines = append(v.lines, fmt.Sprint("confirmed ", s.confirmed), fmt.Sprint("returned ", s.returns), fmt.Sprint("cancelled ", slices.Sorted(slices.Values(s.cancels))))
-	// The allowance rowKeyOrder: only the order within a key counts.
-	byKey := func(a, b delivery) int { return cmp.Compare(a.headers().Text("key"), b.headers().Text("key")) }
 	for _, d := range slices.SortedStableFunc(slices.Values(s.deliveries), byKey) {
 		v.lines = append(v.lines, fmt.Sprintf("delivered %s to %q from %q by %q with %x", d.Body, d.consumer, d.Exchange, d.RoutingKey, d.Properties))
 		v.redelivered = append(v.redelivered, d.redelivered)
@@ -163,6 +167,9 @@ func (s *side) look() (v view) {
 	}
 	return v
 }
+
+// byKey is the allowance rowKeyOrder: only the order within a key counts.
+func byKey(a, b delivery) int { return cmp.Compare(a.headers().Text("key"), b.headers().Text("key")) }
 
 func (s *side) applyConfirms() {
 	for _, confirm := range s.confirms {
@@ -202,18 +209,38 @@ type run struct {
 	plain, sharded *side
 	script         []string
 	state
+	setUp
 }
 
-func newRun(s *site, seed uint64) *run {
-	r := &run{site: s, random: rand.New(rand.NewPCG(seed, 0))}
-	r.plain, r.sharded = newSide(s.T, s.vhost.URL(), fmt.Sprint("plain-", seed)), newSide(s.T, s.sidecar.URL(), fmt.Sprint("orders-", seed))
+func queuesOf(seed uint64) (plain, sharded string) {
+	return fmt.Sprint("plain-", seed), fmt.Sprint("orders-", seed)
+}
+
+func newRun(s *site, seed uint64, u setUp) *run {
+	r := &run{site: s, random: rand.New(rand.NewPCG(seed, 0)), setUp: u}
+	plain, sharded := queuesOf(seed)
+	r.plain, r.sharded = newSide(s.T, s.vhost.URLAs(u.user), plain, u), newSide(s.T, s.sidecar.URLAs(u.user), sharded, u)
 	r.manyKeys, r.sharesQos = seed%2 == 0, seed%3 == 0
 	r.newChannel()
 	r.declare()
 	r.both("bind", func(s *side) {
-		s.request(&wire.QueueBind{Queue: s.queue, Exchange: s.exchange, RoutingKey: "in.*"}, false)
+		s.request(&wire.QueueBind{Queue: s.queue, Exchange: s.exchange, RoutingKey: u.bindingKey()}, false)
 	})
 	return r
+}
+
+func (r *run) play() {
+	if r.crowded {
+		r.expire()
+	}
+	for range stepsPerSeed {
+		r.step()
+		if r.crowded && r.oneIn(8) {
+			r.publishTogether()
+		}
+	}
+	r.drain()
+	r.compareDeadLetters()
 }
 
 // both does one thing on each side and compares. It reports whether the channel is still open.

@@ -91,7 +91,7 @@ func (r *run) publish() {
 		if r.manyKeys {
 			key = fmt.Sprint("k", r.random.IntN(5))
 		}
-		more := pick(r, with(wire.UserID, r.vhost.Broker.Admin.Name), with(wire.MessageID, "id"), with(wire.DeliveryMode, "\x02"))
+		more := pick(r, with(wire.UserID, r.user.Name), with(wire.MessageID, "id"), with(wire.DeliveryMode, "\x02"))
 		r.both(fmt.Sprintf("publish %d of %s, routed %t, to the other queue %t", count, key, routed, toOther), func(s *side) {
 			for number := 3 * r.messages; number < 3*r.messages+count; number++ {
 				switch {
@@ -239,9 +239,9 @@ func (r *run) bind() {
 	unbind := r.oneIn(3)
 	r.both(fmt.Sprint("bind, or unbind: ", unbind), func(s *side) {
 		if unbind {
-			s.request(&wire.QueueUnbind{Queue: s.queue, Exchange: s.exchange, RoutingKey: "in.*"}, false)
+			s.request(&wire.QueueUnbind{Queue: s.queue, Exchange: s.exchange, RoutingKey: r.bindingKey()}, false)
 		} else {
-			s.request(&wire.QueueBind{Queue: s.queue, Exchange: s.exchange, RoutingKey: "in.*"}, false)
+			s.request(&wire.QueueBind{Queue: s.queue, Exchange: s.exchange, RoutingKey: r.bindingKey()}, false)
 		}
 	})
 }
