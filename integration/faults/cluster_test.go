@@ -16,6 +16,6 @@ func TestCluster(t *testing.T) {
 	const seed, faults = 1, 5
 	rounds := slices.Repeat(soak.RollingRestart(), 15)
 	rounds = append(rounds, soak.Plan(seed, faults, soak.Kinds())...)
-	summary := soak.Run(t, soak.StartCluster(t), soak.Options{Rounds: rounds, PerSecond: 200, Messages: 5000, Progress: t.Output()})
+	summary := soak.Run(t, soak.StartCluster(t), soak.Options{Rounds: rounds, PerSecond: 200, Messages: 5000, StuckBacklog: soak.StuckBacklog, Progress: t.Output()})
 	t.Logf("%+v", summary)
 }

@@ -140,6 +140,11 @@ func (s *Sidecar) Restart(t T) {
 	}
 }
 
+// Switch has Restart run this binary from now on, or the present tree's for "", with these arguments.
+func (s *Sidecar) Switch(binary string, args ...string) {
+	s.options.Binary, s.options.Args = binary, args
+}
+
 // Stop sends SIGTERM and fails unless the sidecar exits 0. The sidecar waits for
 // its apps to leave, up to its grace period.
 func (s *Sidecar) Stop(t T) {

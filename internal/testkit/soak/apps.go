@@ -33,19 +33,22 @@ func (p *pool) startApps(perSecond int) (stopPublishers, stopConsumers func()) {
 	share := float64(perSecond) / float64(len(p.queues)) / (sidecars + outsiderShare)
 	for _, q := range p.queues {
 		// Apps that start together would race to seed the queue, which other tests cover.
-		connection := p.members[0].Dial(p.t)
+		connection := rig.Dial(p.t, p.members[0].appURL)
 		rig.Check(p.t, "declare "+q.name, q.declare(connection))
 		rig.Check(p.t, "close", connection.Close())
+	}
+	for _, q := range p.queues {
 		for i, m := range p.members {
 			mode := traffic.Confirms
 			if i == sidecars-1 {
 				mode = traffic.Transactions
 			}
-			publishers.keep(fmt.Sprintf("publisher of %s on %s", q.name, m.Name), []string{m.URL()}, q.publisher(mode, share))
-			consumers.keep(fmt.Sprintf("consumer of %s on %s", q.name, m.Name), []string{m.URL()}, q.consume)
+			publishers.keep(fmt.Sprintf("publisher of %s on %s", q.name, m.Name), []string{m.appURL}, q.publisher(mode, share))
+			consumers.keep(fmt.Sprintf("consumer of %s on %s", q.name, m.Name), []string{m.appURL}, q.consume)
 		}
 		publishers.keep("outside publisher of "+q.name, p.cluster.URLs(p.vhost), q.publisher(traffic.Confirms, share*outsiderShare))
 	}
+	consumers.keep("reader of dead letters", p.cluster.URLs(p.vhost), p.readDeadLetters)
 	return publishers.stop, consumers.stop
 }
 
@@ -127,6 +130,11 @@ func (q *queue) declare(connection *amqp.Connection) error {
 	if _, err := channel.QueueDeclare(q.name, true, false, false, false, amqp.Table{"x-queue-type": q.kind}); err != nil {
 		return err
 	}
+	if exchange := q.target.Exchange; exchange != "" {
+		if err := channel.QueueBind(q.name, "*", exchange, false, nil); err != nil {
+			return err
+		}
+	}
 	return channel.Close()
 }
 
@@ -152,7 +160,9 @@ func (q *queue) consume(ctx context.Context, connection *amqp.Connection, tell f
 func (q *queue) publisher(mode traffic.Mode, perSecond float64) app {
 	began, sent := time.Now(), 0
 	return func(ctx context.Context, connection *amqp.Connection, tell func(int)) error {
-		publisher, err := q.history.OpenPublisher(connection, traffic.PublisherOptions{Queue: q.name, Keys: keys, Mode: mode, Window: window})
+		options := q.target
+		options.Mode, options.Window = mode, window
+		publisher, err := q.history.OpenPublisher(connection, options)
 		if err != nil {
 			return err
 		}
@@ -173,19 +183,45 @@ func (q *queue) publisher(mode traffic.Mode, perSecond float64) app {
 
 // probe has one message of each key confirmed.
 func (q *queue) probe(_ context.Context, connection *amqp.Connection, tell func(int)) error {
-	publisher, err := q.history.OpenPublisher(connection, traffic.PublisherOptions{Queue: q.name, Keys: keys})
+	_, err := q.publishAll(connection, tell, q.target, keys)
+	return err
+}
+
+// publishAll fails unless each of its messages is confirmed.
+func (q *queue) publishAll(connection *amqp.Connection, tell func(int), options traffic.PublisherOptions, count int) (*traffic.Publisher, error) {
+	publisher, err := q.history.OpenPublisher(connection, options)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	tell(publisher.ID())
-	answers := publisher.Channel.NotifyPublish(make(chan amqp.Confirmation, keys))
-	if err := publisher.Send(keys); err != nil {
-		return err
+	answers := publisher.Channel.NotifyPublish(make(chan amqp.Confirmation, count))
+	if err := publisher.Send(count); err != nil {
+		return nil, err
 	}
-	for range keys {
+	for range count {
 		if answer := <-answers; !answer.Ack {
-			return errors.New("a probe was not confirmed")
+			return nil, errors.New("a message was not confirmed")
 		}
 	}
-	return publisher.Flush()
+	return publisher, publisher.Flush()
+}
+
+// insist runs an app through a member until it succeeds, and reports whether that was in time.
+func (p *pool) insist(ctx context.Context, name string, m *member, run app) bool {
+	succeeded := make(chan struct{})
+	// The app may wait for a reply that never comes.
+	go func() {
+		for again := true; again; again = pause(ctx, reconnectDelay) {
+			if p.connected(ctx, name+" on "+m.Name, m.appURL, run) == nil {
+				close(succeeded)
+				return
+			}
+		}
+	}()
+	select {
+	case <-succeeded:
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }

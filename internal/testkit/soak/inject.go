@@ -32,6 +32,11 @@ func (p *pool) inject(f Fault, round Round) (heal func()) {
 		return p.hitSidecar(f.Kind, p.members[f.Target])
 	case slices.Contains(nodeLane, f.Kind):
 		return p.hitNode(f.Kind, p.cluster.Nodes[f.Target])
+	case f.Kind == StickKey:
+		return p.stickKey(p.members[f.Target])
+	case f.Kind == ChangePolicy:
+		p.changePolicies(f.Choice, round)
+		return func() {}
 	case f.Kind == SplitGossip:
 		healOne, healOther := isolate(p.members[:f.Target+1]), isolate(p.members[f.Target+1:])
 		return func() { healOne(); healOther() }
@@ -101,9 +106,9 @@ func (p *pool) changeLayout(f Fault, mayFail bool) (await func()) {
 	}
 	p.journal.note("shardproxy %v", args)
 	for _, node := range p.cluster.Nodes {
-		args = append(args, "--broker", p.vhost.On(node).URL(), "--stream-addresses", streamAddress(node))
+		args = append(args, "--broker", p.vhost.On(node).URLAs(p.account), "--stream-addresses", streamAddress(node))
 	}
-	command := rig.StartCommand(p.t, args...)
+	command := rig.StartCommand(p.t, append(args, "--management", p.vhost.Broker.ManagementURL)...)
 	return func() {
 		// It may wait for a node's boot, and then for the backlog.
 		rig.Within(p.t, 3*rig.Patience, "shardproxy "+args[0]+" ends", command.Exited)

@@ -25,6 +25,8 @@ const (
 	DiskAlarm     Kind = "disk-alarm"
 	Reshard       Kind = "reshard"
 	Migrate       Kind = "migrate"
+	StickKey      Kind = "stick-key"
+	ChangePolicy  Kind = "change-policy"
 )
 
 // The faults of a round come from different lanes, so that one node at most is
@@ -38,7 +40,7 @@ var (
 
 // Kinds lists every kind.
 func Kinds() []Kind {
-	return slices.Compact(slices.Concat(sidecarLane, gossipLane, nodeLane, layoutLane))
+	return slices.Compact(slices.Concat(sidecarLane, gossipLane, nodeLane, layoutLane, []Kind{StickKey, ChangePolicy}))
 }
 
 const (
@@ -109,14 +111,28 @@ func (p *planner) round() Round {
 	if p.Float64() < 0.25 {
 		round = append(round, p.fault(p.deal(gossipLane), p.IntN(sidecars-1)))
 	}
+	if p.Float64() < 0.25 {
+		round = append(round, p.fault(ChangePolicy, 0))
+	}
+	sticks := p.Float64() < 0.25
+	if sticks {
+		round = append(round, p.fault(StickKey, p.IntN(sidecars)))
+	}
 	if p.Float64() < 0.5 {
-		change := p.fault(p.deal(layoutLane), p.IntN(slices.Index(queueNames, hot)))
-		if change.For = 0; change.Kind == Migrate {
-			change.Target = slices.Index(queueNames, []string{wanderer, hot}[change.Target%2])
-		}
-		round = append(round, change)
+		round = append(round, p.layoutChange(sticks))
 	}
 	return round
+}
+
+// layoutChange leaves the hot queue its one shard. It spares a queue with a stuck key, whose new shards would wait for that key.
+func (p *planner) layoutChange(sticks bool) Fault {
+	change, names := p.fault(p.deal(layoutLane), 0), migrants
+	if change.Kind == Reshard {
+		names = queueNames
+	}
+	names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return name == hot && change.Kind == Reshard || name == stuck && sticks })
+	change.Target, change.For = slices.Index(queueNames, names[p.IntN(len(names))]), 0
+	return change
 }
 
 func (p *planner) nodeFault() Fault {
@@ -143,7 +159,7 @@ func (p *planner) deal(lane []Kind) Kind {
 func (p *planner) fault(kind Kind, target int) Fault {
 	f := Fault{Kind: kind, Target: target, Delay: p.upTo(spread), For: p.upTo(shortFault), Choice: p.Int()}
 	switch long := p.Float64() < longShare; kind {
-	case SplitGossip:
+	case SplitGossip, StickKey:
 		f.For = longFault
 	case FreezeSidecar, SilenceLink, FreezeNode, MemoryAlarm, DiskAlarm:
 		if long {

@@ -1,5 +1,5 @@
 // Package soak runs four sidecars on a three-node cluster, with keyed traffic on
-// every backend, through a plan of faults. Package traffic judges the result.
+// every backend and the usual set-up, through a plan of faults. Package traffic judges the result.
 package soak
 
 import (
@@ -25,6 +25,12 @@ type Options struct {
 	Messages int
 	// Progress gets a line for each round.
 	Progress io.Writer
+	// StuckBacklog is how many messages wait behind a stuck one.
+	StuckBacklog int
+	// Memory is the sidecars' setting of that name, or "" for their default.
+	Memory string
+	// Release is a binary that the pool runs at first. It is upgraded one sidecar at a time, before the rounds.
+	Release string
 	// KeepLogs saves the logs of a run that passes too.
 	KeepLogs bool
 }
@@ -45,12 +51,18 @@ type QueueSummary struct {
 	Late int
 	// Lent counts deliveries that a sidecar other than the holder made.
 	Lent int
+	// Rejected counts the messages that were dead-lettered and tried again.
+	Rejected int
 }
 
 // StartCluster starts a cluster to run on.
 func StartCluster(t rig.T) *rig.Cluster {
 	// Else every classic shard would live on the node of the sidecar that made it.
-	return rig.StartCluster(quiet{t}, nodes, rig.Options{Config: "queue_leader_locator = balanced"})
+	return rig.StartCluster(quiet{t}, nodes, rig.Options{
+		Config: "queue_leader_locator = balanced",
+		// A queue otherwise waits three minutes before it sends a dead letter again that a failed node had not confirmed.
+		Advanced: "{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 10000}]}",
+	})
 }
 
 // Run plays the rounds in a new vhost, and fails t if a promise is broken.
@@ -64,6 +76,9 @@ func Run(t rig.T, cluster *rig.Cluster, options Options) Summary {
 	stopPublishers, stopConsumers := p.startApps(options.PerSecond)
 	summary := Summary{Faults: map[Kind]int{}}
 	p.awaitCoverage()
+	if options.Release != "" {
+		p.upgrade()
+	}
 	for i, round := range options.Rounds {
 		if t.Failed() {
 			t.Logf("the run is cut short, so what is still on its way counts as lost")
@@ -85,6 +100,7 @@ func Run(t rig.T, cluster *rig.Cluster, options Options) Summary {
 		rig.Within(t, limit, "enough messages are confirmed", func() bool { return p.confirmed() >= options.Messages })
 		stopPublishers()
 		p.awaitCoverage()
+		p.awaitOutcomes()
 		stopConsumers()
 	}
 	summary.Queues = p.judge(summary.Faults)
@@ -104,18 +120,15 @@ func (p *pool) awaitCoverage() time.Duration {
 	healed := time.Now()
 	ctx, cancel := context.WithTimeout(context.Background(), coveragePatience)
 	defer cancel()
-	await := func(what string, holds func() bool) {
-		for !p.t.Failed() && !holds() {
-			if !pause(ctx, 50*time.Millisecond) {
-				p.t.Errorf("%s after healing, still not true: %s", coveragePatience, what)
-			}
-		}
-		p.journal.note("waited until %s", what)
-	}
+	await := func(what string, holds func() bool) { p.await(ctx, what, holds) }
 	var confirmed atomic.Int32
 	for _, m := range p.members {
 		for _, q := range p.queues {
-			go p.probe(ctx, m, q, &confirmed)
+			go func() {
+				if p.insist(ctx, "probe of "+q.name, m, q.probe) {
+					confirmed.Add(1)
+				}
+			}()
 		}
 	}
 	await("every probe is confirmed", func() bool { return int(confirmed.Load()) == len(p.members)*len(p.queues) })
@@ -132,11 +145,22 @@ func (p *pool) awaitCoverage() time.Duration {
 	return recovery
 }
 
-func (p *pool) probe(ctx context.Context, m *member, q *queue, probed *atomic.Int32) {
-	for again := true; again; again = pause(ctx, reconnectDelay) {
-		if p.connected(ctx, "probe of "+q.name+" on "+m.Name, m.URL(), q.probe) == nil {
-			probed.Add(1)
-			return
+// await takes a context that ends after coveragePatience.
+func (p *pool) await(ctx context.Context, what string, holds func() bool) {
+	for !p.t.Failed() && !holds() {
+		if !pause(ctx, 50*time.Millisecond) {
+			p.t.Errorf("after %s, still not true: %s", coveragePatience, what)
+		}
+	}
+	p.journal.note("waited until %s", what)
+}
+
+func (p *pool) awaitOutcomes() {
+	ctx, cancel := context.WithTimeout(context.Background(), coveragePatience)
+	defer cancel()
+	for _, q := range p.queues {
+		if q.consumer.Async {
+			p.await(ctx, "all of "+q.name+" is handled, dead-lettered and tried again", func() bool { return len(q.history.Unfinished()) == 0 })
 		}
 	}
 }
@@ -173,10 +197,13 @@ func (p *pool) judge(faults map[Kind]int) []QueueSummary {
 			p.t.Errorf("the hot queue lent nothing, so the run proves too little")
 		}
 		var except []traffic.Rule
-		if losesFlags && (q.name == "classic" || q.name == wanderer || q.name == hot) {
+		if losesFlags && (q.name == "classic" || slices.Contains(migrants, q.name)) {
 			except = append(except, traffic.Flagged)
 		}
 		q.history.CheckUnderFaults(named{p.t, q.name}, except...)
+		if q.consumer.Async {
+			s.Rejected = q.history.CheckOutcomes(named{p.t, q.name})
+		}
 		summaries = append(summaries, s)
 	}
 	return summaries

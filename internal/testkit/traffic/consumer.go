@@ -3,7 +3,6 @@ package traffic
 import (
 	"cmp"
 	"crypto/rand"
-	"encoding/json"
 	"sync"
 	"time"
 
@@ -30,6 +29,8 @@ type Delivery struct {
 	Message
 	amqp.Delivery
 	At time.Time
+	// Retry says that an Async consumer got it back from a retry queue. It then has no place in the order.
+	Retry bool
 }
 
 // ConsumerOptions shape a consumer.
@@ -44,6 +45,9 @@ type ConsumerOptions struct {
 	// Batch acks that many at once, or what there is after 200 ms. It does not
 	// go with the verdict Keep.
 	Batch int
+	// Async works on each message in a goroutine of its own, as async frameworks do, and records
+	// what CheckOutcomes needs. It does not go with Batch.
+	Async bool
 	// Paused starts the consumer as after Pause.
 	Paused bool
 	// Decide sees each delivery after the work. Without it, all are acked.
@@ -61,6 +65,8 @@ type Consumer struct {
 	wake    chan struct{}
 	// ended closes with the deliveries, and done after the last of the work.
 	ended, done chan struct{}
+	// handlers are the Async ones. They may outlast done.
+	handlers sync.WaitGroup
 
 	mu       sync.Mutex
 	inbox    []Delivery
@@ -107,11 +113,12 @@ func (h *History) OpenConsumer(connection *amqp.Connection, options ConsumerOpti
 func (c *Consumer) receive(deliveries <-chan amqp.Delivery) {
 	defer close(c.ended)
 	for raw := range deliveries {
-		delivery := Delivery{Delivery: raw, At: time.Now()}
-		if json.Unmarshal(raw.Body, &delivery.Message) != nil {
-			delivery.Message = Message{Publisher: -1}
+		delivery := Delivery{Message: parse(raw.Body), Delivery: raw, At: time.Now(), Retry: c.options.Async && raw.Headers["x-death"] != nil}
+		if delivery.Retry {
+			c.history.cameBack(delivery.Message)
+		} else {
+			c.history.delivered(c.holder, delivery.Message, raw.Redelivered)
 		}
-		c.history.delivered(c.holder, delivery.Message, raw.Redelivered)
 		if c.options.AutoAck {
 			c.history.settled(c.holder, delivery.Message, true)
 		}
@@ -148,7 +155,9 @@ func (c *Consumer) work() {
 	var overdue <-chan time.Time
 	for ending := false; !c.Channel.IsClosed(); {
 		if delivery, ok := c.take(); ok {
-			if batch = c.handle(delivery, batch); len(batch) == 1 {
+			if c.options.Async {
+				c.handlers.Go(func() { c.handle(delivery, nil) })
+			} else if batch = c.handle(delivery, batch); len(batch) == 1 {
 				overdue = time.After(batchTimeout)
 			}
 			continue
@@ -197,6 +206,12 @@ func (c *Consumer) settle(batch []Delivery, verdict Verdict) {
 		return
 	}
 	for _, delivery := range batch {
+		if delivery.Retry {
+			continue
+		}
+		if c.options.Async && verdict != Requeue {
+			c.history.finished(delivery.Message, verdict == Reject)
+		}
 		c.history.settled(c.holder, delivery.Message, verdict == Ack)
 	}
 	if last := batch[len(batch)-1]; verdict == Ack {
@@ -244,6 +259,7 @@ func (c *Consumer) Stop(t T) {
 		t.Fatalf("cancel a consumer: %v", err)
 	}
 	<-c.done
+	c.handlers.Wait()
 	c.Abandon()
 }
 

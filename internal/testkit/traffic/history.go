@@ -41,6 +41,7 @@ type fate struct {
 	firstTo int
 	waited  time.Duration
 	sentAt  time.Time
+	outcome
 }
 
 func (f *fate) String() string {
@@ -97,6 +98,9 @@ type History struct {
 	holds     map[string]map[*holder]hold
 	overlaps  []overlap
 	faults    []Fault
+
+	finishes      int
+	outcomeFaults []Fault
 }
 
 // Counts returns the totals so far.

@@ -40,16 +40,21 @@ func bySending(a, b *fate) int { return a.sentAt.Compare(b.sentAt) }
 // overtaken finds the confirmed messages that were first delivered after a
 // later confirmed one of their key and publisher.
 func (h *History) overtaken() map[*fate]Fault {
+	return h.overtakenBy(Order, func(f *fate) int { return f.rank })
+}
+
+// overtakenBy compares any ranks that count from 1.
+func (h *History) overtakenBy(rule Rule, rank func(*fate) int) map[*fate]Fault {
 	found := map[*fate]Fault{}
 	for publisher, from := range h.sources {
 		earliest := map[string]int{}
 		for seq := len(from.fates) - 1; seq >= 0; seq-- {
 			f := &from.fates[seq]
-			if !f.confirmed || f.deliveries == 0 {
+			if !f.confirmed || rank(f) == 0 {
 				continue
 			}
-			if later, exists := earliest[f.key]; exists && from.fates[later].rank < f.rank {
-				found[f] = Fault{Order, fmt.Sprintf("%s (%s) came after message %d (%s)",
+			if later, exists := earliest[f.key]; exists && rank(&from.fates[later]) < rank(f) {
+				found[f] = Fault{rule, fmt.Sprintf("%s (%s) came after message %d (%s)",
 					Message{f.key, publisher, seq}, f, later, &from.fates[later])}
 			} else {
 				earliest[f.key] = seq

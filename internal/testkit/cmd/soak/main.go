@@ -24,6 +24,9 @@ func main() {
 	faults := flag.Int("faults", 200, "the least number of faults")
 	messages := flag.Int("messages", 1_000_000, "the least number of confirmed messages")
 	keep := flag.Bool("keep", false, "save the logs even if the run passes")
+	upgrade := flag.Bool("upgrade", true, "start on the first release, which is built from the repository's history")
+	backlog := flag.Int("stuck", soak.StuckBacklog, "how many messages of 1 KiB wait behind a stuck one")
+	memory := flag.String("memory", "", "the sidecars' memory setting, such as 4MiB for a stuck backlog that does not fit")
 	kinds := soak.Kinds()
 	flag.Func("kinds", fmt.Sprintf("only these faults, with commas between: some of %v", kinds), func(list string) error {
 		kinds = nil
@@ -41,10 +44,15 @@ func main() {
 	fmt.Printf("seed %d\n", *seed)
 	began := time.Now()
 	code := rig.Run(func(t rig.T) {
+		release := ""
+		if *upgrade {
+			release = rig.BuildRelease(t)
+		}
 		cluster := soak.StartCluster(t)
 		fmt.Printf("RabbitMQ %s\n", cluster.Nodes[0].Version())
 		printSummary(soak.Run(t, cluster, soak.Options{
 			Rounds: soak.Plan(*seed, *faults, kinds), Messages: *messages, Progress: os.Stdout, KeepLogs: *keep,
+			Release: release, StuckBacklog: *backlog, Memory: *memory,
 			PerSecond: *messages/(*faults*int(faultTime.Seconds())) + 1,
 		}))
 	})
@@ -64,9 +72,9 @@ func printSummary(s soak.Summary) {
 		fmt.Fprintf(table, "%s\t%d\n", kind, s.Faults[kind])
 		total += s.Faults[kind]
 	}
-	fmt.Fprintf(table, "all\t%d\n\nqueue\tsent\tconfirmed\tnacked\tmissing\trepeats\tlent\tcounted late\n", total)
+	fmt.Fprintf(table, "all\t%d\n\nqueue\tsent\tconfirmed\tnacked\tmissing\trepeats\trejected\tlent\tcounted late\n", total)
 	for _, q := range s.Queues {
-		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d\n", q.Name, q.Sent, q.Confirmed, q.Nacked, q.Missing, q.Repeats, q.Lent, q.Late)
+		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%d\n", q.Name, q.Sent, q.Confirmed, q.Nacked, q.Missing, q.Repeats, q.Rejected, q.Lent, q.Late)
 	}
 	if n := len(s.Recoveries); n > 0 {
 		fmt.Fprintf(table, "\nfrom healing to coverage, over %d rounds: median %s, longest %s\n",
