@@ -25,6 +25,8 @@ const (
 	frontQuiet = time.Second
 )
 
+var errStrayCopies = errors.New("an earlier reader's copies are still arriving there")
+
 // frontState is how much a reader has had of its front queue.
 type frontState uint8
 
@@ -110,19 +112,22 @@ func (r *reader) takeFront() error {
 	return nil
 }
 
-// copyToFront may fail: the broker then takes the messages back, in order.
-func (r *reader) copyToFront() {
+// copyToFront may fail: the broker then takes the messages back, in order. Some of them may
+// be in both queues after that, or arrive in the front queue later, which it reports.
+func (r *reader) copyToFront() (mayRepeat bool) {
 	if r.frontName == "" || !r.front.drained() || r.channel.Err() != nil || !r.source.WantsFront() || r.source.Publisher.Blocked() {
-		return
+		return false
 	}
 	if r.life.Err() != nil {
-		return
+		return false
 	}
 	ctx, cancel := context.WithTimeout(r.life, backend.StopTime)
 	defer cancel()
-	if err := r.copyUnsettled(ctx); err != nil {
+	err := r.copyUnsettled(ctx)
+	if err != nil {
 		r.source.logger().Warn("could not copy what was read ahead to the front queue, so the broker counts a delivery of it", "queue", r.queue, "cause", err)
 	}
+	return err != nil
 }
 
 func (r *reader) copyUnsettled(ctx context.Context) error {
@@ -156,6 +161,15 @@ func (r *reader) copyUnsettled(ctx context.Context) error {
 	}
 	if _, _, err := r.source.Publisher.PublishInOrder(ctx, r.frontName, copies); err != nil {
 		return err
+	}
+	// The last copies of a reader that gave up may have arrived since the cancel. They are ahead of ours, and newer
+	// than some of them. So the originals must stay, which the broker puts back in front of both.
+	shown, err := count(r.channel, r.frontName)
+	if err != nil {
+		return err
+	}
+	if shown.Messages > len(copies) {
+		return errStrayCopies
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -276,9 +276,10 @@ func (r *reader) release() error {
 			// It sends the acks that were withheld.
 			_ = r.cancel()
 		}
-		r.copyToFront()
+		mayRepeat := r.copyToFront()
 		r.flushAcks()
-		if leaver, ok := r.sink.(backend.Leaver); ok && errors.Is(reason, errReleased) && r.queueAnswers() && r.life.Err() == nil {
+		// A note would clear the flags of both a message and its copy.
+		if leaver, ok := r.sink.(backend.Leaver); ok && !mayRepeat && errors.Is(reason, errReleased) && r.queueAnswers() && r.life.Err() == nil {
 			leaver.Leaving(r.foundNoFlags())
 		}
 	}

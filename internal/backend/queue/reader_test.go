@@ -3,6 +3,8 @@ package queue
 import (
 	"bytes"
 	"errors"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -282,4 +284,41 @@ func TestUnsettledMessagesPassThroughTheFrontQueueInOrder(t *testing.T) {
 	last := b.member().open(0)
 	last.ackUpTo(24)
 	last.expect(span(6, 30))
+}
+
+// leavingTap notes whether its reader vouches for what it hands back.
+type leavingTap struct {
+	*tap
+	left atomic.Bool
+}
+
+func (p *leavingTap) Leaving(bool) { p.left.Store(true) }
+
+func TestLateCopiesOfAReaderThatGaveUpOvertakeNothing(t *testing.T) {
+	t.Parallel()
+	g := generation(routing.Quorum, 1, 5)
+	g.ID = string(routing.MarkGuarded)
+	b := newBed(t, g, nil)
+	b.fill(0, 0, 5, nil)
+	// That reader had begun to copy these five. Two copies have arrived, and the third does so at the worst moment.
+	copyLate := func(n int) {
+		if err := b.backend.Publisher.PublishAndWait(t.Context(), b.shards().Fronts[0], numbered(n, nil)); err != nil {
+			t.Errorf("publish a copy: %v", err)
+		}
+	}
+	copyLate(0)
+	copyLate(1)
+	m, third := b.member(), sync.OnceFunc(func() { copyLate(2) })
+	m.Source.(*source).Repack = func(_ int, d backend.Delivery) wire.Message {
+		third()
+		return d.Message
+	}
+	second := &leavingTap{tap: &tap{member: m}}
+	second.Reader = m.Open(0, second)
+	second.expect(append(span(0, 2), span(0, 5)...))
+	second.release()
+	if second.left.Load() {
+		t.Error("the reader vouched for messages that are in both queues")
+	}
+	b.member().open(0).expect(span(0, 3))
 }
