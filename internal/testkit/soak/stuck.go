@@ -29,8 +29,9 @@ func (p *pool) stickKey(through *member) (heal func()) {
 	q, released := p.queue(stuck), make(chan struct{})
 	p.released.Store(&released)
 	ctx, cancel := context.WithTimeout(context.Background(), coveragePatience)
+	defer cancel()
 	left := p.options.StuckBacklog
-	p.insist(ctx, "publisher of the stuck key", through, func(_ context.Context, connection *amqp.Connection, tell func(int)) error {
+	piled := p.insist(ctx, "publisher of the stuck key", through, func(_ context.Context, connection *amqp.Connection, tell func(int)) error {
 		options := traffic.PublisherOptions{Queue: stuck, KeyOf: func(int) string { return stuckKey }, Size: stuckSize}
 		for left > 0 {
 			batch := min(left, window)
@@ -41,7 +42,11 @@ func (p *pool) stickKey(through *member) (heal func()) {
 		}
 		return nil
 	})
+	if !piled {
+		p.t.Errorf("after %s, the stuck key's backlog is not confirmed", coveragePatience)
+	}
 	return func() {
+		ctx, cancel := context.WithTimeout(context.Background(), coveragePatience)
 		defer cancel()
 		defer close(released)
 		var probe atomic.Pointer[traffic.Publisher]
