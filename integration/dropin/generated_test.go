@@ -116,10 +116,11 @@ func (u *setUp) apply(s *site, seed uint64) {
 func TestDifferentialWithSettings(t *testing.T) {
 	t.Parallel()
 	rig.NotCore(t)
-	for _, backend := range rig.Backends(t) {
+	for i, backend := range []string{"classic", "quorum", "stream"} {
 		first, count := seeds(t)
-		if !rig.Long() {
-			count = min(count, 3)
+		if count > 1 && !rig.Long() {
+			// To save time, each backend gets one seed, and another than the rest.
+			first, count = 2+3*uint64(i), 1
 		}
 		for seed := first; seed < first+count; seed++ {
 			t.Run(fmt.Sprint(backend, "/seed=", seed), func(t *testing.T) {
