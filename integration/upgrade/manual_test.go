@@ -173,19 +173,24 @@ func TestAdoptingAndRollingBackByTheManual(t *testing.T) {
 
 	back := o.consumer(direct)
 	o.awaitMore(back)
+	rig.Eventually(t, "the queue is an ordinary one", func() bool { return len(sidecar.Shards(t, "orders")) == 1 })
+	back.Stop(t)
+	o.awaitShards(sidecar)
+
+	o.expect("shardproxy unshard", "orders")
+	o.expect("shardproxy unshard", "Done")
+	back = o.consumer(direct)
 	rig.Check(t, "publish", stopMoved())
 	moved.Stop(t)
-	o.expect("shardproxy unshard", "orders")
-	o.expect("shardproxy unshard", "orders")
 	rig.Check(t, "close", app.Close())
 	sidecar.Stop(t)
 
 	o.awaitMore(back)
 	rig.Check(t, "publish", stopDirect())
 	o.AwaitAll(t)
-	// The page promises no order while consumers share the ordinary queue.
-	o.Check(t, traffic.Order, traffic.OneHolder)
-	o.CheckNoRepeats(t)
+	// The page promises no order while consumers share the ordinary queue. And one with no
+	// sidecar can lose its last acks when it closes, which sidecars cannot know of.
+	o.Check(t, traffic.Order, traffic.OneHolder, traffic.Flagged)
 	rig.Eventually(t, "no shard is left", func() bool { return len(o.shards()) == 0 })
 }
 
