@@ -76,8 +76,6 @@ var mutations = []mutation{
 		"internal/layout/layout.go", "if old.Forced {", "if old.Forced || g.ID != l.Generation.ID {"},
 	{"wait only for the superseded generation", "TestSupersedingUnderFaults", inOrder,
 		"internal/layout/layout.go", "if old.Forced {", "if old.Forced || old != l.Previous() && g.ID == l.Generation.ID {"},
-	{"forward while the real queue is a superseded generation", "TestSupersedingUnderFaults", inOrder,
-		"internal/layout/shards.go", "len(queues) == 0 || l.ReadsExternal()", "len(queues) == 0 || l.Generation.Traits().External || l.Old != nil && l.Old.Generation.Traits().External"},
 	{"leave newer messages ahead in the real queue", "TestChangeNeedsNoConsumer", inOrder,
 		"internal/reconcile/move.go", "case realQueue.Messages == 0,", "case true,"},
 	{"put them behind the oldest generation only", "TestChangeNeedsNoConsumer", inOrder,

@@ -3,6 +3,8 @@ package simulator
 import (
 	"slices"
 	"testing"
+
+	"github.com/shardproxy/shardproxy/internal/layout"
 )
 
 // The old inlet's forwarder is slow and may fail, while the new inlet fills.
@@ -45,6 +47,10 @@ func TestLatePublishesAreFenced(t *testing.T) {
 			victim.after(w.upTo(4*second), victim.register)
 		}
 		w.log.leaked[victim.writer.name] = w.chance(0.2)
+		if w.chance(0.3) {
+			// A survey drops it just before the change, so only the second round finds what it had under way.
+			_ = w.log.apply(layout.Gone{Writers: []string{victim.writer.name}})
+		}
 		w.issue(pick(w, reshapings...))
 		w.runFor(4 * second)
 		w.calm()
