@@ -96,14 +96,14 @@ func (r *reader) guardFence(fence string) (*amqpconn.Channel, error) {
 
 // takeFence waits for a fence, and says whether the queue had consumers then.
 func (r *reader) takeFence() (fence string, contested bool, err error) {
-	watch := fenceWatch{leakAfter: r.source.leakAfter}
+	watch := fenceWatch{probeEvery: r.source.probeEvery}
 	pace := wait.Backoff{First: firstFencePoll, Most: time.Hour}
 	for {
-		contested, err = r.awaitChance(&watch, &pace)
+		contested, leaked, err := r.awaitChance(&watch, &pace)
 		if err != nil {
 			return "", false, err
 		}
-		for slot := 0; slot <= watch.leaked; slot++ {
+		for slot := 0; slot <= leaked; slot++ {
 			taken, err := r.tryFence(slot, contested)
 			if taken && slot > 0 {
 				r.source.logger().Warn("the broker kept an exclusive queue whose connection has gone, so another stands in for it",
@@ -141,7 +141,20 @@ func (r *reader) tryFence(slot int, contested bool) (taken bool, err error) {
 			return false, nil
 		}
 	}
+	if err == nil && !r.areDead(slot) {
+		r.dropFence(fence)
+		return false, nil
+	}
 	return err == nil, err
+}
+
+// areDead probes the fences before a slot once more, since one that was only being deleted may have a new holder by now.
+func (r *reader) areDead(slots int) bool {
+	if slots == 0 {
+		return true
+	}
+	_, free := r.probeFences(slots)
+	return free
 }
 
 // isTaken reports whether a declare met another's fence. The 404 is for one that is being deleted.
@@ -153,7 +166,8 @@ func (r *reader) declareFence(declare *wire.QueueDeclare) error {
 	return r.onSideChannel(func(channel *amqpconn.Channel) error { return channel.Call(declare, wire.QueueDeclareOKID) })
 }
 
-func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested bool, err error) {
+// awaitChance returns when the fence is worth a try, with the number of slots that may be passed over.
+func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested bool, leaked int, err error) {
 	err = r.onSideChannel(func(channel *amqpconn.Channel) error {
 		for {
 			stirred := r.source.standbys.stirred()
@@ -167,8 +181,8 @@ func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested b
 			}
 			worthTrying := watch.worthTrying(shown, time.Now())
 			if watch.worthProbing(shown.Messages > 0 || r.seeksEnd(), time.Now()) {
-				dead, free := r.probeFences()
-				watch.leaked, worthTrying = max(watch.leaked, dead), worthTrying || free
+				dead, free := r.probeFences(fenceSlots)
+				leaked, worthTrying = dead, worthTrying || free
 			}
 			if worthTrying {
 				return nil
@@ -178,15 +192,15 @@ func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested b
 			}
 		}
 	})
-	return contested, err
+	return contested, leaked, err
 }
 
-// probeFences sends each fence an empty message, which the broker nacks for a queue whose process
+// probeFences sends each of the first fences an empty message, which the broker nacks for a queue whose process
 // or node is gone. If no fence has a holder, it says how many slots, from the first, may be passed over.
-func (r *reader) probeFences() (dead int, free bool) {
+func (r *reader) probeFences(slots int) (dead int, free bool) {
 	ctx, cancel := context.WithTimeout(r.ctx, probePatience)
 	defer cancel()
-	for slot := range fenceSlots {
+	for slot := range slots {
 		switch err := r.source.Publisher.probe(ctx, fenceName(r.queue, slot)); {
 		case errors.Is(err, backend.ErrNacked):
 			dead = min(slot+1, fenceSlots-1)

@@ -35,38 +35,61 @@ func TestStandbyTriesAHeldFenceRarelyAndAFreedOneAtOnce(t *testing.T) {
 	}
 }
 
-func TestOnlyAStrandedQueueShowsALeak(t *testing.T) {
-	watch, now := fenceWatch{leakAfter: 10 * time.Second}, time.Unix(0, 0)
+func TestFencesAreProbedOnlyWhileTheQueueNeedsAReader(t *testing.T) {
+	watch, now := fenceWatch{probeEvery: 4 * time.Second}, time.Unix(0, 0)
 	for i, step := range []struct {
-		shown           rabbit.Queue
-		seconds, leaked int
-	}{
-		{rabbit.Queue{}, 60, 0},
-		{rabbit.Queue{Messages: 1, Consumers: 1}, 60, 0},
-		{rabbit.Queue{Messages: 1}, 10, 0},
-		{rabbit.Queue{Messages: 1}, 1, 1},
-		{rabbit.Queue{Messages: 1}, 60, fenceSlots - 1},
-		{rabbit.Queue{Messages: 1, Consumers: 1}, 1, 0},
-	} {
+		needsReader     bool
+		seconds, probes int
+	}{{false, 60, 0}, {true, 4, 0}, {false, 1, 0}, {true, 4, 0}, {true, 1, 1}, {true, 40, 10}} {
+		probes := 0
 		for range step.seconds {
 			now = now.Add(time.Second)
-			watch.worthTrying(step.shown, now)
+			if watch.worthProbing(step.needsReader, now) {
+				probes++
+			}
 		}
-		if watch.leaked != step.leaked {
-			t.Errorf("step %d: %d fences count as leaked, want %d", i, watch.leaked, step.leaked)
+		if probes != step.probes {
+			t.Errorf("step %d: %d probes, want %d", i, probes, step.probes)
 		}
 	}
+}
+
+// refusesAll makes a fence nack every message, as a leaked one and one on a lost node do.
+var refusesAll = amqp.Table{"x-max-length": 0, "x-overflow": "reject-publish"}
+
+// A holder that is slow to close has no consumer, and still has messages.
+func TestAFenceWithALivingHolderIsNeverPassedOver(t *testing.T) {
+	t.Parallel()
+	b := plainBed(t, routing.Classic, 5)
+	slow := b.vhost.Dial(t)
+	_, err := rig.Channel(t, slow).QueueDeclare(fenceName("orders", 0), false, false, true, false, nil)
+	rig.Check(t, "hold the fence", err)
+	b.fill(0, 0, 10, nil)
+	impatient := b.member()
+	impatient.Source.(*source).probeEvery = time.Millisecond
+	standby := impatient.subscribe(0)
+	waiting := standby.Reader.(*reader)
+	if dead, free := waiting.probeFences(fenceSlots); dead > 0 || free {
+		t.Errorf("%d fences count as dead", dead)
+	}
+	rival := newReader(waiting.source, 0, &history{}, nil)
+	rival.link = &link{conn: waiting.conn.Load()}
+	if taken, err := rival.tryFence(1, false); taken || err != nil || standby.now().active {
+		t.Fatalf("a second reader got a fence: %v", err)
+	}
+	rig.Check(t, "close", slow.Close())
+	standby.awaitDeliveries(5)
 }
 
 func TestALeakedFenceStrandsNothingAndAdmitsOneReader(t *testing.T) {
 	t.Parallel()
 	b := plainBed(t, routing.Classic, 5)
 	leak := b.vhost.Dial(t)
-	_, err := rig.Channel(t, leak).QueueDeclare(fenceName("orders", 0), false, false, true, false, nil)
+	_, err := rig.Channel(t, leak).QueueDeclare(fenceName("orders", 0), false, false, true, false, refusesAll)
 	rig.Check(t, "hold the fence", err)
 	b.fill(0, 0, 10, nil)
 	impatient := b.member()
-	impatient.Source.(*source).leakAfter = time.Second
+	impatient.Source.(*source).probeEvery = time.Second / 2
 	holder := impatient.open(0)
 	holder.awaitDeliveries(5)
 
@@ -85,16 +108,15 @@ func TestALeakedFenceStrandsNothingAndAdmitsOneReader(t *testing.T) {
 	standby.awaitDeliveries(5)
 }
 
-// A fence that refuses every message is how one on a lost node looks.
 func TestADeadFenceIsPassedOverWhateverTheCountsShow(t *testing.T) {
 	bothTypes(t, func(t *testing.T, kind routing.Backend) {
 		b := plainBed(t, kind, 5)
 		lost := rig.Channel(t, b.vhost.Dial(t))
-		_, err := lost.QueueDeclare(fenceName("orders", 0), false, false, true, false, amqp.Table{"x-max-length": 0, "x-overflow": "reject-publish"})
+		_, err := lost.QueueDeclare(fenceName("orders", 0), false, false, true, false, refusesAll)
 		rig.Check(t, "hold the fence", err)
 		impatient := func() *tap {
 			m := b.member()
-			m.Source.(*source).leakAfter = time.Second
+			m.Source.(*source).probeEvery = time.Second / 2
 			return m.open(0)
 		}
 		onEmpty := impatient()
@@ -109,7 +131,7 @@ func TestADeadFenceIsPassedOverWhateverTheCountsShow(t *testing.T) {
 		rig.Receive(t, held)
 		next := impatient()
 		next.awaitDeliveries(5)
-		if _, free := next.Reader.(*reader).probeFences(); free {
+		if _, free := next.Reader.(*reader).probeFences(fenceSlots); free {
 			t.Error("the next fence has a holder")
 		}
 	})

@@ -20,7 +20,7 @@ type source struct {
 	cancel     context.CancelCauseFunc
 	running    sync.WaitGroup
 	stallLimit time.Duration
-	leakAfter  time.Duration
+	probeEvery time.Duration
 	// keepsMessages has tests wait for an earlier reader on a broker that needs no such wait.
 	keepsMessages time.Duration
 	// readers counts those that are open, which share the account.
@@ -51,7 +51,7 @@ func (b *Backend) NewSource(shards backend.Shards, options backend.SourceOptions
 	if !shards.External {
 		s.role = b.links.nextRole()
 	}
-	s.leakAfter = leakHeartbeats * b.Dialer.Heartbeat
+	s.probeEvery = probeHeartbeats * b.Dialer.Heartbeat
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	return s
 }
