@@ -13,7 +13,7 @@ import (
 
 var (
 	errOlderSidecars = errors.New("sidecars of the first release still run in this vhost, and would not read a side queue")
-	errSidePolicy    = errors.New(`a broker policy's expires or length limit would apply to a stream's side queue: keep it off ^shardproxy\.`)
+	errSidePolicy    = errors.New(`a broker policy's expires or length limit would apply to a stream's side queue: keep its pattern off the queues named shardproxy.*`)
 )
 
 func sameStage(a, b layout.Side) bool { return a.ID() == b.ID() && a.Stage == b.Stage }

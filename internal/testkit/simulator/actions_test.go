@@ -23,7 +23,8 @@ func (m *member) view() reconcile.View {
 }
 
 // run takes one of the product's planners through a round. The world moves on during each action.
-func (t *task) run(planner reconcile.Planner) error { return t.runWith(planner, t.act) }
+// run is for rounds that are tried again later, whatever comes of this one.
+func (t *task) run(planner reconcile.Planner) { _ = t.runWith(planner, t.act) }
 
 func (t *task) runWith(planner reconcile.Planner, act func(reconcile.Action) (reconcile.Observation, error)) (failure error) {
 	for round := reconcile.Start(planner, t.view()); round.Next() != nil; {

@@ -67,7 +67,7 @@ type mover struct {
 // moveBacklog carries out reconcile.MoveBacklog.
 func (t *task) moveBacklog() {
 	m := &mover{task: t}
-	t.runWith(&reconcile.Move{}, m.act)
+	_ = t.runWith(&reconcile.Move{}, m.act)
 	for _, p := range []*pump{m.realQueue, m.shard} {
 		if p != nil {
 			p.Close(0)

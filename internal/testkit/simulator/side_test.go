@@ -171,7 +171,7 @@ func (t *task) makeSide(side layout.Side) error {
 	g.ID = string(routing.MarkBare) + t.newName("side")
 	g.Base, g.Prefetch = routing.Stem(queueName)+g.ID, t.policy.Prefetch
 	t.judge.tally["side queues"]++
-	return t.run((*reconcile.SideMaking)(&side))
+	return t.runWith((*reconcile.SideMaking)(&side), t.act)
 }
 
 func (m *member) side(id string) *layout.Side {
@@ -182,7 +182,7 @@ func (p *pool) OpenSide(side string) { p.member.tell(layout.SideOpen.Of(side)) }
 
 func (p *pool) CutSide(id string) {
 	script := reconcile.CutSide(p.member.side(id))
-	p.member.spawn(func(t *task) { _ = t.run(script) })
+	p.member.spawn(func(t *task) { t.run(script) })
 }
 
 // Copy may store a part of the batch, and may lose the confirms.
