@@ -107,6 +107,22 @@ func TestUnshardNeedsNoSidecarAndNoConsumer(t *testing.T) {
 	})
 }
 
+func TestUnshardDoesNotWaitForConsumersThatHaveLeftTheirSidecars(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, "quorum")
+	direct, publisher := s.direct(), s.app()
+	direct.declare("orders", quorum)
+	direct.must(&wire.BasicQos{PrefetchCount: 1})
+	direct.consume("orders")
+	publisher.declare("orders", quorum)
+	publisher.publishConfirmed(series("", "orders", 8, 0, 50)...)
+	s.awaitProblem("direct-consumers", "orders", "bypass")
+
+	s.command("unshard", "orders")
+	checkOrder(t, direct.work(50))
+	rig.Eventually(t, "the problem ends", func() bool { return s.problem("direct-consumers", "orders") == "" })
+}
+
 func TestAllConsumersShareTheQueueAfterUnshard(t *testing.T) {
 	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
