@@ -50,7 +50,7 @@ func TestABacklogThatIsSetAsideIsParkedInOrder(t *testing.T) {
 			}
 			command := func(args ...string) string { return rig.CLI(t, append(args, "--config", s.first.ConfigFile)...) }
 			var look operate.Look
-			rig.Check(t, "peek", json.Unmarshal([]byte(command("peek", queue, "--key", stuckKey, "--limit", "3", "--depth", "10", "--json")), &look))
+			rig.Check(t, "peek", json.Unmarshal([]byte(command("peek", queue, "--key", stuckKey, "--limit", "3", "--depth", "10", "--patience", "25s", "--json")), &look))
 			if len(look.Messages) != 3 || !bytes.Contains(look.Messages[2].BodyStart, []byte(`"seq":2}`)) {
 				t.Errorf("the look: %+v", look)
 			}

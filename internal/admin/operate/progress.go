@@ -7,6 +7,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/consume"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/status"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 const (
@@ -39,6 +40,7 @@ const (
 	limitOlder  = "sidecars of the first release would take what it has read for redelivered"
 	limitGroup  = "nobody reads for this group now, and the command cannot in its place"
 	limitGated  = "older shards must be drained first, or the order of parking would be wrong"
+	limitLeader = "the shard has no leader"
 	limitStuck  = "messages that were picked are not parked yet: their borrower does not answer, or older ones of their key are out of reach"
 )
 
@@ -129,10 +131,13 @@ func (p *progress) review(inquiry *layout.Inquiry, h *heard, patience time.Durat
 		p.quietSince = now
 	}
 
-	if h.reads {
-		p.reviewReader(inquiry, h, backlog, patience, now)
-	} else {
+	switch {
+	case !h.reads:
 		p.reviewUnread(inquiry, h, patience, now)
+	case p.source.Backend == routing.Quorum && p.first.Messages == 0 && p.first.Readers == 0:
+		p.awaitLeader(patience, now)
+	default:
+		p.reviewReader(inquiry, h, backlog, patience, now)
 	}
 	p.visiting = p.visiting && !h.inLine
 }
@@ -142,6 +147,15 @@ func (p *progress) isQuiet(span time.Duration, now time.Time) bool {
 }
 
 func (p *progress) end(limit string) { p.done, p.Limit = true, limit }
+
+// awaitLeader distrusts a count that misses a known reader, since a quorum queue with no leader counts nothing at all.
+func (p *progress) awaitLeader(patience time.Duration, now time.Time) {
+	if p.latest.Readers > 0 {
+		p.startOver(patience, now)
+	} else if now.Sub(p.movedAt) >= patience {
+		p.end(limitLeader)
+	}
+}
 
 func (p *progress) reviewReader(inquiry *layout.Inquiry, h *heard, backlog int64, patience time.Duration, now time.Time) {
 	lull, still := patience/lullsInPatience, now.Sub(p.movedAt)
@@ -168,6 +182,10 @@ func (p *progress) reviewUnread(inquiry *layout.Inquiry, h *heard, patience time
 	// A queue counts its readers. A stream does not, so there the sidecars get time to speak up.
 	// They also do when nothing is to be read, since their answers are then all that is wanted.
 	waited := now.Sub(p.began) >= headStart
+	if inquiry.Only != nil && p.source.Streamed() {
+		// Somebody had that message a moment ago, and may only be slow to answer.
+		waited = now.Sub(p.began) >= patience
+	}
 	nobody := !h.inLine && !p.visiting && p.latest.Readers == 0 && (waited || !p.source.Streamed() && inquiry.Depth > 0)
 	staysEmpty := p.first.Messages == 0 && p.isQuiet(headStart, now) || p.isQuiet(patience/lullsInPatience, now)
 	switch {
@@ -187,7 +205,7 @@ func (p *progress) reviewUnread(inquiry *layout.Inquiry, h *heard, patience time
 	}
 }
 
-// startOver takes what a side queue holds now for its backlog. The answers at hand are older than
+// startOver takes what a queue holds now for its backlog. The answers at hand are older than
 // that count, so the arrivals that it is set against are counted from a later one.
 func (p *progress) startOver(patience time.Duration, now time.Time) {
 	p.first, p.quietSince, p.movedAt, p.done, p.countsFrom = p.latest, time.Time{}, now, false, now.Add(patience/lullsInPatience)

@@ -8,6 +8,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/consume"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 const patience = 15 * time.Second
@@ -39,10 +40,23 @@ func TestParkingEndsWithTheBacklogThatExistedThoughMoreComes(t *testing.T) {
 	}
 }
 
+func TestParkingOneMessageOfAStreamWaitsForASlowSidecar(t *testing.T) {
+	p := waiting(5, 0)
+	p.source.Backend = routing.Stream
+	took := play(p, layout.Inquiry{Parks: true, Only: &layout.Identity{}}, func(elapsed time.Duration) heard {
+		return heard{reads: elapsed >= 3*time.Second}
+	})
+	if took != 3*time.Second {
+		t.Errorf("it ended after %s", took)
+	}
+}
+
 func TestAShardThatIsNotGotThroughSaysWhy(t *testing.T) {
 	parks, full := layout.Inquiry{Parks: true, Depth: 100}, consume.ShardAnswer{Held: 10}
 	barred := waiting(5, 0)
 	barred.barred = limitShared
+	leaderless := waiting(0, 0)
+	leaderless.source.Backend = routing.Quorum
 	for limit, c := range map[string]struct {
 		*progress
 		inquiry layout.Inquiry
@@ -53,6 +67,7 @@ func TestAShardThatIsNotGotThroughSaysWhy(t *testing.T) {
 		limitStuck:  {waiting(0, 1), parks, heard{reads: true, ShardAnswer: consume.ShardAnswer{Held: 1, Picked: 1}}},
 		limitSilent: {waiting(0, 1), layout.Inquiry{}, heard{}},
 		limitShared: {barred, parks, heard{}},
+		limitLeader: {leaderless, parks, heard{reads: true}},
 	} {
 		play(c.progress, c.inquiry, func(time.Duration) heard { return c.heard })
 		if c.Limit != limit || c.visiting {
