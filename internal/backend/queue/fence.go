@@ -135,7 +135,9 @@ func (r *reader) tryFence(slot int, contested bool) (taken bool, err error) {
 	if isTaken(err, fence) {
 		return false, nil
 	}
-	for later := slot + 1; err == nil && contested && later < fenceSlots; later++ {
+	// A quorum queue that is electing a leader shows no consumers.
+	mayHaveReader := contested || r.mayBeQuorum()
+	for later := slot + 1; err == nil && mayHaveReader && later < fenceSlots; later++ {
 		if !wire.HasCode(r.declareFence(&wire.QueueDeclare{Queue: fenceName(r.queue, later), Passive: true}), wire.NotFound) {
 			r.dropFence(fence)
 			return false, nil
@@ -180,7 +182,9 @@ func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested b
 				return err
 			}
 			worthTrying := watch.worthTrying(shown, time.Now())
-			if watch.worthProbing(shown.Messages > 0 || r.seeksEnd(), time.Now()) {
+			// A reader of the first release leaves probes in its fence, where a broker policy may dead-letter them.
+			mayBeOlder := contested && r.source.hasOlderPeers()
+			if watch.worthProbing(!mayBeOlder && (shown.Messages > 0 || r.seeksEnd()), time.Now()) {
 				dead, free := r.probeFences(fenceSlots)
 				leaked, worthTrying = dead, worthTrying || free
 			}

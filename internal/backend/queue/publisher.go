@@ -65,10 +65,9 @@ func (p *Publisher) PublishAndWait(ctx context.Context, exchange string, m *wire
 	return p.PublishAll(ctx, exchange, []wire.Message{*m})[0]
 }
 
-// probe publishes an empty message that no queue keeps.
+// probe publishes an empty message. It has no TTL, since a broker policy could dead-letter it to the user's queue.
 func (p *Publisher) probe(ctx context.Context, queue string) error {
 	var properties wire.Properties
-	properties[wire.Expiration] = []byte("0")
 	return p.PublishAndWait(ctx, "", &wire.Message{RoutingKey: queue, Properties: properties.Append(nil)})
 }
 
