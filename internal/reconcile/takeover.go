@@ -31,8 +31,9 @@ type TakeOver struct {
 	generation       string
 	lookAt, fencedAt time.Time
 	agreeingLooks    int
-	// excusedAt is when lost nodes last accounted for the real queue's other consumers.
+	// excusedAt is when the real queue's replicas were last checked, and down how many of them were on lost nodes.
 	excusedAt time.Time
+	down int
 	// interval is the time to the next look. It starts over when the signs or the count change.
 	interval time.Duration
 	signs    signs
@@ -83,10 +84,10 @@ func (t *TakeOver) Step(v View, seen Observation) []Action {
 		}
 		return t.judge(v, seen.Consumers)
 	case ReplicasChecked:
-		if seen.Consumers > seen.Down {
+		if seen.Consumers > seen.Down && !l.AwaitsTakeOver() {
 			return giveWay(l)
 		}
-		t.excusedAt = v.Now
+		t.excusedAt, t.down = v.Now, seen.Down
 	}
 	return nil
 }
@@ -123,8 +124,15 @@ func (t *TakeOver) isSure(holds bool) bool {
 
 func (t *TakeOver) takeOverIfFree(v View, counted RealQueueCounted) []Action {
 	l := v.Layout
+	bypassing := counted.Consumers - counted.Sidecars
+	if bypassing > 0 && l.QueueType() == routing.QuorumQueue && v.Attended() {
+		if v.Now.Sub(t.excusedAt) >= replicaCheckInterval {
+			return []Action{CheckReplicas{l.Name, bypassing}}
+		}
+		bypassing -= t.down
+	}
 	// A quorum queue with no leader shows no consumers, so the sidecars' own must show, if they have any.
-	sure := t.isSure((counted.Consumers > 0 || v.Consumers == 0) && counted.Consumers <= counted.Sidecars)
+	sure := t.isSure((counted.Consumers > 0 || v.Consumers == 0) && bypassing <= 0)
 	if !sure || v.Blocked {
 		return nil
 	}
@@ -159,6 +167,7 @@ func (t *TakeOver) judge(v View, bypassing int) []Action {
 	case !sure || v.Blocked:
 		return nil
 	case v.Layout.QueueType() != routing.QuorumQueue || !v.Attended():
+		// With no app behind a sidecar, a consumer that was overlooked would never get what is forwarded.
 		return giveWay(v.Layout)
 	case v.Now.Sub(t.excusedAt) < replicaCheckInterval:
 		return nil

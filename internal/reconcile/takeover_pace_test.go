@@ -62,3 +62,25 @@ func TestAForwarderOnALostNodeIsNoConsumerThatBypassesTheSidecars(t *testing.T) 
 		expect(t, fmt.Sprintf("%+v", c), strings.Contains(taken, "reshape"), c.givesWay)
 	}
 }
+
+func TestAForwarderOnALostNodeDoesNotPreventATakeOver(t *testing.T) {
+	for down, takesOver := range []bool{false, true} {
+		l := sharded(string(routing.MarkAwaiting)+"g", routing.Plain)
+		l.Arguments = queueType(routing.QuorumQueue)
+		v, planner, taken := viewOf(l), &TakeOver{}, ""
+		v.Consumers = 1
+		for range 1 + looksToBeSure {
+			v.Now = v.Now.Add(time.Second)
+			taken += round(planner, v, func(action Action) (Observation, error) {
+				switch a := action.(type) {
+				case CountRealQueue:
+					return RealQueueCounted{CountRealQueue: a, Consumers: 2, Sidecars: 1}, nil
+				case CheckReplicas:
+					return ReplicasChecked{a, down}, nil
+				}
+				return nil, nil
+			})
+		}
+		expect(t, fmt.Sprint(down, " down"), strings.Contains(taken, "reshape"), takesOver)
+	}
+}
