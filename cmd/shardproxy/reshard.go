@@ -120,9 +120,6 @@ func (f *changeFlags) run(cmd *cobra.Command, name string) error {
 		return err
 	}
 	return withQueue(cmd, name, func(s *session) error {
-		if f.request.Backend.Traits().RealQueue && len(s.queue.Pauses()) > 0 {
-			return errors.New("an ordinary queue cannot stay paused; run `shardproxy resume` first")
-		}
 		out := cmd.OutOrStdout()
 		m := &migration.Migrator{VHost: s.vhost, Queue: s.queue, Management: management.New(s.config).IfReachable(cmd.Context()), Out: out}
 		if admin, _ := cmd.Flags().GetString("admin"); admin != "" {
@@ -131,6 +128,10 @@ func (f *changeFlags) run(cmd *cobra.Command, name string) error {
 		plan, err := m.Plan(cmd.Context(), f.request)
 		if err != nil {
 			return err
+		}
+		goesBack := f.request.Backend.Traits().RealQueue || plan.Action == migration.ActionCancel && plan.To.Backend.Traits().RealQueue
+		if goesBack && len(s.queue.Pauses()) > 0 {
+			return errors.New("an ordinary queue cannot stay paused; run `shardproxy resume` first")
 		}
 		if f.asJSON {
 			m.Out, err = cmd.ErrOrStderr(), printJSON(out, plan)

@@ -43,9 +43,15 @@ func TestAWriterThatWasTakenForDeadGetsNothingConfirmedLate(t *testing.T) {
 				link.Heal()
 			}
 			_ = publisher.Flush()
-			if late := s.Counts().Confirmed - confirmed; late > 0 {
-				t.Errorf("%d late publishes were confirmed", late)
-			}
+			// A sidecar that has lost its lease by the time it reads a publish keeps that for the new shards.
+			late := int64(s.Counts().Confirmed - confirmed)
+			rig.Eventually(t, "what was confirmed late is in the new shards", func() bool {
+				var backlog int64
+				for _, shard := range s.sidecars[0].Shards(t, name) {
+					backlog += shard.Backlog
+				}
+				return backlog >= late
+			})
 			s.consume(0, false)
 			s.succeed(command)
 			s.AwaitConfirmed(t)

@@ -179,6 +179,10 @@ func (m *Migrator) run(ctx context.Context, p *Plan, screen *screen) error {
 	if err := m.drain(ctx, p.proposal.Spec.Generation.ID, screen, over); err != nil {
 		return err
 	}
+	if now := &m.Queue.Layout().Generation; now.ID != p.proposal.Spec.Generation.ID && shapeOf(now).String() != p.To.String() {
+		// A whole change has come and gone between two looks.
+		return errSuperseded
+	}
 	if p.Action == ActionCancel && m.Queue.Layout().Old != nil {
 		screen.say("Cancelled: %q is published to as %s. The sidecars deliver the earlier shards first, and then remove them.", p.Queue, p.To)
 		return nil
