@@ -100,8 +100,14 @@ func (l *Log) send(ctx context.Context, record layout.Record, nonce string) erro
 	}
 	ctx, cancel := wait.Either(ctx, l.ctx)
 	defer cancel()
-	for {
-		err := l.sendOnce(ctx, body)
+	_, isProposal := record.(layout.Propose)
+	for again := false; ; again = true {
+		var err error
+		if isProposal && again {
+			err = l.sendIfMissing(ctx, body, nonce)
+		} else {
+			err = l.sendOnce(ctx, body)
+		}
 		switch {
 		case err == nil, IsPermanent(err):
 			return err
@@ -112,6 +118,21 @@ func (l *Log) send(ctx context.Context, record layout.Record, nonce string) erro
 			return fmt.Errorf("appending to the control log: %w", err)
 		}
 	}
+}
+
+// sendIfMissing looks for a record whose confirm was lost. A second copy of a proposal would revive
+// one that the pool has given up meanwhile, and a slow sweep could then delete shards that are in use.
+func (l *Log) sendIfMissing(ctx context.Context, body []byte, nonce string) error {
+	if err := l.Sync(ctx); err != nil {
+		return err
+	}
+	l.mu.Lock()
+	found := l.verdicts[nonce] == nil
+	l.mu.Unlock()
+	if found {
+		return nil
+	}
+	return l.sendOnce(ctx, body)
 }
 
 func (l *Log) sendOnce(ctx context.Context, body []byte) error {

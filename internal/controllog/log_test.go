@@ -202,6 +202,42 @@ func TestReconnectingCatchesUpAndReplacesTheWriter(t *testing.T) {
 	}
 }
 
+// lossy keeps the broker's answers back while it is armed, and then loses them with their connection.
+type lossy struct {
+	armed atomic.Bool
+	lose  chan struct{}
+}
+
+func (l *lossy) Write(data []byte) (int, error) {
+	if !l.armed.Load() {
+		return len(data), nil
+	}
+	<-l.lose
+	return 0, net.ErrClosed
+}
+
+func TestALostConfirmRevivesNoProposal(t *testing.T) {
+	vhost, ctx := rig.Shared(t).NewVHost(t), patient(t)
+	link, dialer := &lossy{lose: make(chan struct{})}, vhost.Dialer()
+	dialer.Endpoints[0].Address = watchedRelay(t, vhost.Broker.Address, link)
+	other, author := ready(t, vhost, "other"), open(t, dialer, vhost, "author")
+	rig.Check(t, "append", author.Append(ctx, note("first")))
+
+	link.armed.Store(true)
+	proposed := make(chan error, 1)
+	go func() { proposed <- author.Append(ctx, proposal("a")) }()
+	rig.Eventually(t, "the proposal is stored", func() bool { return other.State().Proposal("a") != nil })
+	rig.Check(t, "abandon", other.Append(ctx, layout.Abandon{Generation: "a"}))
+	rig.Check(t, "sweep", other.Append(ctx, layout.Swept{Generation: "a"}))
+	link.armed.Store(false)
+	close(link.lose)
+
+	rig.Check(t, "propose", <-proposed)
+	if err := author.Append(ctx, layout.Open{Generation: "a"}); !errors.Is(err, layout.ErrStale) {
+		t.Errorf("opening shards that were swept: %v", err)
+	}
+}
+
 func TestARecordFromANewerReleaseStopsTheLog(t *testing.T) {
 	vhost, ctx := rig.Shared(t).NewVHost(t), patient(t)
 	l, channel := ready(t, vhost, "old"), rig.Channel(t, vhost.Dial(t))

@@ -35,14 +35,11 @@ func (c *controlLog) apply(record layout.Record) error {
 // send appends a record. The verdict comes behind the state that shows it.
 func (m *member) send(record layout.Record, then func(verdict error)) {
 	m.request(&m.fromLog, m.asStep(func() error {
-		if m.mishap(0.1) {
-			// A lost confirm has the record sent again, ahead of the member's next request.
+		_, isProposal := record.(layout.Propose)
+		if !isProposal && m.mishap(0.1) {
+			// A lost confirm has the record sent again, ahead of the member's next request. A proposal is looked for first.
 			m.toBroker.stall(m.world, m.upTo(300*ms))
-			m.toBroker.send(m.world, func() {
-				if !m.log.wouldReviveProposal(record) {
-					_ = m.log.apply(record)
-				}
-			})
+			m.toBroker.send(m.world, func() { _ = m.log.apply(record) })
 		}
 		return m.log.apply(record)
 	}), then)
