@@ -256,6 +256,11 @@ func (l *Layout) Unsharding() bool {
 	return l.Generation.Traits().RealQueue && l.Old != nil && !l.Old.Generation.Traits().External
 }
 
+// CallsOffTakeOver reports whether a change leads from the real queue straight to the real queue, so that no message has to move.
+func (l *Layout) CallsOffTakeOver() bool {
+	return l.Generation.Traits().RealQueue && len(l.Olds()) == 1 && l.Old.Generation.Traits().RealQueue
+}
+
 // Moving reports whether the old shards' messages are being moved into the real
 // queue, in place of being delivered from the shards.
 func (l *Layout) Moving() bool { return l.Unsharding() && l.Old.Forced }

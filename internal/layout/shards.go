@@ -36,7 +36,7 @@ func (l *Layout) ShardsOf(g *routing.Generation) backend.Shards {
 		if l.AwaitsTakeOver() {
 			s.Census = l.Census()
 		}
-	case s.Quorum:
+	case s.Quorum && !l.CallsOffTakeOver():
 		for _, name := range s.Names {
 			s.Fronts = append(s.Fronts, backend.RealQueueFront(name, g.ID))
 		}

@@ -4,7 +4,6 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
 )
 
@@ -108,7 +107,7 @@ func finishUnread(v View, counted ShardsCounted) (actions []Action) {
 		switch backlog := counted.Backlogs[i]; {
 		case backlog.Gone && isMadeAgain(old):
 			actions = []Action{makeAgain(old)}
-		case backlog.Gone, backlog.Messages == 0 && counted.Source.Streamed(), staysInPlace(l, counted.Source) && !v.Attended():
+		case backlog.Gone, backlog.Messages == 0 && counted.Source.Streamed(), l.CallsOffTakeOver() && !v.Attended():
 			finished.Shards = append(finished.Shards, shard)
 		case backlog.Messages == 0 && (backlog.Readers == 0 || counted.Source.RealQueue && !v.Attended()):
 			// On a queue a count proves nothing, so a reader must find the end. The real
@@ -123,11 +122,6 @@ func finishUnread(v View, counted ShardsCounted) (actions []Action) {
 		actions = append(actions, FindEnds{unproved})
 	}
 	return actions
-}
-
-// staysInPlace reports whether a change only calls off a take-over. The messages are where they belong already.
-func staysInPlace(l *layout.Layout, old backend.Shards) bool {
-	return old.RealQueue && old.Fronts == nil && l.Generation.Traits().RealQueue && len(l.Olds()) == 1
 }
 
 // isMadeAgain reports whether an old shard that somebody deleted is declared again.

@@ -90,7 +90,7 @@ func Review(l *layout.Layout, policy *routing.Policy) Script {
 	case l.AwaitsTakeOver():
 		return append(script, Report{status.DirectConsumers, "the queue is not sharded while it has consumers that bypass the sidecars, so keys keep no order",
 			"point them at a sidecar; the take-over follows when they have left and an app consumes through a sidecar"})
-	case l.Old != nil:
+	case l.Old != nil, l.Unsharded():
 		return append(script, Report{Code: status.DirectConsumers})
 	}
 	return script
