@@ -298,7 +298,7 @@ func (r *reader) narrow(width int, short bool) (done bool, err error) {
 	return true, cmp.Or(err, r.resumeWithin(width))
 }
 
-// resumeWithin waits for the window to drain first. It cannot wait long, since a standby would take the fence for a leaked one.
+// resumeWithin waits for the window to drain first. It cannot wait long, since no other reader can start meanwhile.
 func (r *reader) resumeWithin(width int) error {
 	least := 1
 	if r.ahead.method == byRejoining {
