@@ -7,7 +7,6 @@ import (
 	"github.com/shardproxy/shardproxy/internal/consume"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/status"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
 const (
@@ -134,7 +133,7 @@ func (p *progress) review(inquiry *layout.Inquiry, h *heard, patience time.Durat
 	switch {
 	case !h.reads:
 		p.reviewUnread(inquiry, h, patience, now)
-	case p.source.Backend == routing.Quorum && p.first.Messages == 0 && p.first.Readers == 0:
+	case p.source.Quorum && p.first.Messages == 0 && p.first.Readers == 0:
 		p.awaitLeader(patience, now)
 	default:
 		p.reviewReader(inquiry, h, backlog, patience, now)

@@ -56,7 +56,7 @@ func TestAShardThatIsNotGotThroughSaysWhy(t *testing.T) {
 	barred := waiting(5, 0)
 	barred.barred = limitShared
 	leaderless := waiting(0, 0)
-	leaderless.source.Backend = routing.Quorum
+	leaderless.source.Quorum = true
 	for limit, c := range map[string]struct {
 		*progress
 		inquiry layout.Inquiry
