@@ -72,6 +72,8 @@ func (v *VHost) do(ctx context.Context, q *Queue, action reconcile.Action) (_ re
 	switch a := action.(type) {
 	case reconcile.Append:
 		err = v.Log.Append(ctx, a.Record)
+	case reconcile.ReadLog:
+		err = v.Log.Sync(ctx)
 	case reconcile.Prepare:
 		err = v.prepare(ctx, a.Proposal)
 	case reconcile.Reshape:

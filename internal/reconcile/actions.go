@@ -37,6 +37,8 @@ type (
 		Arguments  wire.Table
 		InUse      bool
 	}
+	// ReadLog reads the control log to its end, to learn what has become of a generation whose shards are missing.
+	ReadLog struct{ Generation string }
 	// BindInlets makes and binds the inlets of an exchange layout.
 	BindInlets struct{}
 	// CutOff stops all publishing to a generation.

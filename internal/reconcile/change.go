@@ -39,6 +39,9 @@ func (c *Change) Step(v View, seen Observation) []Action {
 		if _, retired := recordOf(seen.Action).(layout.Retire); retired {
 			return Sweep(v.State)
 		}
+		if read, isRead := seen.Action.(ReadLog); isRead {
+			return mend(v.Layout.Leaving(read.Generation))
+		}
 	}
 	return nil
 }
@@ -106,7 +109,8 @@ func finishUnread(v View, counted ShardsCounted) (actions []Action) {
 	for i, shard := range counted.Read.Shards {
 		switch backlog := counted.Backlogs[i]; {
 		case backlog.Gone && isMadeAgain(old):
-			actions = []Action{makeAgain(old)}
+			// The others may have finished the change and removed it.
+			actions = []Action{ReadLog{old.Generation.ID}}
 		case backlog.Gone, backlog.Messages == 0 && counted.Source.Streamed(), l.CallsOffTakeOver() && !v.Attended():
 			finished.Shards = append(finished.Shards, shard)
 		case backlog.Messages == 0 && (backlog.Readers == 0 || counted.Source.RealQueue && !v.Attended()):
@@ -129,6 +133,13 @@ func finishUnread(v View, counted ShardsCounted) (actions []Action) {
 func isMadeAgain(old *layout.Old) bool {
 	traits := old.Generation.Traits()
 	return traits.Positions || !old.Cut && !traits.External
+}
+
+func mend(old *layout.Old) []Action {
+	if old == nil || !isMadeAgain(old) {
+		return nil
+	}
+	return []Action{makeAgain(old)}
 }
 
 func makeAgain(old *layout.Old) Action {

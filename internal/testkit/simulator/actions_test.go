@@ -49,6 +49,8 @@ func (t *task) act(action reconcile.Action) (_ reconcile.Observation, err error)
 		err = t.reshape(a)
 	case reconcile.Prepare:
 		err = t.prepare(a.Proposal)
+	case reconcile.ReadLog:
+		err = t.wait(func(then func(error)) { t.request(&t.fromLog, func() error { return nil }, then) })
 	case reconcile.MakeShards:
 		err = t.alter(func() { b.makeShards(a.Generation) })
 	case reconcile.CutOff:
