@@ -111,6 +111,8 @@ func finishUnread(v View, counted ShardsCounted) (actions []Action) {
 		case backlog.Gone && isMadeAgain(old):
 			// The others may have finished the change and removed it.
 			actions = []Action{ReadLog{old.Generation.ID}}
+		case !backlog.Gone && counted.Source.Streamed() && !l.Unsharding() && gatesSide(v.Sides, &finished, shard):
+			// Finishing the shard would open the side queue, and only its holder knows whether a borrower still has the key.
 		case backlog.Gone, backlog.Messages == 0 && counted.Source.Streamed(), l.CallsOffTakeOver() && !v.Attended():
 			finished.Shards = append(finished.Shards, shard)
 		case backlog.Messages == 0 && (backlog.Readers == 0 || counted.Source.RealQueue && !v.Attended()):

@@ -22,3 +22,15 @@ func TestAMemberThatLagsDoesNotMakeSweptShardsAgain(t *testing.T) {
 		expect(t, "declares after reading the log", len(change.Step(viewOf(l), Succeeded{actions[0]})), want)
 	}
 }
+
+func TestACountFinishesNoPartitionWhoseSideQueueIsStillClosed(t *testing.T) {
+	l := sharded("0new", routing.Stream)
+	l.Old = &layout.Old{Generation: generation("0old", routing.Stream)}
+	empty := ShardsCounted{count(l, &l.Old.Generation, layout.Read{Ref: refOf(l, l.Old), Round: layout.Drained, Shards: []int{0}}), []backend.Backlog{{}}}
+
+	for stage, want := range map[layout.Stage]int{layout.SideMade: 0, layout.SideOpen: 1} {
+		v := viewOf(l)
+		v.Sides = []layout.Side{{From: "0old", Stage: stage}}
+		expect(t, "records", len(new(Change).Step(v, empty)), want)
+	}
+}

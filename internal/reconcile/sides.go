@@ -157,6 +157,13 @@ func holdsKeyBack(l *layout.Layout, key routing.Key) bool {
 	return key.Equal(l.Generation.Key) && !l.Generation.Traits().External
 }
 
+// gatesSide reports whether a side queue waits to be opened by the holder of a shard.
+func gatesSide(sides []layout.Side, read *layout.Read, shard int) bool {
+	return slices.ContainsFunc(sides, func(side layout.Side) bool {
+		return side.Stage == layout.SideMade && side.From == read.Generation && side.Shard == shard && side.IsFor(read.Group)
+	})
+}
+
 // awaitsSides reports whether a drained generation must stay for a side queue that the current one cannot take on.
 func awaitsSides(l *layout.Layout, old *layout.Old, sides []layout.Side) bool {
 	streams := l.OldStreams()
