@@ -96,6 +96,8 @@ func oldDuty(l *layout.Layout, old *layout.Old, group Group) consumerpool.Duty {
 		}
 	}
 	addSides(&d, l, group)
+	// A reader knows side queues by one key only, and one that has yet to hear of the finer key may still make some by the old.
+	d.SetsAside = d.SetsAside && d.Key.Equal(old.Generation.Key)
 	return d
 }
 

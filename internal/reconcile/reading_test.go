@@ -60,3 +60,16 @@ func TestPrivatePlan(t *testing.T) {
 		expect(t, name, got, c.want)
 	}
 }
+
+func TestOldShardsThatAreReadByAFinerKeySetNothingAside(t *testing.T) {
+	region, err := routing.ParseKeySource("header:region")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, finer := range []bool{false, true} {
+		l := sharded("0new", routing.Quorum)
+		l.Old = &layout.Old{Generation: generation("0old", routing.Quorum), Finer: finer}
+		l.Old.Generation.Key = routing.Key{region}
+		expect(t, "sets aside", ConsumerPlan(l, Group{}).Duties[0].SetsAside, !finer)
+	}
+}

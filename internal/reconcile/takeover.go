@@ -33,7 +33,7 @@ type TakeOver struct {
 	agreeingLooks    int
 	// excusedAt is when the real queue's replicas were last checked, and down how many of them were on lost nodes.
 	excusedAt time.Time
-	down int
+	down      int
 	// interval is the time to the next look. It starts over when the signs or the count change.
 	interval time.Duration
 	signs    signs
