@@ -49,8 +49,8 @@ type history struct {
 	done   bool
 	// last is the latest delivery to an app behind a sidecar.
 	last *delivery
-	// forwardedBy is the latest reader from which it was republished.
-	forwardedBy *reader
+	// forwardedBy has the readers from which it was republished: an inlet's, and a shard's that set it aside.
+	forwardedBy []*reader
 	// unordered is set in the cases that docs/guarantees.md leaves out of the promise of order.
 	unordered bool
 	// duplicated says that it was republished after a failure, so that the broker may have it twice.
@@ -160,10 +160,10 @@ func (j *judge) forwarded(from source) {
 	m := from.message
 	j.world.trace("%s forwards %s from %s", from.reader.member.name, m, from.reader.name)
 	j.tally["forwarded"]++
-	if m.forwardedBy != nil && (m.forwardedBy.lost || from.reader.lost) {
+	if len(m.forwardedBy) > 0 && from.reader.lost {
 		m.duplicated = true
 	}
-	m.forwardedBy = from.reader
+	m.forwardedBy = append(m.forwardedBy, from.reader)
 }
 
 func (j *judge) delivered(d *delivery) {
@@ -192,7 +192,7 @@ func (j *judge) checkRepeat(d *delivery) {
 	w, m := j.world, d.message
 	j.tally["repeats"]++
 	switch {
-	case m.duplicated, m.forwardedBy != nil && m.forwardedBy.lost:
+	case m.duplicated, slices.ContainsFunc(m.forwardedBy, func(r *reader) bool { return r.lost }):
 	case !d.pooled.Redelivered:
 		w.fail(flagged, "%s came again as new", m)
 	case !m.last.returned && !m.last.reader.lost && !m.last.loan.excusesRepeat():
