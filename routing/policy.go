@@ -1,5 +1,3 @@
-// Package routing decides where messages go: policies, keys, hashing and
-// layouts. It does no I/O and reads no clock.
 package routing
 
 import (

@@ -1,5 +1,3 @@
-// Package controllog keeps a vhost's control log: a small stream, read and
-// written over AMQP 0-9-1, whose order every sidecar agrees on.
 package controllog
 
 import (

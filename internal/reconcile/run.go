@@ -1,9 +1,3 @@
-// Package reconcile decides what a sidecar does next about layouts and inlets, and who
-// reads what. It does no I/O and reads no clock, so the simulator runs this same code.
-//
-// A Planner is asked for its next step with a View of the control log. When it must know
-// something of the broker, it returns an Action that looks, and is asked again with the
-// Observation. Any member may take any step, more than once and beside another member.
 package reconcile
 
 import (

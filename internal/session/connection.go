@@ -1,5 +1,3 @@
-// Package session serves one app's connection once it is open. Frames pass between the app
-// and its own connection to the broker as they are, unless they concern a sharded queue.
 package session
 
 import (

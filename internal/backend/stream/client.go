@@ -1,5 +1,3 @@
-// Package stream keeps a sharded queue in a super stream.
-// docs/streams.md describes what it stores and promises.
 package stream
 
 import (

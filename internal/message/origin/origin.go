@@ -1,9 +1,3 @@
-// Package origin carries, across a sidecar's own republishing, what the broker
-// would otherwise drop or refuse: the exchange, user_id, the redelivered flag
-// and the dead-letter history.
-//
-// They travel in one reserved header with a seal, because any user can put any
-// header on a message that reaches an inlet or a shard without a sidecar.
 package origin
 
 import (

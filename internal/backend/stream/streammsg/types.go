@@ -1,5 +1,3 @@
-// Package streammsg converts between AMQP 0-9-1 messages and the AMQP 1.0
-// records that streams hold. It does no I/O. docs/streams.md has the mapping.
 package streammsg
 
 import (

@@ -1,5 +1,5 @@
 // Package streamwire speaks the parts of RabbitMQ's stream protocol that
-// publishing and reading need. docs/streams.md says why they are not a library's.
+// publishing and reading need. Package stream says why they are not a library's.
 package streamwire
 
 import (
