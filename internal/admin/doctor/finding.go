@@ -15,7 +15,7 @@ const (
 // Finding is one thing that is wrong, or could not be checked, and its remedy.
 type Finding struct {
 	Severity Severity `json:"severity"`
-	// Code is stable; docs/doctor.md lists them.
+	// Code is stable; docs/operating.md lists them.
 	Code  string `json:"code"`
 	VHost string `json:"vhost"`
 	// Name is the sharded queue concerned, if it is one.
