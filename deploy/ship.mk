@@ -1,4 +1,4 @@
-# docs/building.md explains these targets.
+# docs/deploying.md explains these targets.
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 IMAGE ?= shardproxy:dev
