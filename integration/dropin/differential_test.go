@@ -98,11 +98,16 @@ func newSide(t *testing.T, url, queue string, u setUp) *side {
 	s.must(&wire.ExchangeDeclare{Exchange: s.exchange, Type: u.exchangeType})
 	s.must(&wire.ExchangeDeclare{Exchange: s.dead, Type: "fanout"})
 	s.must(&wire.QueueBind{Queue: s.dead, Exchange: s.dead})
-	settings := u.settings(byArgument, queue)
-	for _, name := range slices.Sorted(maps.Keys(settings)) {
-		s.arguments = append(s.arguments, table("x-"+name, settings[name])...)
-	}
+	s.arguments = asArguments(u.settings(byArgument, queue))
 	return s
+}
+
+// asArguments turns settings, by their names in a policy, into a queue's arguments.
+func asArguments(settings map[string]any) (arguments wire.Table) {
+	for _, name := range slices.Sorted(maps.Keys(settings)) {
+		arguments = append(arguments, table("x-"+name, settings[name])...)
+	}
+	return arguments
 }
 
 func (s *side) reset() {

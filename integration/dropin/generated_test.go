@@ -17,15 +17,17 @@ import (
 type provenance string
 
 const (
-	nowhere        provenance = ""
-	byArgument     provenance = "argument"
-	byPolicy       provenance = "policy"
-	byCatchAll     provenance = "catch-all operator policy"
-	unreachedLimit            = 1_000_000
+	nowhere          provenance = ""
+	byArgument       provenance = "argument"
+	byPolicy         provenance = "policy"
+	byOperator       provenance = "operator policy"
+	byCatchAllPolicy provenance = "catch-all policy"
+	byCatchAll       provenance = "catch-all operator policy"
+	unreachedLimit              = 1_000_000
 )
 
-// setUp is what both queues of a differential run are given. Its limits and its TTL are never reached, since
-// queue-settings.md allows differences there, but each changes the way that messages take.
+// setUp is what both queues of a differential run are given. Its limits and its TTL are never reached, which
+// is left to limitCase, but each changes the way that messages take.
 type setUp struct {
 	deadLettering, ttl, maxLength, deliveryLimit provenance
 	// throughExchange sends dead letters through a fanout exchange with their routing key, and not the default one.
@@ -178,7 +180,7 @@ func (r *run) compareDeadLetters() {
 		count := reader.inspect(s.dead).Messages
 		reader.must(&wire.BasicConsume{Queue: s.dead, Tag: s.dead, NoAck: true})
 		for _, d := range slices.SortedStableFunc(slices.Values(reader.take(int(count))), byKey) {
-			letters = append(letters, strings.ReplaceAll(r.describeDeadLetter(d), s.queue, "Q"))
+			letters = append(letters, strings.ReplaceAll(describeDeadLetter(d, r.restricted), s.queue, "Q"))
 		}
 		return letters
 	}
@@ -189,14 +191,14 @@ func (r *run) compareDeadLetters() {
 }
 
 // describeDeadLetter leaves out times, and the cluster-id and user_id of queue-settings.md.
-func (r *run) describeDeadLetter(d delivery) string {
+func describeDeadLetter(d delivery, restricted bool) string {
 	properties, headers := d.Parsed(), d.headers().Decoded()
 	deaths, _ := headers["x-death"].([]any)
 	for _, death := range deaths {
 		delete(death.(map[string]any), "time")
 	}
 	properties[wire.Headers], properties[wire.ClusterID] = nil, nil
-	if r.restricted {
+	if restricted {
 		properties[wire.UserID] = nil
 	}
 	return fmt.Sprintf("%s from %q by %q with %v and %q", d.Body, d.Exchange, d.RoutingKey, headers, properties.Append(nil))
