@@ -35,6 +35,7 @@ func (s *site) expectUnflagged(deliveries []delivery) {
 }
 
 func TestRestartsUseUpNoDeliveries(t *testing.T) {
+	t.Parallel()
 	for name, prepare := range map[string]func(s *site){
 		"in a queue that is taken over": func(s *site) {
 			direct := s.direct()

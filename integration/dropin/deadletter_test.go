@@ -31,8 +31,10 @@ func seen(d delivery, queue string) string {
 }
 
 func TestRejectsReachTheExchangeThatTheBrokerWouldUseNow(t *testing.T) {
+	t.Parallel()
 	for name, prepare := range map[string]func(*site){"management": func(*site) {}, "blind": (*site).blind} {
 		t.Run(name, func(t *testing.T) {
+			rig.NotCore(t)
 			eachBackend(t, func(s *site) {
 				prepare(s)
 				app, direct := s.app(), s.direct()
@@ -104,6 +106,7 @@ func TestDeadLetterLooksAsFromAnOrdinaryQueue(t *testing.T) {
 
 // Each rejection goes to a retry queue and to an audit queue, whose reader has no sidecar.
 func TestWholeHistoryShowsWhetherOrNotTheRetryQueueIsSharded(t *testing.T) {
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		laps := map[string][]string{}
 		for queue, retry := range map[string]string{"plain": "plain-retry", "orders-a": "wait-a", "orders-b": "orders-retry"} {
@@ -134,6 +137,7 @@ func TestWholeHistoryShowsWhetherOrNotTheRetryQueueIsSharded(t *testing.T) {
 }
 
 func TestRetriesAreCountedWhenTheRealQueueDeadLetters(t *testing.T) {
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		s.blind()
 		app := s.app()

@@ -39,7 +39,11 @@ func TestAllowancesAreDocumented(t *testing.T) {
 	}
 }
 
-const stepsPerSeed = 60
+const (
+	stepsPerSeed = 60
+	// longestPause is between two looks, each of which has the sidecar count every shard.
+	longestPause = 32 * time.Millisecond
+)
 
 // seeds is one seed from TEST_SEED, or the first few.
 func seeds(t *testing.T) (first, count uint64) {
@@ -61,6 +65,13 @@ func seeds(t *testing.T) (first, count uint64) {
 func TestDifferential(t *testing.T) {
 	eachPipelinedBackend(t, func(s *site) {
 		first, count := seeds(s.T)
+		if count > 3 && !rig.Long() {
+			// Any three seeds in a row have one key, many keys and global qos, so the backends share the six.
+			count = 3
+			if s.backend == "quorum" {
+				first += count
+			}
+		}
 		for seed := first; seed < first+count; seed++ {
 			s.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 				newRun(&site{T: t, backend: s.backend, vhost: s.vhost, sidecar: s.sidecar, order: s.order}, seed, usualSetUp(s)).play()
@@ -256,7 +267,8 @@ func (r *run) both(what string, do func(*side)) bool {
 	want := r.plain.rest()
 	do(r.sharded)
 	// The allowance rowCounts: counts may take a moment to be right.
-	for deadline := time.Now().Add(rig.Patience / 3); ; time.Sleep(time.Millisecond) {
+	deadline := time.Now().Add(rig.Patience / 3)
+	for pause := time.Millisecond; ; pause = min(2*pause, longestPause) {
 		got := r.sharded.look()
 		if got.matches(want) {
 			break
@@ -265,6 +277,7 @@ func (r *run) both(what string, do func(*side)) bool {
 			r.Fatalf("after\n  %s\nan ordinary queue showed\n  %s %v\nand the sharded one\n  %s %v", strings.Join(r.script, "\n  "),
 				strings.Join(want.lines, "\n  "), want.redelivered, strings.Join(got.lines, "\n  "), got.redelivered)
 		}
+		time.Sleep(pause)
 	}
 	r.observe()
 	open := r.plain.refusal == nil

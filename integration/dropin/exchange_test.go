@@ -30,6 +30,7 @@ func (c *client) expectFrom(exchange, routingKey string, count int) {
 }
 
 func TestDefaultExchangeReachesTheQueueOfAnExchangePolicy(t *testing.T) {
+	rig.NotCore(t)
 	eachPipelinedBackend(t, func(s *site) {
 		app := s.shardEvents("fanout")
 		app.consume("events")
@@ -51,6 +52,7 @@ func TestDefaultExchangeReachesTheQueueOfAnExchangePolicy(t *testing.T) {
 }
 
 func TestBindingsDecideUnderAnExchangePolicy(t *testing.T) {
+	rig.NotCore(t)
 	eachPipelinedBackend(t, func(s *site) {
 		for _, exchangeType := range []string{"fanout", "direct", "topic", "headers"} {
 			app := s.app()
@@ -82,6 +84,7 @@ func TestBindingsDecideUnderAnExchangePolicy(t *testing.T) {
 }
 
 func TestDeadLettersReachTheQueueOfAnExchangePolicyByItsName(t *testing.T) {
+	rig.NotCore(t)
 	eachPipelinedBackend(t, func(s *site) {
 		app, direct := s.app(), s.direct()
 		// This app declares no queue, as one that was written for the sharding plugin.

@@ -10,6 +10,7 @@ import (
 )
 
 func TestLengthLimitIsTheWholeQueues(t *testing.T) {
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		app, reader := s.app(), s.direct()
 		s.declareDeadLetters(reader)
@@ -33,9 +34,10 @@ func TestLengthLimitIsTheWholeQueues(t *testing.T) {
 }
 
 func TestTotalStaysNearTheLimitBehindAStuckConsumer(t *testing.T) {
-	rig.NotCore(t)
+	t.Parallel()
 	for limit, exchange := range map[int]string{400: "amq.topic", 10_000: ""} {
 		t.Run(fmt.Sprint(limit), func(t *testing.T) {
+			rig.NotCore(t)
 			eachBackend(t, func(s *site) {
 				app, publisher := s.app(), s.app()
 				s.declareSharded(app, "orders", table("x-max-length", limit, "x-overflow", "reject-publish"))

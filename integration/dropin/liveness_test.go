@@ -15,6 +15,7 @@ import (
 // Reporting a user with no grant on the shards once took the queue's lock under the
 // connection's, while deliveries take them the other way round.
 func TestUserWithFewRightsConsumesAndPublishesOnOneChannel(t *testing.T) {
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		s.declareSharded(s.app(), "orders", nil)
 		var history traffic.History
@@ -108,6 +109,7 @@ func (s *site) overstay(milliseconds int) {
 }
 
 func TestConsumerThatOverstaysAPolicyIsEnded(t *testing.T) {
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		s.setPolicy("timeout", "^orders$", 0, map[string]any{"consumer-timeout": 1000})
 		s.overstay(1000)

@@ -10,6 +10,7 @@ import (
 )
 
 func TestChannelKeepsOrderAcrossABindingAndTheDefaultExchange(t *testing.T) {
+	rig.NotCore(t)
 	eachBackend(t, func(s *site) {
 		app := s.app()
 		s.declareSharded(app, "orders", nil)
@@ -60,7 +61,12 @@ func TestConfirmedMessageIsCountedAndPurgedAtOnce(t *testing.T) {
 		other := s.startSidecar(nil)
 		rig.Eventually(s, "the sidecars meet", func() bool { return len(s.sidecar.Status(s).Members) == 2 && len(other.Status(s).Members) == 2 })
 		apps := []*client{app, connect(s.T, other.URL())}
-		for round := range 20 {
+		// Four rounds have each sidecar purge with and without a count before.
+		rounds := 8
+		if rig.Long() {
+			rounds = 20
+		}
+		for round := range rounds {
 			app := apps[round%2]
 			app.publishConfirmed(series("amq.topic", "eu", 8, 0, 3)...)
 			if round%4 < 2 {

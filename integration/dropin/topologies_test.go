@@ -140,7 +140,7 @@ func summarise(deliveries []delivery) (lines []string) {
 
 func TestFromGivesTheBrokersResults(t *testing.T) {
 	t.Parallel()
-	seeds := uint64(3)
+	seeds := uint64(2)
 	if rig.Long() {
 		seeds = 40
 	}

@@ -214,6 +214,7 @@ func TestDelayedMessageOutlastsAHandOverAndAReshard(t *testing.T) {
 // The delay is far longer than the test waits, and a catch-all policy also matches the shards.
 func TestWhatWasOnlyReadAheadIsNotDelayed(t *testing.T) {
 	needs43(t, "delayed retry")
+	t.Parallel()
 	for name, declare := range map[string]func(*trial) *client{
 		"in the shards": func(r *trial) *client { return r.declare(quorum) },
 		"in a queue that is taken over": func(r *trial) *client {
