@@ -72,7 +72,7 @@ func (n *Node) awaitBoot(t T) {
 		if n.process.Exited() {
 			t.Fatalf("%s ended while booting:\n%s", n.Name, n.tail())
 		}
-		return strings.Count(n.Log(), bootMessage) > n.boots && Listening(n.Address)
+		return Listening(n.Address) && strings.Count(n.Log(), bootMessage) > n.boots
 	})
 	if n.Management == nil {
 		Eventually(t, "the management API answers", func() bool { return n.attach() == nil })

@@ -28,9 +28,8 @@ type app func(ctx context.Context, connection *amqp.Connection, tell func(id int
 
 // startApps gives each queue a publisher and a consumer on every sidecar, and a
 // publisher with no sidecar. Each of the results stops some, and waits for them.
-func (p *pool) startApps(perSecond int) (stopPublishers, stopConsumers func()) {
+func (p *pool) startApps() (stopPublishers, stopConsumers func()) {
 	publishers, consumers := p.newApps(), p.newApps()
-	share := float64(perSecond) / float64(len(p.queues)) / (sidecars + outsiderShare)
 	for _, q := range p.queues {
 		// Apps that start together would race to seed the queue, which other tests cover.
 		connection := rig.Dial(p.t, p.members[0].appURL)
@@ -38,6 +37,7 @@ func (p *pool) startApps(perSecond int) (stopPublishers, stopConsumers func()) {
 		rig.Check(p.t, "close", connection.Close())
 	}
 	for _, q := range p.queues {
+		share := p.rateOf(q.name) / (sidecars + outsiderShare)
 		for i, m := range p.members {
 			mode := traffic.Confirms
 			if i == sidecars-1 {

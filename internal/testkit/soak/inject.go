@@ -13,14 +13,16 @@ import (
 // play injects a round's faults, and returns when all have healed.
 func (p *pool) play(round Round) {
 	var lanes sync.WaitGroup
-	for _, fault := range round {
+	for _, sequence := range round.sequences() {
 		lanes.Go(func() {
-			time.Sleep(fault.Delay)
-			p.journal.note("begin: %s", fault)
-			heal := p.inject(fault, round)
-			time.Sleep(fault.For)
-			heal()
-			p.journal.note("healed: %s", fault)
+			for _, fault := range sequence {
+				time.Sleep(fault.Delay)
+				p.journal.note("begin: %s", fault)
+				heal := p.inject(fault, round)
+				time.Sleep(fault.For)
+				heal()
+				p.journal.note("healed: %s", fault)
+			}
 		})
 	}
 	lanes.Wait()
@@ -61,6 +63,8 @@ func (p *pool) hitSidecar(kind Kind, m *member) (heal func()) {
 		eachLink((*rig.Relay).Silence)
 		return func() { eachLink((*rig.Relay).Heal) }
 	case StopSidecar:
+		// A process that has only just started has no handler for the signal yet.
+		rig.Eventually(p.t, m.Name+" listens", func() bool { return rig.Listening(m.AdminAddress) })
 		m.keepCounts()
 		m.Stop(p.t)
 	default:

@@ -44,14 +44,17 @@ func Kinds() []Kind {
 }
 
 const (
-	// spread is the time within which the faults of a round begin.
+	// spread is the time within which a fault begins: after the start of its round, or after the last fault of its sidecar.
 	spread = 1500 * time.Millisecond
 	// A long fault outlasts the heartbeats and gossip's patience. A short one does not.
 	shortFault = 2 * time.Second
 	longFault  = 6500 * time.Millisecond
 	longShare  = 0.15
-	minShards  = 2
-	maxShards  = 6
+	// maxHits is how often a round may hit one sidecar, so that faults also meet it while it recovers.
+	maxHits = 5
+
+	minShards = 2
+	maxShards = 6
 )
 
 // Fault is one thing that goes wrong, and heals.
@@ -68,6 +71,19 @@ func (f Fault) String() string { return fmt.Sprintf("%s %d for %s", f.Kind, f.Ta
 
 // Round is faults that overlap. Coverage is checked when all have healed.
 type Round []Fault
+
+// sequences divides a round into what runs side by side. One sidecar's faults follow each other.
+func (r Round) sequences() [][]Fault {
+	sequences := make([][]Fault, sidecars)
+	for _, f := range r {
+		if slices.Contains(sidecarLane, f.Kind) {
+			sequences[f.Target] = append(sequences[f.Target], f)
+		} else {
+			sequences = append(sequences, []Fault{f})
+		}
+	}
+	return sequences
+}
 
 // RollingRestart restarts each node in turn.
 func RollingRestart() []Round {
@@ -103,7 +119,9 @@ type planner struct {
 func (p *planner) round() Round {
 	var round Round
 	for _, sidecar := range p.Perm(sidecars)[:1+p.IntN(sidecars-1)] {
-		round = append(round, p.fault(p.deal(sidecarLane), sidecar))
+		for range 1 + p.IntN(maxHits) {
+			round = append(round, p.fault(p.deal(sidecarLane), sidecar))
+		}
 	}
 	if p.rolling > 0 || p.Float64() < 0.4 {
 		round = append(round, p.nodeFault())

@@ -19,7 +19,7 @@ const (
 	firstShards = 4
 	// The hot queue's traffic keeps hotLoad consumers busy, as far as maxHotWork for a message allows.
 	hotLoad    = 1.3
-	maxHotWork = 10 * time.Millisecond
+	maxHotWork = 15 * time.Millisecond
 	wanderer   = "wanderer"
 	// orders has the usual set-up of site.go.
 	orders = "orders"
@@ -111,7 +111,7 @@ func (p *pool) newQueue(name string) *queue {
 		backend = name
 	case hot:
 		backend, shards = "stream", 1
-		work := min(maxHotWork, time.Duration(hotLoad*float64(len(queueNames))/float64(p.options.PerSecond)*float64(time.Second)))
+		work := min(maxHotWork, time.Duration(hotLoad/p.rateOf(name)*float64(time.Second)))
 		q.consumer = traffic.ConsumerOptions{Queue: name, Prefetch: 5, Decide: func(traffic.Delivery) traffic.Verdict {
 			// The release does not lend, so its backlog would only grow.
 			if p.current.Load() {
@@ -129,6 +129,12 @@ func (p *pool) newQueue(name string) *queue {
 	q.policy = fmt.Sprintf("queue: ^%s$, key: 'header:%s', shards: %d, backend: %s, order: %s", name, traffic.KeyHeader, shards, backend, order)
 	return q
 }
+
+// trafficShares give more to the backends that cost the broker less, so that faults meet a busy one and not a swamped one.
+var trafficShares = map[string]float64{"stream": 0.45, "classic": 0.2, orders: 0.11, "quorum": 0.06, wanderer: 0.06, hot: 0.06, stuck: 0.06}
+
+// rateOf is a queue's messages a second.
+func (p *pool) rateOf(name string) float64 { return trafficShares[name] * float64(p.options.PerSecond) }
 
 func (p *pool) queue(name string) *queue { return p.queues[slices.Index(queueNames, name)] }
 

@@ -57,9 +57,9 @@ type QueueSummary struct {
 
 // StartCluster starts a cluster to run on.
 func StartCluster(t rig.T) *rig.Cluster {
-	// Else every classic shard would live on the node of the sidecar that made it.
 	return rig.StartCluster(quiet{t}, nodes, rig.Options{
-		Config: "queue_leader_locator = balanced",
+		// Else every classic shard would live on the node of the sidecar that made it. The interval is the broker's default.
+		Config: "queue_leader_locator = balanced\ncollect_statistics_interval = 5000",
 		// A queue otherwise waits three minutes before it sends a dead letter again that a failed node had not confirmed.
 		Advanced: "{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 10000}]}",
 	})
@@ -73,7 +73,7 @@ func Run(t rig.T, cluster *rig.Cluster, options Options) Summary {
 			p.keepEvidence()
 		}
 	})
-	stopPublishers, stopConsumers := p.startApps(options.PerSecond)
+	stopPublishers, stopConsumers := p.startApps()
 	summary := Summary{Faults: map[Kind]int{}}
 	p.awaitCoverage()
 	if options.Release != "" {
