@@ -1,6 +1,8 @@
 package backend
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"strings"
 	"time"
 
@@ -40,6 +42,10 @@ type Shards struct {
 	Fronts []string
 	// Census, when set, names a queue whose consumers count the sidecars' readers.
 	Census string
+	// Side says that the queue is a side queue.
+	Side bool
+	// Final says that nothing more is published, and that a count of 0 will be taken for the end.
+	Final bool
 	// CarriesOffsets says that the queue holds copies of a stream's messages, each with its offset.
 	CarriesOffsets bool
 	// Purged is where the last purge of a stream ended.
@@ -66,6 +72,12 @@ func ShardsOf(g *routing.Generation) Shards {
 func RealQueueFront(queue, generation string) string {
 	id, _, _ := strings.Cut(generation, ".")
 	return routing.Stem(queue) + id + "-front"
+}
+
+// Fence names the exclusive queue by which sidecars take turns at a queue. It must be the same in every release.
+func Fence(queue string) string {
+	sum := sha256.Sum256([]byte(queue))
+	return routing.Prefix + "fence." + hex.EncodeToString(sum[:16])
 }
 
 // Streamed reports whether the shards are read by position, so that messages outlast their acks.

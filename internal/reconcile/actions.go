@@ -155,5 +155,6 @@ func countAll(l *layout.Layout, g *routing.Generation, group string) CountShards
 
 func count(l *layout.Layout, g *routing.Generation, read layout.Read) CountShards {
 	shards := l.ShardsOf(g)
+	shards.Final = read.Round > 0
 	return CountShards{shards, l.Position(&shards, read.Group), read}
 }

@@ -139,10 +139,7 @@ func (l *link) committed(ctx context.Context, stream string) (streamwire.Stats, 
 // bounds returns the first offset, and one between the messages that exist and
 // those to come. Storing a number starts a chunk, whose offset is that place.
 func (b *bookmark) bounds(ctx context.Context) (first, end uint64, err error) {
-	// Retention erases this number, and nobody reads it.
-	const name = "shardproxy-probe"
-	b.link.StoreOffset(name, b.stream, 0)
-	if _, _, err := b.link.QueryOffset(ctx, name, b.stream); err != nil {
+	if err := b.link.probe(ctx, b.stream, 0); err != nil {
 		return 0, 0, err
 	}
 	return b.roughBounds(ctx)

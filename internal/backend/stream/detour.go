@@ -193,7 +193,7 @@ func (d *detours) search(ctx context.Context, progress *detour, size int) (bool,
 		return false, err
 	}
 	finder := &markFinder{mark: []byte(progress.mark), smallest: size / 2}
-	err = d.link.scanWith(ctx, stream, streamwire.FromOffset(progress.from), finder, func(headers []streamwire.ChunkHeader) int {
+	err = d.link.scanWith(ctx, streamwire.Request{Stream: stream, From: streamwire.FromOffset(progress.from)}, finder, func(headers []streamwire.ChunkHeader) int {
 		if finder.found.Load() || int64(headers[len(headers)-1].First) >= stats.Last {
 			return 0
 		}

@@ -22,7 +22,7 @@ const (
 	parallelQueries = 8
 )
 
-// Count implements backend.Backend. It leaves out what was acked beyond a gap, and writes nothing.
+// Count implements backend.Backend. It leaves out what was acked beyond a gap, and writes nothing unless the count is final.
 func (c *Backend) Count(ctx context.Context, s backend.Shards, position string, which []int) ([]backend.Backlog, error) {
 	backlogs := make([]backend.Backlog, len(which))
 	var tasks errgroup.Group
@@ -35,6 +35,13 @@ func (c *Backend) Count(ctx context.Context, s backend.Shards, position string, 
 				}
 				if shard < len(s.Purged.Ends) {
 					b.purgedEnd, b.purgedAt = s.Purged.Ends[shard], s.Purged.Written
+				}
+				backlogs[i], err = b.backlog(ctx)
+				if err != nil || !s.Final || backlogs[i].Messages > 0 {
+					return err
+				}
+				if err := b.link.catchUp(ctx, b.stream); err != nil {
+					return err
 				}
 				backlogs[i], err = b.backlog(ctx)
 				return err
@@ -248,7 +255,7 @@ func (h *headerList) take() (headers []streamwire.ChunkHeader) {
 // scan shows visit the headers of chunks that exist: one, and then as many
 // more as it asks for.
 func (l *link) scan(ctx context.Context, stream string, from streamwire.From, visit func([]streamwire.ChunkHeader) (more int)) error {
-	return l.scanWith(ctx, stream, from, new(headerList), visit)
+	return l.scanWith(ctx, streamwire.Request{Stream: stream, From: from}, new(headerList), visit)
 }
 
 // headerTaker is a subscriber that keeps the headers of what it was offered.
@@ -257,12 +264,13 @@ type headerTaker interface {
 	take() []streamwire.ChunkHeader
 }
 
-func (l *link) scanWith(ctx context.Context, stream string, from streamwire.From, list headerTaker, visit func([]streamwire.ChunkHeader) (more int)) error {
+func (l *link) scanWith(ctx context.Context, request streamwire.Request, list headerTaker, visit func([]streamwire.ChunkHeader) (more int)) error {
 	if l.scans.Acquire(ctx, 1) != nil {
 		return context.Cause(ctx)
 	}
 	defer l.scans.Release(1)
-	s, err := l.subscribe(ctx, streamwire.Request{Stream: stream, From: from, Subscriber: list})
+	request.Subscriber = list
+	s, err := l.subscribe(ctx, request)
 	if err != nil {
 		return err
 	}

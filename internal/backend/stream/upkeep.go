@@ -119,6 +119,11 @@ const (
 )
 
 func (r *reader) seekEnd(ctx context.Context, report bool) error {
+	if report && r.link.standsIn() {
+		if err := r.link.catchUp(ctx, r.bookmark.stream); err != nil {
+			return err
+		}
+	}
 	stats, err := r.link.committed(ctx, r.bookmark.stream)
 	r.end = endSearch{state: endSought, report: report, chunk: stats.Last}
 	return err

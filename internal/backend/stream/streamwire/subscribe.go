@@ -44,6 +44,7 @@ type Subscription struct {
 	id         uint8
 	subscriber Subscriber
 	stream     string
+	raw        bool
 	turn       func(active bool)
 	ended      func(error)
 	// unanswered lists the turns that wait for Begin. The connection's lock guards it.
@@ -73,6 +74,8 @@ type Request struct {
 	From       From
 	Properties map[string]string
 	Subscriber Subscriber
+	// Raw asks for every chunk as it is stored, with the numbers that clients have saved. Only Chunk.Unread is of use then.
+	Raw bool
 	// Turn is called like a Subscriber, and only for a single active consumer.
 	Turn func(active bool)
 	// Ended, if set, is called like a Subscriber when the stream fails. The subscription must still be cancelled.
@@ -81,13 +84,16 @@ type Request struct {
 
 // Subscribe starts a subscription, whose calls may come before it returns.
 func (c *Conn) Subscribe(ctx context.Context, r Request) (*Subscription, error) {
-	s := &Subscription{conn: c, subscriber: r.Subscriber, stream: r.Stream, turn: r.Turn, ended: r.Ended}
+	s := &Subscription{conn: c, subscriber: r.Subscriber, stream: r.Stream, raw: r.Raw, turn: r.Turn, ended: r.Ended}
 	var err error
 	c.mu.Lock()
 	s.id, err = c.subscriptions.add(s)
 	c.mu.Unlock()
 	if err != nil {
 		return nil, err
+	}
+	if r.Raw {
+		r.Properties = map[string]string{"chunk_selector": "all"}
 	}
 	// With more, the broker would pause whenever half of them were used.
 	const credit = 1
@@ -167,6 +173,11 @@ func (c *Conn) readChunk(in *bufio.Reader, size int) error {
 	checksum := uint32(p.number(4))
 	header.Size = int(p.number(4))
 	_, _ = in.Discard(headerSize)
+	// A chunk for a subscription that has ended may be a raw one, with a filter before its data and a trailer behind.
+	checked := s != nil && !s.raw
+	if !checked && size >= headerSize {
+		header.Size = size - headerSize
+	}
 	if header.Size != size-headerSize {
 		return errMalformed
 	}
@@ -181,7 +192,7 @@ func (c *Conn) readChunk(in *bufio.Reader, size int) error {
 	if _, err := io.ReadFull(in, data); err != nil {
 		return err
 	}
-	if crc32.ChecksumIEEE(data) != checksum {
+	if checked && crc32.ChecksumIEEE(data) != checksum {
 		return fmt.Errorf("the chunk at offset %d fails its checksum", header.First)
 	}
 	s.subscriber.Receive(NewChunk(header, data))
