@@ -177,7 +177,7 @@ func (c *contest) assignments(self string) []Assignment {
 	}
 	for _, b := range c.bids {
 		if b.strength >= claimsOwned && c.owners[b.shard] == b.bidder {
-			assignments[b.shard].OwnerReady = true
+			assignments[b.shard].OwnerReady, assignments[b.shard].OwnerActive = true, b.strength == claimsBoth
 		}
 	}
 	return assignments

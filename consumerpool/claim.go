@@ -35,8 +35,8 @@ type Claims map[string]Claim
 type Assignment struct {
 	// Owner is the member that should read the shard, or "" when nobody has consumers.
 	Owner string
-	// OwnerReady reports that the owner lists the shard in Owned.
-	OwnerReady bool
+	// OwnerReady reports that the owner lists the shard in Owned, and OwnerActive that it also does in Active.
+	OwnerReady, OwnerActive bool
 	// Standby reports that this member should wait behind the owner.
 	Standby bool
 }

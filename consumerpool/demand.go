@@ -7,6 +7,7 @@ import "github.com/shardproxy/shardproxy/internal/backend"
 // message of another key lies behind it.
 func (s *Shard) Demand() backend.Demand {
 	demand, sub := backend.Demand{Standby: !s.isOwner()}, s.subscription
+	demand.OwnerWaits = demand.Standby && s.assignment.OwnerReady && !s.assignment.OwnerActive
 	if sub == nil || !sub.flowing() {
 		return demand
 	}

@@ -2,16 +2,20 @@ package migration_test
 
 import (
 	"encoding/json"
+	"errors"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/shardproxy/shardproxy/internal/admin/migration"
 	"github.com/shardproxy/shardproxy/internal/controllog"
+	"github.com/shardproxy/shardproxy/internal/inlet"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 	"github.com/shardproxy/shardproxy/internal/testkit/traffic"
 )
@@ -217,4 +221,44 @@ func TestThePoolFinishesASwapForTheDead(t *testing.T) {
 	s.run("unshard")
 	s.expect("plain", 1)
 	s.verify()
+}
+
+// The test holds the fence, as a sidecar does that has stalled just before it binds the inlet.
+func TestASlowBinderLeavesNoSecondInletBound(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, rig.Shared(t).NewVHost(t), 2, `exchange: ^orders$, shards: 2`)
+	declare := func(channel *amqp.Channel) error {
+		return channel.ExchangeDeclare(name, "fanout", true, false, false, false, nil)
+	}
+	first, second, direct := rig.Channel(t, s.app(0)), rig.Channel(t, s.app(1)), s.vhost.Dial(t)
+	rig.Check(t, "declare", declare(first))
+	s.awaitSettled()
+	old, stalled := s.layout().Inlets[0], s.vhost.Dial(t)
+	rig.Eventually(t, "the fence is free", func() bool {
+		_, err := rig.Channel(t, stalled).QueueDeclare(inlet.BindingFence(old), false, false, true, false, nil)
+		return err == nil
+	})
+
+	// The second sidecar is about to bind the old inlet when the swap begins.
+	answers, began := make(chan error, 2), time.Now()
+	go func() { answers <- declare(second) }()
+	go func() {
+		_, err := first.QueueDeclare(name, true, false, false, false, nil)
+		answers <- err
+	}()
+	rig.Eventually(t, "the swap has begun", func() bool { return s.layout().Swap != nil })
+	publisher := s.publisher(direct, traffic.Confirms)
+	publisher.Publish(t, 100)
+	rig.Eventually(t, "the messages are forwarded", func() bool { return s.ready(s.layout().Generation.ShardNames()) == 100 })
+	if s.layout().Swap == nil && time.Since(began) < rabbit.TurnPatience {
+		t.Error("the swap did not wait for the stalled sidecar")
+	}
+
+	rig.Check(t, "end the stall", stalled.Close())
+	rig.Check(t, "declare", errors.Join(rig.Receive(t, answers), rig.Receive(t, answers)))
+	publisher.Publish(t, 100)
+	s.awaitSettled()
+	s.consume(0, false)
+	s.verify()
+	s.CheckNoRepeats(t)
 }

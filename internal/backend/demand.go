@@ -10,6 +10,8 @@ type Demand struct {
 	Messages int
 	// Standby says that the shard is meant for another member, so the reader need not look often for its turn.
 	Standby bool
+	// OwnerWaits says that this other member waits for its turn too, and should get it first.
+	OwnerWaits bool
 }
 
 // Adapter is a Reader that follows a Demand. Until it is told one, it goes by the zero Demand.

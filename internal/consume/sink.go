@@ -77,6 +77,10 @@ func (s *source) open(subscription *consumerpool.Subscription) backend.Reader {
 	defer k.mu.Unlock()
 	k.Reader = s.Open(shard, k)
 	k.sink.reader = k.Reader
+	if adapter, adapts := k.Reader.(backend.Adapter); adapts {
+		// By the next tick, a standby would have taken a fence that is meant for another.
+		adapter.Adapt(subscription.Shard().Demand())
+	}
 	if stopper, canStop := k.Reader.(backend.Stopper); canStop {
 		return stoppingFlagKeeper{k, stopper}
 	}

@@ -137,8 +137,7 @@ func (v *VHost) build(ctx context.Context, p *layout.Proposal) error {
 	return v.Topology.CheckRoom(ctx, channels, queues)
 }
 
-// makeInlet binds only where the queue has no inlet in use yet. A member that is slow
-// would otherwise bind one again that a swap has replaced, and messages would reach two.
+// makeInlet does nothing where the queue has an inlet in use already.
 func (v *VHost) makeInlet(ctx context.Context, p *layout.Proposal) error {
 	if p.Spec.Kind != routing.KindExchange {
 		return nil

@@ -8,9 +8,11 @@ import (
 	"slices"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/message/wire"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 	"github.com/shardproxy/shardproxy/internal/sharded"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
@@ -79,7 +81,7 @@ func (x *Exchange) Bind(ctx context.Context) error {
 		return nil
 	}
 	for _, name := range x.Inlets {
-		if err := x.vhost.Topology.Bind(ctx, x.catchAll(name)); err != nil && !errors.Is(err, rabbit.ErrNoQueue) {
+		if err := x.bind(ctx, name); err != nil && !errors.Is(err, rabbit.ErrNoQueue) {
 			return err
 		}
 	}
@@ -92,6 +94,24 @@ func (x *Exchange) Bind(ctx context.Context) error {
 	}
 	return x.Unbind(ctx)
 }
+
+// bind takes turns with Switch.Turn on an internal inlet. Otherwise a member that is slow
+// could bind one again that a swap has just unbound, and messages would reach two inlets.
+func (x *Exchange) bind(ctx context.Context, inlet string) error {
+	v := x.vhost
+	if !routing.IsReserved(inlet) {
+		return v.Topology.Bind(ctx, x.catchAll(inlet))
+	}
+	return v.Topology.InTurn(ctx, BindingFence(inlet), rabbit.TurnPatience, func(channel *rabbit.Channel) error {
+		if err := v.Log.Sync(ctx); err != nil || !reconcile.WantsInlet(v.Log.State(), x.layout.Name, inlet) {
+			return err
+		}
+		return channel.Bind(x.catchAll(inlet))
+	})
+}
+
+// BindingFence names the exclusive queue of whoever is binding an internal inlet.
+func BindingFence(inlet string) string { return backend.Fence(inlet) + ".bind" }
 
 // Unbind removes our binding, unless the app has made the same.
 func (x *Exchange) Unbind(ctx context.Context) (err error) {

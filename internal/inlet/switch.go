@@ -69,6 +69,9 @@ func (s Switch) Remove(ctx context.Context) error {
 // Turn moves the bindings. It is safe to repeat, also beside another member.
 func (s Switch) Turn(ctx context.Context) error {
 	v := s.Queue.VHost
+	if err := s.awaitBinders(ctx); err != nil {
+		return err
+	}
 	// A member that was paused must not bring back bindings that apps have since removed.
 	if err := v.Log.Sync(ctx); err != nil {
 		return err
@@ -93,6 +96,16 @@ func (s Switch) Turn(ctx context.Context) error {
 	}
 	if err == nil {
 		err = s.move(ctx, theSwitch, newInlet)
+	}
+	return err
+}
+
+// awaitBinders lets those finish who are binding an old inlet. Any who come later find the swap in the log.
+func (s Switch) awaitBinders(ctx context.Context) (err error) {
+	for _, old := range s.Swap.From {
+		if err == nil && routing.IsReserved(old) {
+			err = s.Queue.VHost.Topology.InTurn(ctx, BindingFence(old), rabbit.TurnPatience, func(*rabbit.Channel) error { return nil })
+		}
 	}
 	return err
 }

@@ -236,10 +236,15 @@ func (l *Layout) Generations() []*routing.Generation {
 	return append(generations, &l.Generation)
 }
 
+// IsLive reports whether a generation is the current one, or on its way out.
+func (l *Layout) IsLive(generation string) bool {
+	return l.Generation.ID == generation || l.Leaving(generation) != nil
+}
+
 // Has reports whether a generation is, or as far as is known was, the queue's.
 func (l *Layout) Has(generation string) bool {
 	is := func(g routing.Generation) bool { return g.ID == generation }
-	return l.ID == generation || is(l.Generation) || l.Leaving(generation) != nil || slices.ContainsFunc(l.Kept, is)
+	return l.ID == generation || l.IsLive(generation) || slices.ContainsFunc(l.Kept, is)
 }
 
 // Unsharded reports whether the queue is an ordinary one again.

@@ -71,7 +71,7 @@ func (s *Side) ID() string { return s.Generation.ID }
 // Shards says how the side queue is to be read.
 func (s *Side) Shards() backend.Shards {
 	shards := backend.ShardsOf(&s.Generation)
-	shards.CarriesOffsets = s.Grouped
+	shards.Side, shards.CarriesOffsets = true, s.Grouped
 	return shards
 }
 

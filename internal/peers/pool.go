@@ -125,7 +125,7 @@ func (p *Pool) Balance(ctx context.Context, claimants func() []Claimant) {
 		p.shares.Store(new(sharesOf(others)))
 		view := map[string]consumerpool.Claims{p.self: own}
 		maps.Copy(view, others)
-		assignments := consumerpool.AssignApart(p.self, view, reconcile.IsInletClaim)
+		assignments := consumerpool.AssignApart(p.self, view, reconcile.IsBalancedApart)
 		heard := consumerpool.Peers{Names: slices.Sorted(maps.Keys(others)), Claims: others, SomeOlder: p.HasOlderPeers()}
 		for _, claimant := range local {
 			claimant.Assign(assignments, heard)

@@ -119,7 +119,7 @@ func (r *Route) AwaitsRealQueue() bool {
 // IsKnownToAll reports whether no writer can still publish to a generation before this one.
 func (r *Route) IsKnownToAll() bool {
 	l := r.Queue.Layout()
-	if r.Queue.Ctx.Err() != nil || l.Generation.ID != r.id && l.Leaving(r.id) == nil {
+	if r.Queue.Ctx.Err() != nil || !l.IsLive(r.id) {
 		return true
 	}
 	for _, old := range l.Olds() {

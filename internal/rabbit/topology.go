@@ -37,6 +37,9 @@ type Topology struct {
 	narrow     atomic.Bool
 	oneChannel *semaphore.Weighted
 
+	// turn admits one call of InTurn.
+	turn *semaphore.Weighted
+
 	connecting *semaphore.Weighted
 	connection *Connection
 	idle       idleChannels
@@ -46,7 +49,7 @@ type Topology struct {
 // NewTopology does not connect yet.
 func NewTopology(dialer *Dialer, vhost string) *Topology {
 	t := &Topology{
-		dialer: dialer, vhost: vhost,
+		dialer: dialer, vhost: vhost, turn: semaphore.NewWeighted(1),
 		calls: semaphore.NewWeighted(maxTopologyCalls), oneChannel: semaphore.NewWeighted(1), connecting: semaphore.NewWeighted(1),
 	}
 	t.ctx, t.cancel = context.WithCancelCause(context.Background())

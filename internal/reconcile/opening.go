@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -40,6 +41,17 @@ func (o *Opening) Step(v View, seen Observation) []Action {
 func NeedsInlet(state *layout.State, p *layout.Proposal) bool {
 	current := state.Layouts[p.Queue]
 	return state.Proposal(p.Spec.Generation.ID) != nil && (current == nil || current.Generation.Traits().External)
+}
+
+// WantsInlet reports whether the messages of an exchange are to reach this inlet, which a swap may have replaced.
+func WantsInlet(state *layout.State, queue, inlet string) bool {
+	l := state.Layouts[queue]
+	if l != nil && l.Swap != nil {
+		return inlet == l.Swap.To
+	}
+	return l != nil && slices.Contains(l.Inlets, inlet) || slices.ContainsFunc(state.Proposals, func(p layout.Proposal) bool {
+		return slices.Contains(p.Spec.Inlets, inlet) && NeedsInlet(state, &p)
+	})
 }
 
 func recordOf(action Action) layout.Record {

@@ -58,6 +58,8 @@ func duty(l *layout.Layout, shards backend.Shards, key routing.Key, group Group)
 	}
 }
 
+const sideClaimSuffix = "/side"
+
 // ClaimName is what members call a group's shards in gossip. It changes when they need new readers.
 func ClaimName(l *layout.Layout, shards backend.Shards, group Group) string {
 	name := shards.ID + "/" + strconv.Itoa(len(shards.Names)) + "/" + group.Name + "/" + l.Position(&shards, group.Name)
@@ -67,6 +69,9 @@ func ClaimName(l *layout.Layout, shards backend.Shards, group Group) string {
 	}
 	if shards.Shared {
 		name += "/" + group.Member
+	}
+	if shards.Side {
+		name += sideClaimSuffix
 	}
 	if shards.External && shards.Prefetch != layout.ExternalPrefetch {
 		name += "/" + strconv.Itoa(shards.Prefetch)
@@ -78,6 +83,12 @@ func ClaimName(l *layout.Layout, shards backend.Shards, group Group) string {
 func IsInletClaim(name string) bool {
 	id, _, _ := strings.Cut(name, "/")
 	return strings.HasSuffix(id, layout.InletSuffix)
+}
+
+// IsBalancedApart reports whether a claim is to have no weight against those on shards. Inlets
+// are mostly idle, and shards would change hands each time that a side queue came or went.
+func IsBalancedApart(name string) bool {
+	return IsInletClaim(name) || strings.HasSuffix(name, sideClaimSuffix)
 }
 
 func oldDuty(l *layout.Layout, old *layout.Old, group Group) consumerpool.Duty {
@@ -116,7 +127,7 @@ func Unread(l *layout.Layout, unread []routing.Generation) []routing.Generation 
 	}
 	return slices.DeleteFunc(unread, func(g routing.Generation) bool {
 		kept := slices.ContainsFunc(l.Kept, func(kept routing.Generation) bool { return kept.ID == g.ID })
-		return !kept && g.Traits().Positions && g.ID != l.Generation.ID && l.Leaving(g.ID) == nil
+		return !kept && g.Traits().Positions && !l.IsLive(g.ID)
 	})
 }
 

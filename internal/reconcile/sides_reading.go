@@ -6,7 +6,6 @@ import (
 	"github.com/shardproxy/shardproxy/consumerpool"
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
 // What side queues add to a group's plan.
@@ -74,7 +73,7 @@ func sideDuties(l *layout.Layout, group Group) (duties []consumerpool.Duty) {
 // comesBefore reports whether a side queue is from a generation before that of the
 // shards, and whether an operator has given up the order between the two.
 func comesBefore(side *layout.Side, shards *backend.Shards, l *layout.Layout) (earlier, forced bool) {
-	earlier = !slices.ContainsFunc(l.Generations(), func(g *routing.Generation) bool { return g.ID == side.From })
+	earlier = !l.IsLive(side.From)
 	for _, old := range l.Olds() {
 		if old.Generation.ID == shards.ID {
 			break

@@ -31,9 +31,9 @@ type TakeOver struct {
 	generation       string
 	lookAt, fencedAt time.Time
 	agreeingLooks    int
-	// excusedAt is when the real queue's replicas were last checked, and down how many of them were on lost nodes.
-	excusedAt time.Time
-	down      int
+	// replicasAt is when the real queue's replicas were last checked, and down how many of them were on lost nodes.
+	replicasAt time.Time
+	down       int
 	// interval is the time to the next look. It starts over when the signs or the count change.
 	interval time.Duration
 	signs    signs
@@ -87,7 +87,7 @@ func (t *TakeOver) Step(v View, seen Observation) []Action {
 		if seen.Consumers > seen.Down && !l.AwaitsTakeOver() {
 			return giveWay(l)
 		}
-		t.excusedAt, t.down = v.Now, seen.Down
+		t.replicasAt, t.down = v.Now, seen.Down
 	}
 	return nil
 }
@@ -126,7 +126,7 @@ func (t *TakeOver) takeOverIfFree(v View, counted RealQueueCounted) []Action {
 	l := v.Layout
 	bypassing := counted.Consumers - counted.Sidecars
 	if bypassing > 0 && l.QueueType() == routing.QuorumQueue && v.Attended() {
-		if v.Now.Sub(t.excusedAt) >= replicaCheckInterval {
+		if v.Now.Sub(t.replicasAt) >= replicaCheckInterval {
 			return []Action{CheckReplicas{l.Name, bypassing}}
 		}
 		bypassing -= t.down
@@ -169,7 +169,7 @@ func (t *TakeOver) judge(v View, bypassing int) []Action {
 	case v.Layout.QueueType() != routing.QuorumQueue || !v.Attended():
 		// With no app behind a sidecar, a consumer that was overlooked would never get what is forwarded.
 		return giveWay(v.Layout)
-	case v.Now.Sub(t.excusedAt) < replicaCheckInterval:
+	case v.Now.Sub(t.replicasAt) < replicaCheckInterval:
 		return nil
 	}
 	// A quorum queue counts a forwarder whose node was lost until that node is back.

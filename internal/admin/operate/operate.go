@@ -20,7 +20,6 @@ import (
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/sharded"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
 const (
@@ -199,8 +198,8 @@ func (r *run) plan() {
 func (r *run) planSides() {
 	for _, side := range r.Sides() {
 		known := slices.ContainsFunc(r.shards, func(p *progress) bool { return p.Generation == side.ID() })
-		if !known && side.InUse() && (!side.Grouped || side.Group == r.Group) && r.inquiry.MayBeIn(&side) {
-			r.include(r.Layout().ShardsOf(&side.Generation), 0, Reach{Generation: side.ID(), Shard: side.Shard, SetAside: true})
+		if !known && side.InUse() && side.IsFor(r.Group) && r.inquiry.MayBeIn(&side) {
+			r.include(side.Shards(), 0, Reach{Generation: side.ID(), Shard: side.Shard, SetAside: true})
 		}
 	}
 }
@@ -265,7 +264,7 @@ func (r *run) count(ctx context.Context) error {
 	l, open := r.Layout(), map[string][]*progress{}
 	for _, p := range r.shards {
 		side := r.Side(p.Generation)
-		live := side != nil && side.InUse() || slices.ContainsFunc(l.Generations(), func(g *routing.Generation) bool { return g.ID == p.Generation })
+		live := side != nil && side.InUse() || l.IsLive(p.Generation)
 		switch {
 		case !live:
 			// It has been read to its end, and retired.

@@ -35,7 +35,7 @@ type Backend struct {
 		answer *bool
 	}
 
-	// turnPatience replaces the constant in tests.
+	// turnPatience replaces rabbit.TurnPatience in tests.
 	turnPatience time.Duration
 }
 

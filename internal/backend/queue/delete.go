@@ -3,21 +3,16 @@ package queue
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"time"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
-	"github.com/shardproxy/shardproxy/internal/support/wait"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
-// A rival gets this long to delete the queues. After that its fence is taken to have leaked.
-const (
-	turnPatience         = 15 * time.Second
-	turnPatiencePerQueue = 100 * time.Millisecond
-)
+// turnPatiencePerQueue adds to the time that a rival gets to delete the queues.
+const turnPatiencePerQueue = 100 * time.Millisecond
 
 // Delete implements backend.Backend.
 //
@@ -29,35 +24,20 @@ func (b *Backend) Delete(ctx context.Context, g *routing.Generation) error {
 	}
 	shards := backend.ShardsOf(g)
 	names := slices.Concat(shards.Names, shards.Fronts)
-	// The fence goes with this connection.
+	// The fence has a connection of its own, as the wait for it may be long.
 	holder := rabbit.NewTopology(b.Dialer, b.VHost)
 	defer holder.Close()
-	patience := cmp.Or(b.turnPatience, turnPatience) + time.Duration(len(names))*turnPatiencePerQueue
+	patience := cmp.Or(b.turnPatience, rabbit.TurnPatience) + time.Duration(len(names))*turnPatiencePerQueue
 	// The wait may be longer than one call is given, so the next call goes on with it.
 	fence := deleteFenceName(names[0])
 	since, _ := b.deleteWaits.LoadOrStore(fence, time.Now())
-	err := awaitTurn(ctx, holder, fence, patience-time.Since(since.(time.Time)))
+	err := holder.InTurn(ctx, fence, patience-time.Since(since.(time.Time)), func(*rabbit.Channel) error {
+		return b.Topology.Each(ctx, len(names), func(channel *rabbit.Channel, i int) error { return channel.DeleteQueue(names[i]) })
+	})
 	if ctx.Err() == nil {
 		b.deleteWaits.Delete(fence)
 	}
-	if err != nil {
-		return err
-	}
-	return b.Topology.Each(ctx, len(names), func(channel *rabbit.Channel, i int) error { return channel.DeleteQueue(names[i]) })
+	return err
 }
 
 func deleteFenceName(queue string) string { return fenceName(queue, 0) + ".delete" }
-
-func awaitTurn(ctx context.Context, holder *rabbit.Topology, fence string, patience time.Duration) error {
-	return wait.Retry(ctx, wait.Backoff{First: fencePoll}, patience, func() (bool, error) {
-		err := holder.Do(ctx, func(channel *rabbit.Channel) error { return channel.DeclareExclusive(fence) })
-		if errors.Is(err, rabbit.ErrQueueLimit) {
-			// A full vhost has no room for the fence, and only deleting makes any.
-			return false, nil
-		}
-		if isTaken(err, fence) {
-			return true, nil
-		}
-		return false, err
-	})
-}

@@ -2,8 +2,6 @@ package queue
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"strconv"
 	"time"
@@ -13,7 +11,6 @@ import (
 	"github.com/shardproxy/shardproxy/internal/rabbit"
 	"github.com/shardproxy/shardproxy/internal/rabbit/amqpconn"
 	"github.com/shardproxy/shardproxy/internal/support/wait"
-	"github.com/shardproxy/shardproxy/routing"
 )
 
 // A queue that has no single active consumer gets one reader at a time by means of a
@@ -33,10 +30,8 @@ var errFenceLost = errors.New("the reader's fence was deleted")
 
 func fencePauses() wait.Backoff { return wait.Backoff{First: firstFencePoll, Most: fencePoll} }
 
-// fenceName must be the same in every release.
 func fenceName(queue string, slot int) string {
-	sum := sha256.Sum256([]byte(queue))
-	name := routing.Prefix + "fence." + hex.EncodeToString(sum[:16])
+	name := backend.Fence(queue)
 	if slot > 0 {
 		name += "." + strconv.Itoa(slot)
 	}
@@ -132,7 +127,7 @@ func (r *reader) tryFence(slot int, contested bool) (taken bool, err error) {
 		}
 	}()
 	err = r.declareFence(&wire.QueueDeclare{Queue: fence, Exclusive: true, Arguments: classicQueue()})
-	if isTaken(err, fence) {
+	if rabbit.IsTaken(err, fence) {
 		return false, nil
 	}
 	// A quorum queue that is electing a leader shows no consumers.
@@ -159,11 +154,6 @@ func (r *reader) areDead(slots int) bool {
 	return free
 }
 
-// isTaken reports whether a declare met another's fence. The 404 is for one that is being deleted.
-func isTaken(err error, fence string) bool {
-	return rabbit.IsAbout(err, fence) && (wire.HasCode(err, wire.ResourceLocked) || wire.HasCode(err, wire.NotFound))
-}
-
 func (r *reader) declareFence(declare *wire.QueueDeclare) error {
 	return r.onSideChannel(func(channel *amqpconn.Channel) error { return channel.Call(declare, wire.QueueDeclareOKID) })
 }
@@ -188,7 +178,8 @@ func (r *reader) awaitChance(watch *fenceWatch, pace *wait.Backoff) (contested b
 				dead, free := r.probeFences(fenceSlots)
 				leaked, worthTrying = dead, worthTrying || free
 			}
-			if worthTrying {
+			yields := watch.yields(!contested && r.ownerWaits.Load(), time.Now())
+			if worthTrying && !yields {
 				return nil
 			}
 			if !r.awaitNextLook(pace, stirred) {

@@ -54,6 +54,39 @@ func TestFencesAreProbedOnlyWhileTheQueueNeedsAReader(t *testing.T) {
 	}
 }
 
+func TestStandbyLeavesAFreeFenceToTheOwnerForAWhile(t *testing.T) {
+	var watch fenceWatch
+	now := time.Unix(0, 0)
+	for i, step := range []struct {
+		after              time.Duration
+		ownerWaits, yields bool
+	}{
+		{0, false, false}, {time.Hour, true, true}, {ownerPatience - 1, true, true}, {1, true, false}, {time.Hour, true, false},
+		{1, false, false}, {1, true, true},
+	} {
+		now = now.Add(step.after)
+		if got := watch.yields(step.ownerWaits, now); got != step.yields {
+			t.Errorf("step %d: yields is %t", i, got)
+		}
+	}
+}
+
+func TestStandbyTakesAFenceThatItsOwnerLeavesAlone(t *testing.T) {
+	t.Parallel()
+	b := plainBed(t, routing.Classic, 5)
+	b.fill(0, 0, 10, nil)
+	holder := b.member().open(0)
+	holder.awaitDeliveries(5)
+	standby := b.member().subscribe(0)
+	standby.Reader.(backend.Adapter).Adapt(backend.Demand{Standby: true, OwnerWaits: true})
+	asked := time.Now()
+	holder.release()
+	standby.awaitDeliveries(5)
+	if waited := time.Since(asked); waited < ownerPatience {
+		t.Errorf("the standby gave the owner only %s", waited)
+	}
+}
+
 // refusesAll makes a fence nack every message, as a leaked one and one on a lost node do.
 var refusesAll = amqp.Table{"x-max-length": 0, "x-overflow": "reject-publish"}
 

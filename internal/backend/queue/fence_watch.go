@@ -16,6 +16,9 @@ const (
 	// The next slot's fence stands in, but only on a probe's word: counts cannot tell a slow holder from a lost one.
 	fenceSlots      = 4
 	probeHeartbeats = 2
+
+	// ownerPatience is how long a standby leaves a free fence to the shard's owner, which may have died.
+	ownerPatience = 5 * time.Second
 )
 
 // fenceWatch decides when a standby tries the fence, and when it probes for a leaked one.
@@ -27,6 +30,8 @@ type fenceWatch struct {
 	due       time.Time
 	// probeAt is when the fences are probed next, for as long as the queue needs a reader.
 	probeAt time.Time
+	// yieldUntil is set while the fence is left to the owner.
+	yieldUntil time.Time
 }
 
 func (w *fenceWatch) worthTrying(shown rabbit.Queue, now time.Time) bool {
@@ -51,4 +56,15 @@ func (w *fenceWatch) worthProbing(needsReader bool, now time.Time) bool {
 		w.probeAt = now.Add(w.probeEvery)
 	}
 	return due
+}
+
+// yields reports whether to leave the fence to the owner. A fence has no line, so whoever has the
+// quickest node would win it, only to hand it on again, and each hand-over stops the shard.
+func (w *fenceWatch) yields(ownerMayTakeIt bool, now time.Time) bool {
+	if !ownerMayTakeIt {
+		w.yieldUntil = time.Time{}
+	} else if w.yieldUntil.IsZero() {
+		w.yieldUntil = now.Add(ownerPatience)
+	}
+	return now.Before(w.yieldUntil)
 }

@@ -43,6 +43,7 @@ type readAhead struct {
 
 // Adapt implements backend.Adapter.
 func (r *reader) Adapt(demand backend.Demand) {
+	r.ownerWaits.Store(demand.OwnerWaits)
 	if wasStandby := r.standby.Swap(demand.Standby); wasStandby && !demand.Standby {
 		r.wake.Raise()
 	}

@@ -42,8 +42,8 @@ type reader struct {
 	// life ends when the reader can do nothing more, not even close in order.
 	life    context.Context
 	endLife context.CancelCauseFunc
-	// standby is from the last backend.Demand.
-	standby atomic.Bool
+	// These are from the last backend.Demand.
+	standby, ownerWaits atomic.Bool
 	// ctx ends when the reader should; its cause says why.
 	ctx  context.Context
 	stop context.CancelCauseFunc

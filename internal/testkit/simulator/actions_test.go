@@ -58,8 +58,8 @@ func (t *task) act(action reconcile.Action) (_ reconcile.Observation, err error)
 	case reconcile.DeleteShards:
 		err = t.alter(func() { b.delete(a.Generation.ShardNames()) })
 	case reconcile.BindInlets:
-		l := t.layout()
-		err = t.alter(func() { b.bindInlets(&l.Spec, l.Swap) })
+		inlets := t.layout().Inlets
+		err = t.alter(func() { b.bindInlets(inlets) })
 	case reconcile.MoveBindings:
 		err = t.alter(func() { b.moveBindings(a.Swap) })
 	case reconcile.RemoveSwitch:
@@ -150,5 +150,5 @@ func (t *task) prepare(p *layout.Proposal) error {
 	if err := t.look(func() { needed = reconcile.NeedsInlet(t.log.fold.State, p) }); err != nil || !needed {
 		return err
 	}
-	return t.alter(func() { t.broker.bindInlets(&spec, nil) })
+	return t.alter(func() { t.broker.bindInlets(spec.Inlets) })
 }

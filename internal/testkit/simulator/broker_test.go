@@ -5,6 +5,7 @@ import (
 
 	"github.com/shardproxy/shardproxy/internal/backend"
 	"github.com/shardproxy/shardproxy/internal/layout"
+	"github.com/shardproxy/shardproxy/internal/reconcile"
 	"github.com/shardproxy/shardproxy/routing"
 )
 
@@ -42,7 +43,7 @@ func (b *broker) route(m *message) {
 	case len(b.bound) == 0:
 		w.fail(noLoss, "%s reached no queue", m)
 	case len(b.bound) > 1:
-		w.judge.allowSecondBinding(m)
+		w.fail(noRepeat, "%s reached two inlets", m)
 	}
 	for _, name := range b.bound {
 		b.queues[name].append(entry{message: m})
@@ -59,15 +60,13 @@ func (b *broker) makeShards(g *routing.Generation) {
 	}
 }
 
-// bindInlets makes and binds the inlets of an exchange.
-func (b *broker) bindInlets(spec *layout.Spec, swap *layout.Swap) {
-	inlets := spec.Inlets
-	if swap != nil {
-		inlets = []string{swap.To}
-	}
+// bindInlets makes and binds the inlets of an exchange. It looks at the log in the same step, which the product achieves with a fence.
+func (b *broker) bindInlets(inlets []string) {
 	for _, name := range inlets {
-		b.declare(name)
-		b.bind(name)
+		if reconcile.WantsInlet(b.world.log.fold.State, queueName, name) {
+			b.declare(name)
+			b.bind(name)
+		}
 	}
 }
 

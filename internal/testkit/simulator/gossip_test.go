@@ -64,7 +64,7 @@ func (m *member) balance() {
 		view[name] = peer.claims
 	}
 	m.meet(view)
-	assignments := consumerpool.AssignApart(m.name, view, reconcile.IsInletClaim)
+	assignments := consumerpool.AssignApart(m.name, view, reconcile.IsBalancedApart)
 	for _, p := range pools {
 		for _, set := range p.Sets() {
 			set.Assign(assignments[set.Name])

@@ -13,7 +13,7 @@ import (
 
 type promise string
 
-// docs/simulator.md says what each promise means.
+// docs/testing.md says what each promise means.
 const (
 	noLoss        promise = "no loss"
 	inOrder       promise = "order"

@@ -24,10 +24,10 @@ func (c *controlLog) apply(record layout.Record) error {
 	}
 	_, verdict := c.fold.Apply(layout.Entry{Offset: c.fold.Next, Data: data})
 	w.trace("log: %s (verdict: %v)", data, verdict)
-	state := c.fold.State
+	state, sides := c.fold.State, c.fold.State.Sides()
 	w.judge.logged(before, c.layout())
 	for _, m := range w.members {
-		m.fromLog.send(w, func() { m.do(func() { m.adopt(state) }) })
+		m.fromLog.send(w, func() { m.do(func() { m.adopt(state, sides) }) })
 	}
 	return verdict
 }

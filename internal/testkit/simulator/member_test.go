@@ -99,9 +99,9 @@ func (m *member) every(interval time.Duration, work func()) {
 
 func (m *member) layout() *layout.Layout { return m.state.Layouts[queueName] }
 
-func (m *member) adopt(state *layout.State) {
+func (m *member) adopt(state *layout.State, sides []layout.Side) {
 	previous, previousSides := m.layout(), m.sides
-	m.state, m.sides = state, state.Sides()
+	m.state, m.sides = state, sides
 	if m.layout() != previous || len(previousSides)+len(m.sides) > 0 {
 		m.follow()
 	}

@@ -3,6 +3,7 @@ package simulator
 import (
 	"flag"
 	"os"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"testing"
@@ -13,10 +14,17 @@ const transcriptTail = 40
 var (
 	long       = os.Getenv("TEST_LONG") == "1"
 	seeds      = flag.Uint64("seeds", 0, "how many seeds each scenario runs, in place of its own number")
+	firstSeed  = flag.Uint64("first", 0, "the seed with which each scenario begins")
 	onlySeed   = flag.Int64("seed", -1, "the one seed to run")
 	transcript = flag.Bool("transcript", false, "print all that happened in a failing run")
 	onlyBroken = flag.String("promise", "", "the one promise whose violation fails a run")
 )
+
+// A run keeps little and makes much garbage, so the default would spend a third of the time on collecting it.
+func TestMain(m *testing.M) {
+	debug.SetGCPercent(2000)
+	m.Run()
+}
 
 // check runs a scenario and, if it fails, again for the transcript.
 func check(t *testing.T, seed uint64, scenario func(*world)) *world {
@@ -49,7 +57,7 @@ func search(t *testing.T, count uint64, scenario func(*world), expected ...strin
 	}
 	total := map[string]int{}
 	for seed := range count {
-		for what, n := range check(t, seed, scenario).judge.tally {
+		for what, n := range check(t, *firstSeed+seed, scenario).judge.tally {
 			total[what] += n
 		}
 	}
