@@ -6,13 +6,12 @@ BENCHFLAGS ?=
 SOAKFLAGS ?=
 FUZZTIME ?= 10s
 GOLANGCI_LINT ?= golangci-lint
+RACE ?=
 
-# The race detector needs a C compiler.
-RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 MODULES = $(dir $(shell find . -name go.mod -not -path '*/testdata/*'))
 BUILDFLAGS = -trimpath -ldflags '-s -w'
 
-.PHONY: build install test mutations demo bench soak lint fuzz
+.PHONY: build install test simulate mutations demo bench soak lint fuzz
 
 build:
 	CGO_ENABLED=0 go build $(BUILDFLAGS) -o bin/shardproxy ./cmd/shardproxy
@@ -22,6 +21,10 @@ install:
 
 test:
 	go run $(RACE) ./internal/testkit/cmd/withbroker go test $(RACE) -vet=off -count=1 -timeout=20m $(TESTFLAGS) $(PACKAGES)
+
+# Six scenarios share the seeds.
+simulate:
+	go test -count=1 -timeout=3h -run 'Chaos|UnderFaults|LatePublishes' -v ./internal/testkit/simulator -seeds 16667
 
 mutations:
 	TEST_LONG=1 go test -count=1 -timeout=30m -run Mutations -v ./internal/testkit/simulator

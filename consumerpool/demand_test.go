@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/shardproxy/shardproxy/internal/backend"
+	"github.com/shardproxy/shardproxy/routing"
 )
 
 func TestDemandFollowsWhatAppsHoldAndLack(t *testing.T) {
@@ -30,6 +31,26 @@ func TestDemandFollowsWhatAppsHoldAndLack(t *testing.T) {
 		sub.shard = &shard
 		if got := shard.Demand().Messages; got != c.want {
 			t.Errorf("%s: %d, want %d", name, got, c.want)
+		}
+	}
+}
+
+func TestAStandbyKnowsWhenTheOwnerWaitsForItsTurn(t *testing.T) {
+	owner := func(owned, active []int) Claims {
+		return Claims{"set": {Shards: 1, Consumers: 100, Owned: owned, Active: active}}
+	}
+	for name, c := range map[string]struct {
+		owner Claims
+		waits bool
+	}{
+		"not in line yet": {owner(nil, nil), false},
+		"in line":         {owner([]int{0}, nil), true},
+		"reading":         {owner([]int{0}, []int{0}), false},
+	} {
+		b := newBench(t, routing.OrderKey, 1)
+		b.set.Assign(Assign("self", poolView{"self": {"set": {Shards: 1, Consumers: 1}}, "owner": c.owner})["set"])
+		if demand := b.set.Shards[0].Demand(); !demand.Standby || demand.OwnerWaits != c.waits {
+			t.Errorf("%s: %+v", name, demand)
 		}
 	}
 }

@@ -3,9 +3,7 @@ package dropin_test
 
 import (
 	"cmp"
-	"flag"
 	"fmt"
-	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -15,16 +13,7 @@ import (
 	"github.com/shardproxy/shardproxy/internal/testkit/rig"
 )
 
-// leastParallel keeps two cores busy, as these tests mostly wait for the broker's and the sidecars' timers.
-const leastParallel = 6
-
-func TestMain(m *testing.M) {
-	// The flags are parsed later, so -parallel still decides.
-	if err := flag.Set("test.parallel", fmt.Sprint(max(leastParallel, runtime.GOMAXPROCS(0)))); err != nil {
-		panic(err)
-	}
-	rig.Main(m)
-}
+func TestMain(m *testing.M) { rig.Main(m) }
 
 // policies shards each queue whose name starts with "orders", and the exchange "events".
 const policies = `

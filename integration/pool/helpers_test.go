@@ -3,7 +3,6 @@
 package pool_test
 
 import (
-	"flag"
 	"fmt"
 	"maps"
 	"slices"
@@ -23,13 +22,7 @@ import (
 
 const queue = "orders"
 
-func TestMain(m *testing.M) {
-	// These tests mostly wait, so more of them run at once than there are cores.
-	if err := flag.Set("test.parallel", "5"); err != nil {
-		panic(err)
-	}
-	rig.Main(m)
-}
+func TestMain(m *testing.M) { rig.Main(m) }
 
 // sized picks the full figure of a scenario with TEST_LONG=1.
 func sized[T any](usual, full T) T {

@@ -1,7 +1,6 @@
 package pool_test
 
 import (
-	"errors"
 	"slices"
 	"strings"
 	"testing"
@@ -165,6 +164,36 @@ func TestShardLeavesAReaderWhoseNodeFails(t *testing.T) {
 	}
 }
 
+// doomedInlet is a quorum queue that is forwarded through a node which is to be killed, and consumed through another.
+type doomedInlet struct {
+	traffic.History
+	vhost, shard string
+	direct       *traffic.Publisher
+	successor    *rig.Sidecar
+}
+
+func newDoomedInlet(t *testing.T, survivor, doomed *rig.Node, management string) *doomedInlet {
+	vhost := survivor.NewVHost(t)
+	start := func(node *rig.Node) *rig.Sidecar {
+		return rig.StartSidecar(t, vhost, rig.SidecarOptions{
+			Policies: `- {queue: ^bound$, key: "header:key", shards: 2, arguments: {}}`,
+			Settings: map[string]any{"broker": []string{vhost.On(node).URL()}, "management": management, "gossip": "off", "heartbeat": nil},
+		})
+	}
+	i, forwarder := &doomedInlet{vhost: vhost.Name}, start(doomed)
+	rig.DeclareQueue(t, forwarder.Dial(t), "bound", amqp.Table{"x-queue-type": "quorum"})
+	i.direct = i.NewPublisher(t, vhost.Dial(t), traffic.PublisherOptions{Queue: "bound"})
+	rig.Eventually(t, "the inlet is forwarded", func() bool {
+		i.direct.Publish(t, 1)
+		return forwarder.Status(t).Queues[0].InletForwarded > 0
+	})
+	i.successor = start(survivor)
+	i.Consume(t, i.successor.Dial(t), traffic.ConsumerOptions{Queue: "bound"})
+	i.AwaitAll(t)
+	i.shard = i.successor.Shards(t, "bound")[0].Name
+	return i
+}
+
 // The broker goes on taking the readers on a lost node for active, for a minute, and
 // counts a forwarder there as a consumer until the node is back.
 func TestQueuesFlowAgainAfterANodeIsKilled(t *testing.T) {
@@ -180,24 +209,14 @@ func TestQueuesFlowAgainAfterANodeIsKilled(t *testing.T) {
 	}
 	readers[0].awaitCovered()
 
-	vhost := survivor.NewVHost(t)
-	options := func(node *rig.Node) rig.SidecarOptions {
-		return rig.SidecarOptions{Policies: `- {queue: ^bound$, key: "header:key", shards: 2}`, Settings: map[string]any{
-			"broker": []string{vhost.On(node).URL()}, "management": survivor.ManagementURL, "gossip": "off", "heartbeat": nil,
-		}}
+	inlets := map[string]*doomedInlet{
+		"a replica on that node": newDoomedInlet(t, survivor, doomed, survivor.ManagementURL),
+		"no replica there":       newDoomedInlet(t, survivor, doomed, survivor.ManagementURL),
 	}
-	var bound traffic.History
-	forwarder := rig.StartSidecar(t, vhost, options(doomed))
-	rig.DeclareQueue(t, forwarder.Dial(t), "bound", amqp.Table{"x-queue-type": "quorum"})
-	direct := bound.NewPublisher(t, vhost.Dial(t), traffic.PublisherOptions{Queue: "bound"})
-	rig.Eventually(t, "the inlet is forwarded", func() bool {
-		direct.Publish(t, 1)
-		return forwarder.Status(t).Queues[0].InletForwarded > 0
-	})
-	successor := rig.StartSidecar(t, vhost, options(survivor))
-	bound.Consume(t, successor.Dial(t), traffic.ConsumerOptions{Queue: "bound"})
-	bound.AwaitAll(t)
-	shard := successor.Shards(t, "bound")[0].Name
+	survivor.Tool(t, "rabbitmq-queues", "delete_member", "--vhost", inlets["no replica there"].vhost, "bound", doomed.Name)
+	if survivor.AtLeast(4, 2, 0) {
+		inlets["no management API"] = newDoomedInlet(t, survivor, doomed, "off")
+	}
 
 	doomed.Kill(t)
 	defer doomed.Start(t)
@@ -209,18 +228,32 @@ func TestQueuesFlowAgainAfterANodeIsKilled(t *testing.T) {
 		t.Error("no reader was relieved")
 	}
 
-	direct.Publish(t, 50)
-	bound.AwaitConfirmed(t)
-	t.Logf("the inlet flowed again after %s", time.Since(killedAt))
+	stops := []func() error{readers[1].publisher().Start(t, 50)}
+	for name, i := range inlets {
+		i.direct.Publish(t, 50)
+		i.AwaitConfirmed(t)
+		t.Logf("with %s, the inlet flowed again after %s", name, time.Since(killedAt))
+		stops = append(stops, i.direct.Start(t, 50))
+	}
 
 	// Traffic goes on until the broker has promoted readers of its own.
-	stop := readers[1].publisher().Start(t, 50)
-	stopDirect := direct.Start(t, 50)
-	throughout(t, 60*time.Second, "the bound queue keeps its shards", func() bool { return successor.Shards(t, "bound")[0].Name == shard })
-	rig.Check(t, "publish", errors.Join(stop(), stopDirect()))
-	for _, history := range []*traffic.History{&streams.History, &bound} {
-		history.AwaitConfirmed(t)
-		history.CheckUnderFaults(t)
+	throughout(t, 60*time.Second, "the bound queues keep their shards", func() bool {
+		for name, i := range inlets {
+			if i.successor.Shards(t, "bound")[0].Name != i.shard {
+				t.Logf("the queue with %s has lost them", name)
+				return false
+			}
+		}
+		return true
+	})
+	for _, stop := range stops {
+		rig.Check(t, "publish", stop())
+	}
+	streams.AwaitConfirmed(t)
+	streams.CheckUnderFaults(t)
+	for _, i := range inlets {
+		i.AwaitConfirmed(t)
+		i.CheckUnderFaults(t)
 	}
 	t.Logf("streams: %+v", streams.Counts())
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/shardproxy/shardproxy/internal/controllog"
 	"github.com/shardproxy/shardproxy/internal/inlet"
 	"github.com/shardproxy/shardproxy/internal/layout"
 	"github.com/shardproxy/shardproxy/internal/rabbit"
@@ -132,8 +133,8 @@ func (v *VHost) look(ctx context.Context, action reconcile.Action) (reconcile.Ob
 		return reconcile.ProvedEmpty(a), nil
 	case reconcile.CountRealQueue:
 		return v.countRealQueue(ctx, a)
-	case reconcile.CheckReplicas:
-		return v.checkReplicas(ctx, a)
+	case reconcile.CountLostNodes:
+		return v.countLostNodes(ctx, a)
 	case reconcile.CheckFence:
 		fenced, err := v.Queues.IsFenced(ctx, a.Queue)
 		return reconcile.FenceChecked{CheckFence: a, Fenced: fenced || err != nil}, nil
@@ -185,12 +186,22 @@ func (v *VHost) countRealQueue(ctx context.Context, a reconcile.CountRealQueue) 
 	return reconcile.RealQueueCounted{CountRealQueue: a, Messages: shown.Messages, Consumers: shown.Consumers, Sidecars: census.Consumers}, err
 }
 
-func (v *VHost) checkReplicas(ctx context.Context, a reconcile.CheckReplicas) (_ reconcile.Observation, err error) {
-	checked := reconcile.ReplicasChecked{CheckReplicas: a}
-	if api := v.Management.IfReachable(ctx); api != nil {
-		checked.Down, err = api.ReplicasDown(ctx, v.Name, a.Queue)
+// countLostNodes asks three witnesses, as none sees all. A forwarder may be on any node, and the control log has a replica
+// on each that is older than it. Only some brokers keep a lost node's fence, but that needs no management API.
+func (v *VHost) countLostNodes(ctx context.Context, a reconcile.CountLostNodes) (reconcile.Observation, error) {
+	counted := reconcile.LostNodesCounted{CountLostNodes: a}
+	// A reader of the first release leaves probes in its fence.
+	if !v.Peers.HasOlderPeers() {
+		counted.Down = v.Queues.DeadFences(ctx, a.Queue)
 	}
-	return checked, err
+	api := v.Management.IfReachable(ctx)
+	if api == nil {
+		return counted, nil
+	}
+	ofQueue, err := api.ReplicasDown(ctx, v.Name, a.Queue)
+	ofLog, logErr := api.ReplicasDown(ctx, v.Name, controllog.Name)
+	counted.Down = max(counted.Down, ofQueue, ofLog)
+	return counted, cmp.Or(err, logErr)
 }
 
 // Sweep removes from the broker what the control log has given up.

@@ -130,15 +130,15 @@ type (
 		// Consumers is what the last count showed, for the planner's own use.
 		Consumers int
 	}
-	// CheckReplicas asks how many nodes of a quorum queue are down.
-	CheckReplicas struct {
+	// CountLostNodes asks how many nodes are down on which a quorum queue may have had a forwarder.
+	CountLostNodes struct {
 		Queue string
 		// Consumers is how many seem to bypass the sidecars, for the planner's own use.
 		Consumers int
 	}
-	// ReplicasChecked has a Down of 0 when there is no management API to tell.
-	ReplicasChecked struct {
-		CheckReplicas
+	// LostNodesCounted has a Down of 0 when nothing tells.
+	LostNodesCounted struct {
+		CountLostNodes
 		Down int
 	}
 

@@ -18,8 +18,8 @@ const (
 	looksToBeSure = 2
 	// fenceCheckInterval limits the errors that looking at a fence leaves in the broker's log.
 	fenceCheckInterval = 10 * time.Second
-	// replicaCheckInterval limits the requests to the management API while a node is down.
-	replicaCheckInterval = 5 * time.Second
+	// lostNodeInterval limits the requests to the management API while a node is down.
+	lostNodeInterval = 5 * time.Second
 	// takeOverPause follows a try, since after a refusal somebody has to act first.
 	takeOverPause = 5 * time.Second
 )
@@ -31,9 +31,9 @@ type TakeOver struct {
 	generation       string
 	lookAt, fencedAt time.Time
 	agreeingLooks    int
-	// replicasAt is when the real queue's replicas were last checked, and down how many of them were on lost nodes.
-	replicasAt time.Time
-	down       int
+	// lostAt is when lost nodes were last counted, and down how many there were.
+	lostAt time.Time
+	down   int
 	// interval is the time to the next look. It starts over when the signs or the count change.
 	interval time.Duration
 	signs    signs
@@ -83,11 +83,11 @@ func (t *TakeOver) Step(v View, seen Observation) []Action {
 			t.fencedAt, seen.Consumers = v.Now, seen.Consumers-1
 		}
 		return t.judge(v, seen.Consumers)
-	case ReplicasChecked:
+	case LostNodesCounted:
 		if seen.Consumers > seen.Down && !l.AwaitsTakeOver() {
 			return giveWay(l)
 		}
-		t.replicasAt, t.down = v.Now, seen.Down
+		t.lostAt, t.down = v.Now, seen.Down
 	}
 	return nil
 }
@@ -126,8 +126,8 @@ func (t *TakeOver) takeOverIfFree(v View, counted RealQueueCounted) []Action {
 	l := v.Layout
 	bypassing := counted.Consumers - counted.Sidecars
 	if bypassing > 0 && l.QueueType() == routing.QuorumQueue && v.Attended() {
-		if v.Now.Sub(t.replicasAt) >= replicaCheckInterval {
-			return []Action{CheckReplicas{l.Name, bypassing}}
+		if v.Now.Sub(t.lostAt) >= lostNodeInterval {
+			return []Action{CountLostNodes{l.Name, bypassing}}
 		}
 		bypassing -= t.down
 	}
@@ -169,11 +169,11 @@ func (t *TakeOver) judge(v View, bypassing int) []Action {
 	case v.Layout.QueueType() != routing.QuorumQueue || !v.Attended():
 		// With no app behind a sidecar, a consumer that was overlooked would never get what is forwarded.
 		return giveWay(v.Layout)
-	case v.Now.Sub(t.replicasAt) < replicaCheckInterval:
+	case v.Now.Sub(t.lostAt) < lostNodeInterval:
 		return nil
 	}
 	// A quorum queue counts a forwarder whose node was lost until that node is back.
-	return []Action{CheckReplicas{v.Layout.Name, bypassing}}
+	return []Action{CountLostNodes{v.Layout.Name, bypassing}}
 }
 
 func giveWay(l *layout.Layout) []Action {

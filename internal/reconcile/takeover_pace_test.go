@@ -53,8 +53,8 @@ func TestAForwarderOnALostNodeIsNoConsumerThatBypassesTheSidecars(t *testing.T) 
 				switch a := action.(type) {
 				case CountRealQueue:
 					return RealQueueCounted{CountRealQueue: a, Consumers: 1 + c.others}, nil
-				case CheckReplicas:
-					return ReplicasChecked{a, c.down}, nil
+				case CountLostNodes:
+					return LostNodesCounted{a, c.down}, nil
 				}
 				return nil, nil
 			})
@@ -75,8 +75,8 @@ func TestAForwarderOnALostNodeDoesNotPreventATakeOver(t *testing.T) {
 				switch a := action.(type) {
 				case CountRealQueue:
 					return RealQueueCounted{CountRealQueue: a, Consumers: 2, Sidecars: 1}, nil
-				case CheckReplicas:
-					return ReplicasChecked{a, down}, nil
+				case CountLostNodes:
+					return LostNodesCounted{a, down}, nil
 				}
 				return nil, nil
 			})

@@ -251,3 +251,13 @@ func (b *Backend) IsFenced(ctx context.Context, queue string) (bool, error) {
 	}
 	return false, nil
 }
+
+// DeadFences counts those of a queue's fences whose process or node is gone.
+func (b *Backend) DeadFences(ctx context.Context, queue string) (dead int) {
+	for slot := range fenceSlots {
+		if errors.Is(b.Publisher.probe(ctx, fenceName(queue, slot)), backend.ErrNacked) {
+			dead++
+		}
+	}
+	return dead
+}

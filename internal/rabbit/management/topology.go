@@ -144,7 +144,7 @@ func (c *Client) QueuesContaining(ctx context.Context, vhost, text string) ([]Li
 	}
 }
 
-// ReplicasDown counts the nodes of a quorum queue on which it is not running.
+// ReplicasDown counts the nodes of a quorum queue or a stream on which it is not running.
 func (c *Client) ReplicasDown(ctx context.Context, vhost, name string) (int, error) {
 	info, err := c.queue(ctx, vhost, name)
 	if err != nil || len(info.Online) == 0 {

@@ -5,11 +5,13 @@ package rig
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"hash/crc32"
 	"os"
 	"os/signal"
 	"runtime"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -88,8 +90,15 @@ func (s *scope) close() {
 	}
 }
 
+// leastParallel keeps two cores busy, as tests mostly wait for the broker's and the sidecars' timers.
+const leastParallel = 5
+
 // Main runs a package's tests, stops what they shared, and exits.
 func Main(m *testing.M) {
+	// The flags are parsed later, so -parallel still decides.
+	if err := flag.Set("test.parallel", strconv.Itoa(max(leastParallel, runtime.GOMAXPROCS(0)))); err != nil {
+		panic(err)
+	}
 	code := m.Run()
 	process.close()
 	os.Exit(code)

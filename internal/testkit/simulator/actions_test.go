@@ -117,8 +117,8 @@ func (t *task) observe(action reconcile.Action) (reconcile.Observation, error) {
 			err = t.look(func() { seen.Sidecars = b.census(a.Queue, a.Census) })
 		}
 		return seen, err
-	case reconcile.CheckReplicas:
-		return reconcile.ReplicasChecked{CheckReplicas: a}, t.look(func() {})
+	case reconcile.CountLostNodes:
+		return reconcile.LostNodesCounted{CountLostNodes: a}, t.look(func() {})
 	case reconcile.CheckFence:
 		var fenced bool
 		err := t.look(func() { fenced = b.isFenced(a.Queue) })

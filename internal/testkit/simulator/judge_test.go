@@ -13,23 +13,41 @@ import (
 
 type promise string
 
-// docs/testing.md says what each promise means.
+// Order and one holder leave out what docs/guarantees.md does: publishes that were not
+// confirmed, forced changes, and a queue that is an ordinary one.
 const (
-	noLoss        promise = "no loss"
-	inOrder       promise = "order"
-	oneHolder     promise = "one holder"
-	nothingStale  promise = "nothing stale"
-	flagged       promise = "redelivered flag"
-	noRepeat      promise = "no repeat"
-	prefetch      promise = "prefetch"
-	noPause       promise = "no pause"
-	coverage      promise = "coverage"
-	othersFlow    promise = "other keys flow"
-	balance       promise = "balance"
+	// Every publish reaches a queue, and its last copy goes only after a consumer has settled it.
+	noLoss promise = "no loss"
+	// One publisher's messages of one key are first delivered in order. None that comes late
+	// is confirmed, and a queue refuses a writer that its change has dropped.
+	inOrder promise = "order"
+	// A key is unacked at one app, and under strict order one message of it. What a lost reader
+	// held does not count, but what it had lent does, until the borrower loses its registration.
+	oneHolder promise = "one holder"
+	// A reader or a borrower that has lost its connection dispatches nothing.
+	nothingStale promise = "nothing stale"
+	// No message comes again as new.
+	flagged promise = "redelivered flag"
+	// A message comes again only after a requeue, a lost reader or borrower, a failed
+	// republish, or an ack that its holder could not learn of.
+	noRepeat promise = "no repeat"
+	// No app holds more than it asked for.
+	prefetch promise = "prefetch"
+	// In a calm join or leave, a shard that stays keeps its reader and never drains.
+	noPause promise = "no pause"
+	// In the end every shard serves an app and every message is settled, even with gossip split.
+	coverage promise = "coverage"
+	// While one key hangs, all others are settled.
+	othersFlow promise = "other keys flow"
+	// In the end each sidecar reads its share of the shards, within one.
+	balance promise = "balance"
+	// In the end no change, proposal, discarded shard or swap is left.
 	changesFinish promise = "changes finish"
 	swapsFinish   promise = "swaps finish"
-	oneChange     promise = "one change at a time"
-	takeOver      promise = "take-over"
+	// No change or swap begins during another, unless it is to supersede a change.
+	oneChange promise = "one change at a time"
+	// The shards are given up only for consumers that bypass the sidecars, and return when those have left.
+	takeOver promise = "take-over"
 )
 
 // violation is a broken promise.
