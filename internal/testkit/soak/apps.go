@@ -156,7 +156,7 @@ func (q *queue) consume(ctx context.Context, connection *amqp.Connection, tell f
 	}
 }
 
-// publisher keeps to an average rate, at up to twice that after a stall.
+// publisher keeps to an average rate, at up to twice that after a stall. It leaves out what would add to a large backlog.
 func (q *queue) publisher(mode traffic.Mode, perSecond float64) app {
 	began, sent := time.Now(), 0
 	return func(ctx context.Context, connection *amqp.Connection, tell func(int)) error {
@@ -170,6 +170,9 @@ func (q *queue) publisher(mode traffic.Mode, perSecond float64) app {
 		for pause(ctx, burstInterval/2+rand.N(burstInterval)) {
 			burst := min(int(time.Since(began).Seconds()*perSecond)-sent, int(2*burstInterval.Seconds()*perSecond)+1)
 			sent += burst
+			if q.history.Counts().Missing > q.maxBacklog {
+				continue
+			}
 			if err = publisher.Send(burst); err == nil && mode == traffic.Transactions {
 				err = publisher.Flush()
 			}

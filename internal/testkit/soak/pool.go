@@ -20,7 +20,10 @@ const (
 	// The hot queue's traffic keeps hotLoad consumers busy, as far as maxHotWork for a message allows.
 	hotLoad    = 1.3
 	maxHotWork = 15 * time.Millisecond
-	wanderer   = "wanderer"
+	// maxLag keeps a round from waiting long for a backlog that a busy machine works off slowly.
+	maxLag = 8 * time.Second
+
+	wanderer = "wanderer"
 	// orders has the usual set-up of site.go.
 	orders = "orders"
 	// hot has one shard, and more work than one consumer can do, so that its holder lends.
@@ -47,6 +50,8 @@ type queue struct {
 	target   traffic.PublisherOptions
 	consumer traffic.ConsumerOptions
 	history  traffic.History
+	// maxBacklog is how many undelivered messages make its publishers hold back.
+	maxBacklog int
 }
 
 // member is a sidecar with its links to the nodes.
@@ -103,6 +108,7 @@ func (p *pool) newQueue(name string) *queue {
 		name: name, kind: "quorum", target: traffic.PublisherOptions{Queue: name, Keys: keys},
 		consumer: traffic.ConsumerOptions{Queue: name, Prefetch: 100, Batch: 20},
 	}
+	q.maxBacklog = int(p.rateOf(name) * maxLag.Seconds())
 	backend, shards, order := "quorum", firstShards, "key"
 	switch name {
 	case "classic":
@@ -123,7 +129,7 @@ func (p *pool) newQueue(name string) *queue {
 		order, q.target = "strict", traffic.PublisherOptions{Exchange: events, Keys: keys, Edit: p.markOrder}
 		q.consumer = traffic.ConsumerOptions{Queue: name, Prefetch: 20, Async: true, Decide: p.handleOrder}
 	case stuck:
-		order, shards = "strict", minShards
+		order, shards, q.maxBacklog = "strict", minShards, q.maxBacklog+p.options.StuckBacklog
 		q.consumer = traffic.ConsumerOptions{Queue: name, Prefetch: 20, Async: true, Decide: p.handleStuck}
 	}
 	q.policy = fmt.Sprintf("queue: ^%s$, key: 'header:%s', shards: %d, backend: %s, order: %s", name, traffic.KeyHeader, shards, backend, order)
