@@ -17,7 +17,7 @@ import (
 )
 
 // faultTime is about what a fault adds to a run, and so sets the rate of messages.
-const faultTime = 3 * time.Second
+const faultTime = 3500 * time.Millisecond
 
 func main() {
 	seed := flag.Uint64("seed", uint64(rand.Uint32()), "picks the faults and their timing")
@@ -53,7 +53,7 @@ func main() {
 		printSummary(soak.Run(t, cluster, soak.Options{
 			Rounds: soak.Plan(*seed, *faults, kinds), Messages: *messages, Progress: os.Stdout, KeepLogs: *keep,
 			Release: release, StuckBacklog: *backlog, Memory: *memory,
-			PerSecond: *messages/(*faults*int(faultTime.Seconds())) + 1,
+			PerSecond: int(float64(*messages)/(float64(*faults)*faultTime.Seconds())) + 1,
 		}))
 	})
 	verdict := "passed"
