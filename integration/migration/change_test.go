@@ -261,7 +261,8 @@ func TestDispatchSettingsChangeUnderConsumersAndDuringAChange(t *testing.T) {
 	rig.Eventually(t, "the sidecar has the new order", func() bool { return s.sidecars[0].Status(t).Queues[0].Order == "strict" })
 	s.target.KeyOf = func(int) string { return "only" }
 	s.publisher(s.app(0), traffic.Confirms).Publish(t, 5)
-	change := s.start("reshard --shards 2")
+	// Any other change would soon set the waiting key aside, and go on without it.
+	change := s.start("reshard --key json:key")
 	s.awaitChange()
 	rig.Eventually(t, "one message is in flight", func() bool { return consumer.Held() == 1 })
 

@@ -25,11 +25,14 @@ func (o *Opening) Step(v View, seen Observation) []Action {
 	switch seen := seen.(type) {
 	case nil:
 		o.Proposal.At = v.Now.UTC().Truncate(time.Second)
-		return append([]Action{Append{layout.Propose{Proposal: new(o.Proposal)}}}, o.open()...)
+		return []Action{Append{layout.Propose{Proposal: new(o.Proposal)}}}
 	case Failed:
 		return o.fail(v, seen)
 	case Succeeded:
-		if _, abandoned := recordOf(seen.Action).(layout.Abandon); abandoned {
+		switch recordOf(seen.Action).(type) {
+		case layout.Propose:
+			return o.open(v)
+		case layout.Abandon:
 			return o.cleanUp(v)
 		}
 	}
@@ -59,7 +62,13 @@ func recordOf(action Action) layout.Record {
 	return appended.Record
 }
 
-func (o *Opening) open() (actions []Action) {
+func (o *Opening) open(v View) (actions []Action) {
+	for _, g := range v.State.Discarded {
+		// While an earlier inlet is still bound, an exchange that hashes would give it a share of the messages.
+		if o.Proposal.From == "" && g.Traits().External && strings.HasPrefix(g.ShardName(0), routing.Stem(o.Proposal.Queue)) {
+			actions = append(actions, DeleteShards{&g})
+		}
+	}
 	if o.Notes != nil {
 		for _, note := range o.Notes(&o.Proposal) {
 			actions = append(actions, Append{note})
@@ -78,7 +87,7 @@ func (o *Opening) fail(v View, failure Failed) []Action {
 	if proposing && errors.Is(failure.Err, layout.ErrBusy) && o.Proposal.From == "" && earlier != nil {
 		// Sidecars that meet a new name together build the same layout together.
 		o.Proposal = *earlier
-		return o.open()
+		return o.open(v)
 	}
 	o.Err = failure.Err
 	if proposing {

@@ -27,3 +27,14 @@ func TestOpeningRemovesWhatARefusedProposalMade(t *testing.T) {
 		expect(t, name, strings.TrimPrefix(taken, "layout.Propose, Prepare, layout.Open, layout.Abandon"), c.want)
 	}
 }
+
+func TestAFirstLayoutRemovesAnAbandonedInletBeforeItBindsItsOwn(t *testing.T) {
+	const abandoned = "shardproxy.q.orders.x-inlet"
+	v := View{State: &layout.State{Discarded: []routing.Generation{
+		layout.External("x", routing.Plain, nil, []string{abandoned}),
+		layout.External("y", routing.Plain, nil, []string{"shardproxy.q.other.y-inlet"}),
+	}}}
+	opening := &Opening{Proposal: layout.Proposal{Queue: "orders", Spec: layout.Spec{Generation: generation("0b", routing.Classic)}}}
+	taken := round(opening, v, func(Action) (Observation, error) { return nil, nil })
+	expect(t, "the round", taken, "layout.Propose, delete "+abandoned+", Prepare, layout.Open")
+}

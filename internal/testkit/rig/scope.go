@@ -22,7 +22,8 @@ import (
 // Patience is how long the rig waits for something that should happen soon.
 const Patience = 60 * time.Second
 
-const pollInterval = 20 * time.Millisecond
+// The pause between two looks at a condition grows, since many of them cost the broker a request.
+const firstPoll, lastPoll = 10 * time.Millisecond, 150 * time.Millisecond
 
 // T is the part of testing.TB that the rig needs. Run gives programs one.
 type T interface {
@@ -173,8 +174,8 @@ func Eventually(t T, what string, condition func() bool) {
 // Within waits for condition, and fails after limit.
 func Within(t T, limit time.Duration, what string, condition func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(limit); !condition(); time.Sleep(pollInterval) {
-		if time.Now().After(deadline) {
+	for began := time.Now(); !condition(); time.Sleep(min(firstPoll+time.Since(began)/5, lastPoll)) {
+		if time.Since(began) > limit {
 			t.Fatalf("waited %s in vain: %s", limit, what)
 		}
 	}

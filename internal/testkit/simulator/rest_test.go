@@ -55,6 +55,10 @@ func (w *world) skipProposalLifetime() {
 		return age > restTime && age < reconcile.ProposalLifetime
 	}
 	state := w.log.fold.State
+	if l := w.log.layout(); l != nil && l.Swap != nil {
+		// A fence would seem to have leaked.
+		return
+	}
 	if slices.ContainsFunc(state.Proposals, func(p layout.Proposal) bool { return isLeft(p.At) }) ||
 		slices.ContainsFunc(state.Sides(), func(s layout.Side) bool { return s.Stage == layout.SideAnnounced && isLeft(s.At) }) {
 		w.skipped += reconcile.ProposalLifetime
