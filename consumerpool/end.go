@@ -32,6 +32,8 @@ type endSearch struct {
 	sequence uint64
 	// sealed holds back the real queue's later messages, which are the forwarder's.
 	sealed bool
+	// toldAt is when the host was told that a sealed end was reached.
+	toldAt time.Time
 	// settled is the shard's count, which last changed at movedAt.
 	settled uint64
 	movedAt time.Time
@@ -57,7 +59,7 @@ func (s *Shard) findEnd(sub *Subscription, now time.Time) {
 	case e.round == 0:
 		e.state = endNotSought
 	case sub.isClearToEnd():
-		e.state = endNotSought
+		e.state, e.toldAt = endNotSought, now
 		s.group().host.Emptied(s, e.round)
 	case e.sealed:
 		sub.giveUpStalledEnd(now)
@@ -93,6 +95,12 @@ func (s *Subscription) giveUpStalledEnd(now time.Time) {
 	}
 	*e = endSearch{givenUp: e.givenUp + 1, retryAt: now.Add(endPause << min(e.givenUp, maxDoublings))}
 	s.placeWaiting()
+}
+
+// awaitsLog keeps the real queue's reader until the control log has its end. A successor would
+// read on past that end, and its apps would hold keys when the record opens the shards.
+func (s *Subscription) awaitsLog(now time.Time) bool {
+	return s.end.sealed && s.shard.gateOpen() && now.Sub(s.end.toldAt) < s.shard.group().settings.HandoverTimeout
 }
 
 // handsOnKeys reports whether the search at hand only opens the next generation, whose readers keep back what is set aside.

@@ -255,6 +255,9 @@ func (s *Shard) drain(sub *Subscription, now time.Time) {
 		sub.flushUntil = now.Add(backend.StopTime)
 		stopper.Stop()
 	case sub.drained(now):
+		if sub.awaitsLog(now) {
+			return
+		}
 		if sub.active && s.gateOpen() && s.assignment.Owner != "" && !s.isOwner() {
 			s.Handovers++
 		}
