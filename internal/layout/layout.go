@@ -205,11 +205,16 @@ func (o *Old) unblocks(next *routing.Generation, group string) []bool {
 		// Queues have one set of consumers, whichever group read the backlog.
 		awaited = slices.Collect(maps.Keys(o.Rounds))
 	}
+	needed := byte(Drained)
+	if next.Traits().RealQueue && !o.Generation.Traits().External {
+		// Until the cut, a move can put the real queue's oldest messages into shards that were drained.
+		needed = Emptied
+	}
 	return routing.Unblocked(&o.Generation, next, func(shard int) bool {
 		return !slices.ContainsFunc(awaited, func(group string) bool {
 			// A group that the log has yet to learn of has read nothing.
 			rounds := o.Rounds[group]
-			return rounds == nil || rounds[shard] < Drained
+			return rounds == nil || rounds[shard] < needed
 		})
 	})
 }

@@ -251,3 +251,13 @@ func TestNoGroupGetsAheadOfAnOldStream(t *testing.T) {
 		h.equal([]any{h.layout().Gates("billing"), h.layout().Gates("stranger")[0] == (to == routing.Quorum)}, "[[true],true]")
 	}
 }
+
+// A move may put the real queue's oldest messages into a shard that was drained.
+func TestTheRealQueueIsReadOnlyWhenItsShardsAreCutOffAndEmpty(t *testing.T) {
+	h := withQueue(t, generation("a", routing.Classic, 1))
+	h.change("a", external("p", routing.Plain, queue))
+	h.accept(readOf("a", "", Drained, 0), Cut{Ref: ref("a")})
+	h.equal(h.layout().Gates(""), "[false]")
+	h.accept(readOf("a", "", Emptied, 0))
+	h.equal(h.layout().Gates(""), "[true]")
+}

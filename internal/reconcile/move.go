@@ -107,6 +107,10 @@ func (m *Move) goOn(v View, done Action) []Action {
 			// A rival has begun, and what waits there may be its work.
 			return []Action{ReleaseRealQueue{}}
 		}
+		if m.side == nil && !slices.Contains(l.Old.Unfinished(m.read.Group), m.read.Shards[0]) {
+			// A consumer has finished the shard that is held, so nothing keeps the change from ending.
+			return nil
+		}
 		// The record follows while the fence is still held, so that no rival can take what is moved next for new.
 		return []Action{EmptyRealQueue{&l.Previous().Generation}}
 	case EmptyRealQueue:

@@ -47,7 +47,7 @@ var mutations = []mutation{
 	{"open the gates at once", "TestChaos", inOrder,
 		"internal/reconcile/reading.go", "current.Open = l.Gates(group.Name)", ""},
 	{"open a gate for the wrong old shard", "TestChaos", inOrder,
-		"internal/layout/layout.go", "rounds[shard] < Drained", "rounds[0] < Drained"},
+		"internal/layout/layout.go", "rounds[shard] < needed", "rounds[0] < needed"},
 	{"never open the first shard", "TestChaos", coverage,
 		"internal/reconcile/reading.go", "current.Open = l.Gates(group.Name)", "current.Open = append([]bool{false}, l.Gates(group.Name)[1:]...)"},
 	{"read to the end before all writers have switched", "TestChaos", inOrder,
