@@ -274,9 +274,8 @@ func (h *host) Emptied(shard *consumerpool.Shard, round int) {
 		h.queue.VHost.Tell(layout.SideRead.Of(s.shards.ID))
 		return
 	}
-	h.queue.VHost.Tell(layout.Read{
-		Ref: layout.Ref{Queue: h.queue.Name, Generation: s.shards.ID}, Group: h.spec.name, Round: round, Shards: []int{shard.Index},
-	})
+	end := layout.Read{Ref: layout.Ref{Queue: h.queue.Name, Generation: s.shards.ID}, Group: h.spec.name, Round: round, Shards: []int{shard.Index}}
+	read.TellEnd(h.queue.VHost, s.shards, s.state[shard.Index].sink.reader, end)
 }
 
 func (h *host) ClaimChanged() { h.queue.VHost.Peers.Rebalance() }

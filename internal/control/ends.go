@@ -89,7 +89,7 @@ func (q *Queue) findEnds(wanted layout.Read) {
 			}
 			found := wanted
 			found.Shards = []int{shard}
-			q.VHost.Tell(found)
+			pump.TellEnd(q.VHost, &pumps.shards, found)
 			// The reader stays until the log has the record, so that no other reads past the end first.
 			_ = q.Await(ctx, func(l *layout.Layout) bool {
 				old := l.Leaving(wanted.Generation)

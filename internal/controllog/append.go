@@ -21,6 +21,12 @@ const (
 // ErrBlocked reports an append that an alarm on the broker held back.
 var ErrBlocked = errors.New("a memory or disk alarm on the broker blocks the control log")
 
+// While is a record that is sent only for as long as it holds. After that, Append fails with layout.ErrStale.
+type While struct {
+	layout.Record
+	Holds func() bool
+}
+
 // Append adds a record, waits until State shows it, and returns the fold's
 // verdict on it. After any other error the record may still take effect.
 func (l *Log) Append(ctx context.Context, record layout.Record) error {
@@ -55,6 +61,8 @@ func (l *Log) Append(ctx context.Context, record layout.Record) error {
 		}
 	}
 }
+
+func always() bool { return true }
 
 func newNonce() string { return rand.Text()[:16] }
 
@@ -91,6 +99,10 @@ func (l *Log) snapshotAfter(ctx context.Context, nonce string) {
 
 // send publishes a record until the broker confirms it.
 func (l *Log) send(ctx context.Context, record layout.Record, nonce string) error {
+	holds := always
+	if while, conditional := record.(While); conditional {
+		record, holds = while.Record, while.Holds
+	}
 	body, err := layout.Encode(record, nonce)
 	if err != nil {
 		return err
@@ -106,10 +118,10 @@ func (l *Log) send(ctx context.Context, record layout.Record, nonce string) erro
 		if isProposal && again {
 			err = l.sendIfMissing(ctx, body, nonce)
 		} else {
-			err = l.sendOnce(ctx, body)
+			err = l.sendOnce(ctx, body, holds)
 		}
 		switch {
-		case err == nil, IsPermanent(err):
+		case err == nil, IsPermanent(err), errors.Is(err, layout.ErrStale):
 			return err
 		case wait.Sleep(ctx, resendDelay):
 		case l.Blocked():
@@ -132,16 +144,20 @@ func (l *Log) sendIfMissing(ctx context.Context, body []byte, nonce string) erro
 	if found {
 		return nil
 	}
-	return l.sendOnce(ctx, body)
+	return l.sendOnce(ctx, body, always)
 }
 
-func (l *Log) sendOnce(ctx context.Context, body []byte) error {
+func (l *Log) sendOnce(ctx context.Context, body []byte, holds func() bool) error {
 	if l.Blocked() {
 		return ErrBlocked
 	}
 	_, channel, err := l.writer(ctx)
 	if err != nil {
 		return err
+	}
+	// Connecting may have taken long, so the question comes last.
+	if !holds() {
+		return layout.ErrStale
 	}
 	return channel.PublishJSON(ctx, Name, body)
 }

@@ -310,3 +310,14 @@ func TestAnEmptyLogServesDuringAnAlarm(t *testing.T) {
 	rig.Eventually(t, "the log gets its secret", func() bool { return len(l.State().Secret) > 0 })
 	rig.Check(t, "register", l.Register(patient(t)))
 }
+
+func TestARecordIsSentOnlyWhileItHolds(t *testing.T) {
+	s := newSite(t)
+	for key, want := range map[string]error{"true": nil, "outdated": layout.ErrStale} {
+		err := s.first.Append(t.Context(), While{layout.Note{Key: key, Value: []byte{1}}, func() bool { return want == nil }})
+		rig.Check(t, "catch up", s.first.Sync(t.Context()))
+		if stored := s.first.State().Notes[key] != nil; !errors.Is(err, want) || stored != (want == nil) {
+			t.Errorf("the %s record is stored: %t, with %v", key, stored, err)
+		}
+	}
+}

@@ -41,7 +41,7 @@ type loanLink struct {
 
 // excusesRepeat reports whether the holder had no way to learn what became of a loan.
 func (l *loanLink) excusesRepeat() bool {
-	return l != nil && (l.dropped || l.unheard || l.broken && l.reader.closing)
+	return l != nil && (l.dropped || l.unheard || l.reader.closing && (l.broken || l.holder.stopping))
 }
 
 func (p *pool) HasRoom(*consumerpool.ShardSet) bool { return true }

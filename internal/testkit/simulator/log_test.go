@@ -46,10 +46,15 @@ func (m *member) send(record layout.Record, then func(verdict error)) {
 }
 
 // tell appends a record in the background, trying until the log has it.
-func (m *member) tell(record layout.Record) {
+func (m *member) tell(record layout.Record) { m.tellWhile(record, func() bool { return true }) }
+
+func (m *member) tellWhile(record layout.Record, holds func() bool) {
+	if !holds() {
+		return
+	}
 	m.send(record, func(err error) {
 		if err != nil && !layout.IsVerdict(err) {
-			m.after(250*ms, func() { m.tell(record) })
+			m.after(250*ms, func() { m.tellWhile(record, holds) })
 		}
 	})
 }

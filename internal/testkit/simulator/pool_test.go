@@ -63,7 +63,8 @@ func (p *pool) Emptied(shard *consumerpool.Shard, round int) {
 		return
 	}
 	ref := layout.Ref{Queue: queueName, Generation: shard.Set.Source.ID}
-	p.member.tell(layout.Read{Ref: ref, Round: round, Shards: []int{shard.Index}})
+	r := p.readers[shard]
+	p.member.tellWhile(layout.Read{Ref: ref, Round: round, Shards: []int{shard.Index}}, func() bool { return !r.shards.RealQueue || r.Fresh() && !r.closing })
 }
 
 func (p *pool) Open(subscription *consumerpool.Subscription) backend.Reader {

@@ -47,7 +47,7 @@ func (t *task) findEnds(wanted layout.Read) {
 			p.FindEnd()
 			found.Shards = []int{shard}
 			t.await(pumpPatience, func() bool { return p.hasNews() || isOver() })
-			if p.isEmpty() {
+			if p.isEmpty() && (p.Fresh() || !p.shards.RealQueue) {
 				// What fails is tried again at the change's next turn.
 				_ = t.append(found)
 			}
