@@ -246,10 +246,13 @@ func TestASlowBinderLeavesNoSecondInletBound(t *testing.T) {
 		_, err := first.QueueDeclare(name, true, false, false, false, nil)
 		answers <- err
 	}()
-	rig.Eventually(t, "the swap has begun", func() bool { return s.layout().Swap != nil })
+	rig.Eventually(t, "the swap has begun", func() bool { l := s.layout(); return l.Swap != nil || l.HasRealQueue() })
 	publisher := s.publisher(direct, traffic.Confirms)
-	publisher.Publish(t, 100)
-	rig.Eventually(t, "the messages are forwarded", func() bool { return s.ready(s.layout().Generation.ShardNames()) == 100 })
+	// Once the bindings had moved, these would be forwarded only after the swap.
+	for sent := 1; sent <= 20; sent++ {
+		publisher.Publish(t, 1)
+		rig.Eventually(t, "the message is forwarded", func() bool { return s.ready(s.layout().Generation.ShardNames()) == sent })
+	}
 	if s.layout().Swap == nil && time.Since(began) < rabbit.TurnPatience {
 		t.Error("the swap did not wait for the stalled sidecar")
 	}

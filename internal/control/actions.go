@@ -186,21 +186,21 @@ func (v *VHost) countRealQueue(ctx context.Context, a reconcile.CountRealQueue) 
 	return reconcile.RealQueueCounted{CountRealQueue: a, Messages: shown.Messages, Consumers: shown.Consumers, Sidecars: census.Consumers}, err
 }
 
-// countLostNodes asks three witnesses, as none sees all. A forwarder may be on any node, and the control log has a replica
-// on each that is older than it. Only some brokers keep a lost node's fence, but that needs no management API.
+// countLostNodes also asks about the control log, which has a replica on every node that is older than it. With no
+// management API it counts dead fences, which only some brokers keep, and which a leak looks like too.
 func (v *VHost) countLostNodes(ctx context.Context, a reconcile.CountLostNodes) (reconcile.Observation, error) {
 	counted := reconcile.LostNodesCounted{CountLostNodes: a}
-	// A reader of the first release leaves probes in its fence.
-	if !v.Peers.HasOlderPeers() {
-		counted.Down = v.Queues.DeadFences(ctx, a.Queue)
-	}
 	api := v.Management.IfReachable(ctx)
 	if api == nil {
+		// A reader of the first release leaves probes in its fence, and an alarm holds them up.
+		if !v.Peers.HasOlderPeers() && !v.Blocked() {
+			counted.Down = v.Queues.DeadFences(ctx, a.Queue)
+		}
 		return counted, nil
 	}
 	ofQueue, err := api.ReplicasDown(ctx, v.Name, a.Queue)
 	ofLog, logErr := api.ReplicasDown(ctx, v.Name, controllog.Name)
-	counted.Down = max(counted.Down, ofQueue, ofLog)
+	counted.Down = max(ofQueue, ofLog)
 	return counted, cmp.Or(err, logErr)
 }
 

@@ -37,8 +37,9 @@ type Topology struct {
 	narrow     atomic.Bool
 	oneChannel *semaphore.Weighted
 
-	// turn admits one call of InTurn.
-	turn *semaphore.Weighted
+	// turn admits one call of InTurn, and guards the fences that it has last had to do without.
+	turn   *semaphore.Weighted
+	leaked map[string]bool
 
 	connecting *semaphore.Weighted
 	connection *Connection
@@ -49,7 +50,7 @@ type Topology struct {
 // NewTopology does not connect yet.
 func NewTopology(dialer *Dialer, vhost string) *Topology {
 	t := &Topology{
-		dialer: dialer, vhost: vhost, turn: semaphore.NewWeighted(1),
+		dialer: dialer, vhost: vhost, turn: semaphore.NewWeighted(1), leaked: map[string]bool{},
 		calls: semaphore.NewWeighted(maxTopologyCalls), oneChannel: semaphore.NewWeighted(1), connecting: semaphore.NewWeighted(1),
 	}
 	t.ctx, t.cancel = context.WithCancelCause(context.Background())

@@ -28,28 +28,43 @@ func (t *Topology) InTurn(ctx context.Context, fence string, patience time.Durat
 	}
 	defer t.turn.Release(1)
 
-	held := false
-	err := wait.Retry(ctx, wait.Backoff{First: firstTurnPoll, Most: lastTurnPoll}, patience, func() (bool, error) {
-		err := t.Do(ctx, func(channel *Channel) error {
-			if err := channel.DeclareExclusive(fence); err != nil {
-				return err
-			}
-			held = true
-			return work(channel)
-		})
-		return IsTaken(err, fence), err
-	})
-	if held {
-		t.dropFence(fence)
+	// A leak lasts until its node restarts, and must not delay each call.
+	if t.leaked[fence] {
+		patience = 0
 	}
-	// A full vhost has no room for the fence.
-	if IsTaken(err, fence) || !held && errors.Is(err, ErrQueueLimit) {
+	held, err := t.TakeTurn(ctx, fence, patience, work)
+	switch {
+	case held:
+		delete(t.leaked, fence)
+		t.dropFence(fence)
+	case err == nil:
+		t.leaked[fence] = true
 		return t.Do(ctx, work)
 	}
 	return err
 }
 
-// dropFence runs also when the caller has given up. If it fails, the fence has gone with its connection.
+// TakeTurn waits for a fence, runs work on the same channel, and keeps the fence until Close. When the fence
+// stays taken, or a full vhost has no room for it, work is not run and the error is nil.
+func (t *Topology) TakeTurn(ctx context.Context, fence string, patience time.Duration, work func(*Channel) error) (held bool, err error) {
+	err = wait.Retry(ctx, wait.Backoff{First: firstTurnPoll, Most: lastTurnPoll}, patience, func() (bool, error) {
+		err := t.Do(ctx, func(channel *Channel) error {
+			err := channel.DeclareExclusive(fence)
+			held = err == nil
+			if !held {
+				return err
+			}
+			return work(channel)
+		})
+		return IsTaken(err, fence), err
+	})
+	if !held && (IsTaken(err, fence) || errors.Is(err, ErrQueueLimit)) {
+		return false, nil
+	}
+	return held, err
+}
+
+// dropFence runs also when the caller has given up. A fence that stays is taken for a leaked one.
 func (t *Topology) dropFence(fence string) {
 	ctx, cancel := context.WithTimeout(t.ctx, DialTimeout)
 	defer cancel()

@@ -24,20 +24,21 @@ func (b *Backend) Delete(ctx context.Context, g *routing.Generation) error {
 	}
 	shards := backend.ShardsOf(g)
 	names := slices.Concat(shards.Names, shards.Fronts)
-	// The fence has a connection of its own, as the wait for it may be long.
+	// The fence goes with this connection.
 	holder := rabbit.NewTopology(b.Dialer, b.VHost)
 	defer holder.Close()
 	patience := cmp.Or(b.turnPatience, rabbit.TurnPatience) + time.Duration(len(names))*turnPatiencePerQueue
 	// The wait may be longer than one call is given, so the next call goes on with it.
 	fence := deleteFenceName(names[0])
 	since, _ := b.deleteWaits.LoadOrStore(fence, time.Now())
-	err := holder.InTurn(ctx, fence, patience-time.Since(since.(time.Time)), func(*rabbit.Channel) error {
-		return b.Topology.Each(ctx, len(names), func(channel *rabbit.Channel, i int) error { return channel.DeleteQueue(names[i]) })
-	})
+	_, err := holder.TakeTurn(ctx, fence, patience-time.Since(since.(time.Time)), func(*rabbit.Channel) error { return nil })
 	if ctx.Err() == nil {
 		b.deleteWaits.Delete(fence)
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return b.Topology.Each(ctx, len(names), func(channel *rabbit.Channel, i int) error { return channel.DeleteQueue(names[i]) })
 }
 
 func deleteFenceName(queue string) string { return fenceName(queue, 0) + ".delete" }

@@ -254,6 +254,8 @@ func (b *Backend) IsFenced(ctx context.Context, queue string) (bool, error) {
 
 // DeadFences counts those of a queue's fences whose process or node is gone.
 func (b *Backend) DeadFences(ctx context.Context, queue string) (dead int) {
+	ctx, cancel := context.WithTimeout(ctx, probePatience)
+	defer cancel()
 	for slot := range fenceSlots {
 		if errors.Is(b.Publisher.probe(ctx, fenceName(queue, slot)), backend.ErrNacked) {
 			dead++
