@@ -23,6 +23,7 @@ const (
 	inOrder promise = "order"
 	// A key is unacked at one app, and under strict order one message of it. What a lost reader
 	// held does not count, but what it had lent does, until the borrower loses its registration.
+	// Nor does what came from the real queue, if its reader was lost with its end on the way to the log.
 	oneHolder promise = "one holder"
 	// A reader or a borrower that has lost its connection dispatches nothing.
 	nothingStale promise = "nothing stale"
@@ -92,6 +93,10 @@ type judge struct {
 	paused map[*reader]bool
 	// fenced holds the generations, each with a writer, that must refuse that writer.
 	fenced map[string]bool
+	// enders holds the readers that sent a real queue's end to the log, by generation.
+	enders map[string][]*reader
+	// lateEnds holds the generations whose end reached the log after its reader was lost.
+	lateEnds map[string]bool
 	// mayGiveWay is set once the real queue has had an ordinary consumer.
 	mayGiveWay bool
 	// maySupersede is set once a command has been allowed to replace a change.
@@ -101,7 +106,10 @@ type judge struct {
 }
 
 func newJudge(w *world) judge {
-	return judge{world: w, latest: map[sequence]int{}, paused: map[*reader]bool{}, fenced: map[string]bool{}, tally: map[string]int{}}
+	return judge{
+		world: w, latest: map[sequence]int{}, paused: map[*reader]bool{}, fenced: map[string]bool{},
+		enders: map[string][]*reader{}, lateEnds: map[string]bool{}, tally: map[string]int{},
+	}
 }
 
 func (j *judge) newMessage(publisher *member, order int) *message {
@@ -142,8 +150,10 @@ func (j *judge) sharedOut(entries []*entry) {
 func (j *judge) arrives(m *message, generation string, from *member) (late bool) {
 	l := j.world.log.layout()
 	if generation == "" {
-		// It left before its sidecar knew of any layout.
-		m.unordered = m.unordered || l != nil && (l.Old == nil || !layout.Includes(l.Old.Writers, from.name))
+		// It left before its sidecar knew of any layout. If it misses the take-over,
+		// its channel's later publishes follow it through the inlet, which is not modelled.
+		awaited := l == nil || l.Old != nil && l.Old.Generation.Traits().External && layout.Includes(l.Old.Writers, from.name)
+		m.unordered = m.unordered || !awaited
 		return false
 	}
 	old := l.Leaving(generation)
@@ -228,7 +238,7 @@ func (j *judge) checkKey(d *delivery) {
 	// The broker has taken back what a lost reader held. A repeat of finished
 	// work may come from an old shard after the new ones have opened.
 	counts := func(d *delivery) bool {
-		return !d.settled && !d.lost() && !d.message.done && !d.message.unordered
+		return !d.settled && !d.lost() && !d.message.done && !d.message.unordered && !j.lateEnds[d.reader.shards.ID]
 	}
 	held := slices.DeleteFunc(j.held[m.order], func(other *delivery) bool { return !counts(other) })
 	for _, other := range held {
@@ -247,10 +257,29 @@ func (j *judge) settled(d *delivery, outcome consumerpool.Outcome) {
 	d.message.done = d.message.done || !d.returned
 }
 
+func (j *judge) toldEnd(by *reader) {
+	if by.shards.RealQueue {
+		j.enders[by.shards.ID] = append(j.enders[by.shards.ID], by)
+	}
+}
+
+// noteLateEnds finds the real queues that a successor may have read past their end.
+func (j *judge) noteLateEnds(was, is *layout.Layout) {
+	for _, old := range is.Olds() {
+		id := old.Generation.ID
+		before := was.Leaving(id)
+		ends := before != nil && !before.Reached(layout.Drained) && old.Reached(layout.Drained)
+		if ends && slices.ContainsFunc(j.enders[id], func(r *reader) bool { return r.lost }) {
+			j.lateEnds[id] = true
+		}
+	}
+}
+
 func (j *judge) logged(was, is *layout.Layout) {
 	if was == nil {
 		return
 	}
+	j.noteLateEnds(was, is)
 	opened := was.Generation.ID != is.Generation.ID
 	switch {
 	case opened && (was.Old != nil && !j.maySupersede || was.Swap != nil), is.Old != nil && is.Swap != nil:

@@ -64,6 +64,7 @@ func (p *pool) Emptied(shard *consumerpool.Shard, round int) {
 	}
 	ref := layout.Ref{Queue: queueName, Generation: shard.Set.Source.ID}
 	r := p.readers[shard]
+	p.member.judge.toldEnd(r)
 	p.member.tellWhile(layout.Read{Ref: ref, Round: round, Shards: []int{shard.Index}}, func() bool { return !r.shards.RealQueue || r.Fresh() && !r.closing })
 }
 

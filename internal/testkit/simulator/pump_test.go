@@ -48,6 +48,7 @@ func (t *task) findEnds(wanted layout.Read) {
 			found.Shards = []int{shard}
 			t.await(pumpPatience, func() bool { return p.hasNews() || isOver() })
 			if p.isEmpty() && (p.Fresh() || !p.shards.RealQueue) {
+				t.judge.toldEnd(p.reader)
 				// What fails is tried again at the change's next turn.
 				_ = t.append(found)
 			}
