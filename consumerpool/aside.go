@@ -110,9 +110,28 @@ func (s *Subscription) followSides() {
 		a := s.asideOf(side.Key)
 		if a == nil {
 			a = s.keepApart(side.Key)
+			s.countDelivered(a, side)
 		}
 		a.sides = append(a.sides, side)
 	}
+}
+
+// countDelivered is for a side queue that an earlier reader made after this one had begun to deliver.
+func (s *Subscription) countDelivered(a *aside, side Side) {
+	for m := range s.ofKey(a.key) {
+		if m.ahead {
+			s.countArrival(a, side, s.shard.group().settings.Siding.Identify(m))
+		}
+	}
+}
+
+// countArrival reports whether a side queue still waited for a message of this identity.
+func (s *Subscription) countArrival(a *aside, side Side, identity string) bool {
+	awaited := s.opens(side) && occurrences(side.Ahead, identity) > a.arrived[identity]
+	if awaited {
+		a.arrived[identity]++
+	}
+	return awaited
 }
 
 // keepApart divides a key's messages into those that are ahead, and those that wait behind them.
@@ -171,8 +190,7 @@ func (s *Subscription) recognize(a *aside, m *Message) bool {
 	}
 	identity := s.shard.group().settings.Siding.Identify(m)
 	for _, side := range a.sides {
-		if s.opens(side) && occurrences(side.Ahead, identity) > a.arrived[identity] {
-			a.arrived[identity]++
+		if s.countArrival(a, side, identity) {
 			a.ahead++
 			m.ahead = true
 			break
@@ -349,10 +367,15 @@ func (s *Subscription) Copied(key uint64, confirmed, unknown int, now time.Time)
 	a.copying = nil
 }
 
-// holdAck keeps back the ack of a message that is ahead.
+// holdAck keeps back the ack of a message that is ahead, if a side queue may name it. The others
+// must not fill the reader's window, or it would never come to the end that opens the side queue.
 func (s *Subscription) holdAck(m *Message) {
-	a := s.asideOf(m.Key)
-	a.acks, a.acked[s.shard.group().settings.Siding.Identify(m)] = append(a.acks, m.ID), true
+	a, identity := s.asideOf(m.Key), s.shard.group().settings.Siding.Identify(m)
+	if a.making || slices.ContainsFunc(a.sides, func(side Side) bool { return slices.Contains(side.Ahead, identity) }) {
+		a.acks, a.acked[identity] = append(a.acks, m.ID), true
+	} else {
+		s.acks = append(s.acks, m.ID)
+	}
 }
 
 // releaseAcks is for a reader that closes in order. The acks stay back if a message that looks alike goes back to the shard.

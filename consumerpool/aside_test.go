@@ -128,6 +128,19 @@ func TestMessagesThatLookAlikeKeepTheirOrder(t *testing.T) {
 	s.expect("acked", s.readers[0].acked, 1)
 }
 
+// A reader that the broker has dropped can still finish making a side queue.
+func TestASideQueueThatComesLateIsOpened(t *testing.T) {
+	s := newSiding(t, routing.OrderKey)
+	w := s.attach(10, 0)
+	s.handBack("first", "second", "third")
+	s.announce(gatedSide("first"))
+	w.settle(Acked, 1, 2, 3)
+	s.expect("acked", s.readers[0].acked, 2, 3)
+	if !slices.Equal(s.opened, []string{"side"}) {
+		t.Fatalf("opened %v", s.opened)
+	}
+}
+
 func TestCopiesThatFailComeAgainInOrderAndFlagged(t *testing.T) {
 	s := newSiding(t, routing.OrderKey, Side{ID: "side", Key: stuckKey, Takes: true})
 	w := s.attach(10, 0)
