@@ -19,7 +19,7 @@ const (
 	publishersPerLink = 250
 	// linkLinger is how long an unused connection stays open.
 	linkLinger = 5 * time.Second
-	// slowRequests is how many costly requests one connection has under target. The
+	// slowRequests is how many costly requests one connection has under way. The
 	// broker works through them in turn, and heartbeats wait behind them.
 	slowRequests = 4
 )

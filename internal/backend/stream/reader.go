@@ -16,8 +16,10 @@ import (
 const (
 	// saveEvery is how often a position that moves is saved.
 	saveEvery = 500 * time.Millisecond
-	// noteTimeout bounds each use of the notes, which an alarm can block.
+	// noteTimeout bounds a use of the notes that a reader can do without, since an alarm can block it.
 	noteTimeout = 2 * time.Second
+	// groupNoteTimeout is how long a group's reader waits for its note, before it lets another try.
+	groupNoteTimeout = 10 * time.Second
 )
 
 var (
@@ -130,7 +132,9 @@ func (r *reader) activate(ctx context.Context) error {
 	}
 	r.tracker.next, r.inherited = start, min(b.seen, end)
 	if r.inherited > start {
-		r.loadNote(ctx)
+		if err := r.loadNote(); err != nil {
+			return err
+		}
 	}
 	if b.saved && start == b.next && b.seen != seenAll {
 		return nil
@@ -146,12 +150,19 @@ func (r *reader) overtaken() {
 	}
 }
 
-// loadNote may fail: what the note holds is below the seen mark, so it comes
-// again as redelivered.
-func (r *reader) loadNote(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, noteTimeout)
+// loadNote finds what was acked beyond the position. A group's reader must not start without it: those messages
+// would come again, and unflagged, since a hand-over lists only unsettled messages as seen.
+func (r *reader) loadNote() error {
+	ofGroup, timeout := r.bookmark.bias != 0, noteTimeout
+	if ofGroup {
+		timeout = groupNoteTimeout
+	}
+	ctx, cancel := context.WithTimeout(r.untilClose, timeout)
 	defer cancel()
 	note, err := r.source.client.options.Notes.Load(ctx, r.bookmark.note)
+	if err != nil && ofGroup {
+		return cmp.Or(context.Cause(r.untilClose), fmt.Errorf("read the last reader's acks from the control log: %w", err))
+	}
 	if err == nil && len(note) > 0 {
 		var acked ackedNote
 		acked, err = decodeAcked(note)
@@ -163,6 +174,7 @@ func (r *reader) loadNote(ctx context.Context) {
 	if err != nil {
 		r.source.client.options.Logger.Warn("some acked messages may come again", "stream", r.bookmark.stream, "reason", err)
 	}
+	return nil
 }
 
 func (r *reader) saveNote(ctx context.Context, note []byte) error {

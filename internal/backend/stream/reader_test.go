@@ -74,9 +74,32 @@ func TestLostNotesOnlyMeanFlaggedRepeats(t *testing.T) {
 	if err := first.ended(); !errors.Is(err, alarm) {
 		t.Fatalf("closed with %v", err)
 	}
+	f.notes.fail(nil)
 	got := f.holder(SourceOptions{}).toEnd()
 	expect(t, "repeats", got, run(0, 10))
 	expect(t, "flagged", flagged(got), run(0, 5))
+}
+
+func TestOnlyAConsumerWithNoGroupStartsWithoutItsNote(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, 1)
+	f.publisher().numbered(0, 10, 10).confirm()
+	group, private := SourceOptions{}, SourceOptions{Position: backend.PrivatePosition + "a"}
+	for _, options := range []SourceOptions{group, private} {
+		first := f.holder(options)
+		first.Ack(ids(first.got(10)[1:5]))
+		first.release(first.got(10)[5].ID)
+	}
+	outOfReach := errors.New("out of reach")
+	f.notes.fail(outOfReach)
+	expect(t, "flagged, with no group", flagged(f.holder(private).toEnd()), run(0, 5))
+
+	second := f.open(f.source(group), 0, false)
+	if err := second.ended(); !errors.Is(err, outOfReach) || second.active {
+		t.Fatalf("closed with %v, after %d deliveries", err, len(second.deliveries))
+	}
+	f.notes.fail(nil)
+	expect(t, "once the notes are back", f.holder(group).toEnd(), []int{0}, run(5, 10))
 }
 
 func TestCrashFlagsAllThatWasSeen(t *testing.T) {

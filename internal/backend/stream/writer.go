@@ -61,7 +61,7 @@ type outbox struct {
 	waiting time.Time
 	fault   error
 	// detourDue signals that the oldest batch needs a detour. While one is under
-	// target, only its goroutine settles batches, and abandon makes it give up.
+	// way, only its goroutine settles batches, and abandon makes it give up.
 	detourDue wait.Signal
 	abandon   context.CancelCauseFunc
 }
@@ -254,7 +254,7 @@ func (w *writer) send(o *outbox) {
 			if b.detour == nil {
 				b.detour = new(detour)
 			}
-			// It must not overtake what the stream connection has under target.
+			// It must not overtake what the stream connection has under way.
 			if o.sent == 0 {
 				o.detourDue.Raise()
 			}
