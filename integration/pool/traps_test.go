@@ -258,6 +258,39 @@ func TestQueuesFlowAgainAfterANodeIsKilled(t *testing.T) {
 	t.Logf("streams: %+v", streams.Counts())
 }
 
+// The broker waits out its minute for a lost reader even if that reader's node returns.
+func TestPartitionsChangeHandsAfterAKilledNodeIsBack(t *testing.T) {
+	rig.OnlyLong(t, "kills a node of a cluster")
+	t.Parallel()
+	nodes := rig.StartCluster(t, 3, rig.Options{}).Nodes
+	if !nodes[0].AtLeast(4, 1, 2) {
+		t.Skip("this broker promotes another reader at once")
+	}
+	p := newPoolOn(t, nodes[0].Broker, "stream", 6)
+	first := p.start(settings{"heartbeat": nil})
+	first.consume(traffic.ConsumerOptions{})
+	first.awaitCovered()
+	readAll := func(m *member) {
+		m.publisher().Publish(t, 200)
+		rig.Eventually(t, "every partition is read", func() bool { return p.MissingBefore(time.Now()) == 0 })
+	}
+	nodes[2].Kill(t)
+	killedAt := time.Now()
+	readAll(first)
+	nodes[2].Start(t)
+	first.Stop(t)
+
+	second := p.start(settings{"heartbeat": nil})
+	second.consume(traffic.ConsumerOptions{})
+	readAll(second)
+	t.Logf("the second sidecar had read all %s after the kill", time.Since(killedAt))
+	if !strings.Contains(second.Log(), "in place of a reader whose node is down") {
+		t.Error("the second sidecar waited for the broker")
+	}
+	p.AwaitConfirmed(t)
+	p.CheckUnderFaults(t)
+}
+
 func TestASidecarServesThroughANodeWithNoControlLog(t *testing.T) {
 	rig.OnlyLong(t, "starts a cluster")
 	t.Parallel()

@@ -17,7 +17,11 @@ import (
 // is named after the mark. Whoever would change the mark must be active in that group too,
 // so a relief never reads beside a reader that the broker has promoted.
 
-const nodeSuffix = ".shardproxy-node-v1"
+const (
+	nodeSuffix = ".shardproxy-node-v1"
+	// markLost is set in a mark whose node was seen down. The broker waits out its minute even if that node returns.
+	markLost = 1 << 32
+)
 
 func nodeMark(node string) uint64 { return seenBias + uint64(routing.Hash(node)) }
 
@@ -39,17 +43,36 @@ func (r *reader) loadMark(ctx context.Context) (uint64, error) {
 	return mark, err
 }
 
+// lostMark returns the mark if its reader is lost with its node, and otherwise 0.
+func (r *reader) lostMark(ctx context.Context) (uint64, error) {
+	mark, err := r.loadMark(ctx)
+	if err != nil || mark == 0 || mark&markLost != 0 {
+		return mark, err
+	}
+	_, running, err := r.link.Members(ctx, r.bookmark.stream)
+	if err != nil || slices.ContainsFunc(running, func(node string) bool { return nodeMark(node) == mark }) {
+		return 0, err
+	}
+	return mark, nil
+}
+
+func (r *reader) saveMark(ctx context.Context, mark uint64) error {
+	b := &r.bookmark
+	b.link.StoreOffset(b.name+nodeSuffix, b.stream, mark)
+	return b.verify(ctx, b.name+nodeSuffix, mark)
+}
+
 // claim makes the mark this reader's, and leaves the second group.
 func (r *reader) claim(ctx context.Context) error {
 	b, mark := &r.bookmark, nodeMark(r.link.Node)
 	if b.bias == 0 {
 		return nil
 	}
-	b.link.StoreOffset(b.name+nodeSuffix, b.stream, mark)
 	if r.relief == nil {
+		b.link.StoreOffset(b.name+nodeSuffix, b.stream, mark)
 		return nil
 	}
-	if err := b.verify(ctx, b.name+nodeSuffix, mark); err != nil {
+	if err := r.saveMark(ctx, mark); err != nil {
 		return err
 	}
 	return r.leaveRelief()
@@ -71,12 +94,20 @@ func (r *reader) takeTurn(ctx context.Context) (ready bool, err error) {
 }
 
 // takeReliefTurn follows a promotion in the second group, and reports whether the reader may start.
-func (r *reader) takeReliefTurn(ctx context.Context, promoted bool) (ready bool, err error) {
+func (r *reader) takeReliefTurn(ctx context.Context, promoted bool, waited time.Duration) (ready bool, err error) {
 	r.relief.place.Begin(streamwire.Next)
 	if promoted {
 		return true, r.claim(ctx)
 	}
-	if mark, err := r.loadMark(ctx); err != nil || mark != r.relief.mark {
+	mark, err := r.lostMark(ctx)
+	if err != nil || mark&^markLost != r.relief.mark {
+		return false, cmp.Or(err, r.leaveRelief())
+	}
+	if mark&markLost == 0 {
+		err = r.saveMark(ctx, mark|markLost)
+	}
+	// The lost reader has stopped two heartbeats after its node.
+	if err != nil || waited < 2*r.source.client.heartbeat() {
 		return false, cmp.Or(err, r.leaveRelief())
 	}
 	r.source.client.options.Logger.Info("reading in place of a reader whose node is down", "stream", r.bookmark.stream, "group", r.bookmark.name)
@@ -90,24 +121,20 @@ func (r *reader) readBeside() {
 	r.place.Begin(streamwire.Next)
 }
 
-// offerRelief joins the second group if the last active reader's node is down. That reader
-// has stopped two heartbeats after its node. A sidecar of the first release would ignore a relief.
-func (r *reader) offerRelief(ctx context.Context, waited time.Duration) error {
-	if waited < 2*r.source.client.heartbeat() || r.source.OlderPeers != nil && r.source.OlderPeers() {
+// offerRelief joins the second group if the last active reader is lost. A sidecar of the first release would ignore a relief.
+func (r *reader) offerRelief(ctx context.Context) error {
+	if r.source.OlderPeers != nil && r.source.OlderPeers() {
 		return nil
 	}
-	mark, err := r.loadMark(ctx)
+	mark, err := r.lostMark(ctx)
 	if err != nil || mark == 0 {
-		return err
-	}
-	_, running, err := r.link.Members(ctx, r.bookmark.stream)
-	if err != nil || slices.ContainsFunc(running, func(node string) bool { return nodeMark(node) == mark }) {
 		return err
 	}
 	return r.joinRelief(ctx, mark)
 }
 
 func (r *reader) joinRelief(ctx context.Context, mark uint64) error {
+	mark &^= markLost
 	if r.relief != nil && r.relief.mark == mark {
 		return nil
 	}

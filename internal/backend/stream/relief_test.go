@@ -10,6 +10,15 @@ import (
 // A consumer that is active and reads nothing, with the mark of a node that is not running, is what a lost node leaves.
 func TestAStandbyRelievesAReaderWhoseNodeIsDown(t *testing.T) {
 	t.Parallel()
+	checkRelief(t, func(string) uint64 { return nodeMark("lost:5552") })
+}
+
+func TestAStandbyRelievesALostReaderWhoseNodeIsBack(t *testing.T) {
+	t.Parallel()
+	checkRelief(t, func(running string) uint64 { return nodeMark(running) | markLost })
+}
+
+func checkRelief(t *testing.T, lostMark func(running string) uint64) {
 	f := newFixture(t, 1)
 	stream := f.g.ShardName(0)
 	conn, err := f.client.dial(t.Context(), anyNode, "lost reader")
@@ -23,8 +32,15 @@ func TestAStandbyRelievesAReaderWhoseNodeIsDown(t *testing.T) {
 	rig.Check(t, "subscribe", err)
 	rig.Receive(t, turns)
 	lost.Begin(streamwire.Next)
-	conn.StoreOffset(defaultGroup+nodeSuffix, stream, nodeMark("lost:5552"))
+	conn.StoreOffset(defaultGroup+nodeSuffix, stream, lostMark(conn.Node))
 	rig.Check(t, "store the mark", conn.Sync(t.Context()))
+
+	expectMark := func(want uint64) {
+		t.Helper()
+		if mark, _, err := conn.QueryOffset(t.Context(), defaultGroup+nodeSuffix, stream); err != nil || mark != want {
+			t.Errorf("the mark is %x, not %x: %v", mark, want, err)
+		}
+	}
 
 	// This one is first in line, and takes no part in the relief.
 	promoted := f.holder(SourceOptions{OlderPeers: func() bool { return true }})
@@ -33,6 +49,7 @@ func TestAStandbyRelievesAReaderWhoseNodeIsDown(t *testing.T) {
 	publisher.numbered(0, 50, 10).confirm()
 	got := relief.got(50)
 	relief.Ack(ids(got))
+	expectMark(lostMark(conn.Node) | markLost)
 	rig.Check(t, "give up the lost reader", lost.Cancel(t.Context()))
 
 	publisher.numbered(0, 50, 10).confirm()
@@ -46,7 +63,5 @@ func TestAStandbyRelievesAReaderWhoseNodeIsDown(t *testing.T) {
 	relief.Ack(ids(got[50:80]))
 	relief.release(got[80].ID)
 	expect(t, "its successor", promoted.toEnd(), run(80, 100))
-	if mark, _, err := conn.QueryOffset(t.Context(), defaultGroup+nodeSuffix, stream); err != nil || mark != nodeMark(conn.Node) {
-		t.Errorf("the mark is %x: %v", mark, err)
-	}
+	expectMark(nodeMark(conn.Node))
 }

@@ -77,7 +77,7 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 			promoted = true
 			ready, err = r.takeTurn(ctx)
 		case <-reliefTurns:
-			ready, err = r.takeReliefTurn(ctx, promoted)
+			ready, err = r.takeReliefTurn(ctx, promoted, time.Since(since))
 		case <-r.link.Done():
 			err = r.link.Err()
 		case <-ctx.Done():
@@ -96,7 +96,7 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 				}
 			}
 			if err == nil && !promoted && watch.backlog {
-				err = r.offerRelief(ctx, time.Since(since))
+				err = r.offerRelief(ctx)
 			}
 		}
 	}
