@@ -15,7 +15,7 @@ const (
 	hotPart = 8
 	// A hot shard stays where it is unless that overloads its member by more than one part in hotSlack.
 	hotSlack = 4
-	// A member's number of other shards may be off by one part in coolSlack.
+	// A member's number of other shards may be off by one part in coolSlack, in whole shards.
 	coolSlack = 8
 )
 
@@ -140,9 +140,10 @@ func (c *contest) shareCoolShards(cool int, carried []int64, total int64) {
 	c.leftOver = cool
 	for i := range c.bidders {
 		b := &c.bidders[i]
-		share, whole := int64(cool)*rooms[i], allRoom*coolSlack
-		b.least = int(share * (coolSlack - 1) / whole)
-		b.most = int((share*(coolSlack+1) + whole - 1) / whole)
+		share := int64(cool) * rooms[i]
+		slack := share / allRoom / coolSlack
+		b.least = int(share/allRoom - slack)
+		b.most = int((share+allRoom-1)/allRoom + slack)
 		c.leftOver -= b.least
 	}
 }

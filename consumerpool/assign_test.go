@@ -236,3 +236,15 @@ func BenchmarkAssign(b *testing.B) {
 		}
 	}
 }
+
+func TestAssignLeavesNobodyIdleBesideAHotShard(t *testing.T) {
+	for _, hot := range []uint32{80, 200, 5000} {
+		v := evenPool(4, 1, 4).following(ownerTable{"q0": {"m0", "m1", "m2", "m0"}})
+		table := v.withLoad(func(shard int) uint32 { return []uint32{40, hot, 40, 35}[shard] }).owners()
+		for _, name := range v.names() {
+			if len(table.shardsOf(name, "q0")) != 1 {
+				t.Fatalf("with a load of %d on the second shard, the owners are %q", hot, table["q0"])
+			}
+		}
+	}
+}
