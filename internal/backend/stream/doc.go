@@ -8,8 +8,8 @@
 //
 //   - NAME is the last offset up to which all is acked, as native clients store it.
 //   - NAME.shardproxy-seen-v1 is the seen mark, plus 2^62. Messages below it come as redelivered.
-//   - NAME.shardproxy-node-v1 is the hash of the active reader's node, plus 2^62, and plus 2^32
-//     once that node was seen down; see relief.go.
+//   - NAME.shardproxy-node-v1 is the hash of the active reader's node, plus 2^62, plus 2^32 times
+//     the Unix minute in which that node was seen down, if it was; see relief.go.
 //
 // A consumer with no group has a name that starts with backend.PrivatePosition, and stores its seen
 // mark without the 2^62, so that retention erases it.

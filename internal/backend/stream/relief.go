@@ -17,13 +17,19 @@ import (
 // is named after the mark. Whoever would change the mark must be active in that group too,
 // so a relief never reads beside a reader that the broker has promoted.
 
-const (
-	nodeSuffix = ".shardproxy-node-v1"
-	// markLost is set in a mark whose node was seen down. The broker waits out its minute even if that node returns.
-	markLost = 1 << 32
-)
+const nodeSuffix = ".shardproxy-node-v1"
 
 func nodeMark(node string) uint64 { return seenBias + uint64(routing.Hash(node)) }
+
+// seenDown adds to a mark the minute in which its node was down. The broker waits out its own minute even if that node returns.
+func seenDown(mark uint64, at time.Time) uint64 { return plainMark(mark) + uint64(at.Unix()/60)<<32 }
+
+func plainMark(mark uint64) uint64 { return seenBias + uint64(uint32(mark)) }
+
+// wasJustDown holds for a minute or two only, since the broker then promotes a reader, and a native one leaves the mark as it is.
+func wasJustDown(mark uint64, now time.Time) bool {
+	return mark >= seenDown(mark, now.Add(-time.Minute))
+}
 
 // relief is a reader's place in the second group.
 type relief struct {
@@ -46,11 +52,14 @@ func (r *reader) loadMark(ctx context.Context) (uint64, error) {
 // lostMark returns the mark if its reader is lost with its node, and otherwise 0.
 func (r *reader) lostMark(ctx context.Context) (uint64, error) {
 	mark, err := r.loadMark(ctx)
-	if err != nil || mark == 0 || mark&markLost != 0 {
-		return mark, err
+	switch {
+	case err != nil, mark == 0, mark == nodeMark(r.link.Node):
+		return 0, err
+	case wasJustDown(mark, time.Now()):
+		return mark, nil
 	}
 	_, running, err := r.link.Members(ctx, r.bookmark.stream)
-	if err != nil || slices.ContainsFunc(running, func(node string) bool { return nodeMark(node) == mark }) {
+	if err != nil || slices.ContainsFunc(running, func(node string) bool { return nodeMark(node) == plainMark(mark) }) {
 		return 0, err
 	}
 	return mark, nil
@@ -100,11 +109,11 @@ func (r *reader) takeReliefTurn(ctx context.Context, promoted bool, waited time.
 		return true, r.claim(ctx)
 	}
 	mark, err := r.lostMark(ctx)
-	if err != nil || mark&^markLost != r.relief.mark {
+	if err != nil || mark == 0 || plainMark(mark) != r.relief.mark {
 		return false, cmp.Or(err, r.leaveRelief())
 	}
-	if mark&markLost == 0 {
-		err = r.saveMark(ctx, mark|markLost)
+	if now := time.Now(); !wasJustDown(mark, now) {
+		err = r.saveMark(ctx, seenDown(mark, now))
 	}
 	// The lost reader has stopped two heartbeats after its node.
 	if err != nil || waited < 2*r.source.client.heartbeat() {
@@ -134,7 +143,7 @@ func (r *reader) offerRelief(ctx context.Context) error {
 }
 
 func (r *reader) joinRelief(ctx context.Context, mark uint64) error {
-	mark &^= markLost
+	mark = plainMark(mark)
 	if r.relief != nil && r.relief.mark == mark {
 		return nil
 	}

@@ -62,7 +62,7 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 	r.sink.Subscribed()
 	watch, since := watchdog{lastChunk: -1}, time.Now()
 	pause := time.After(watchEvery)
-	var ready, promoted, rested bool
+	var ready, promoted, rested, looked bool
 	for err == nil && !ready {
 		var look <-chan time.Time
 		if rested {
@@ -95,9 +95,11 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 					err = r.join(ctx)
 				}
 			}
-			if err == nil && !promoted && watch.backlog {
+			// The first look follows any change of leader, and notes a lost node that may be back before a backlog forms.
+			if err == nil && !promoted && (watch.backlog || !looked) {
 				err = r.offerRelief(ctx)
 			}
+			looked = true
 		}
 	}
 	return err
