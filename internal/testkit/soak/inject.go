@@ -3,6 +3,7 @@ package soak
 import (
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -93,6 +94,10 @@ func (p *pool) hitNode(kind Kind, node *rig.Node) (heal func()) {
 	return func() { node.Start(p.t) }
 }
 
+// maxPlans allows for policies that change while a command runs. The command
+// then refuses the plan that it has shown, and asks to be run again.
+const maxPlans = 3
+
 // changeLayout starts a command, which may fail only if a node is hit meanwhile.
 func (p *pool) changeLayout(f Fault, mayFail bool) (await func()) {
 	name := p.queues[f.Target].name
@@ -112,14 +117,22 @@ func (p *pool) changeLayout(f Fault, mayFail bool) (await func()) {
 	for _, node := range p.cluster.Nodes {
 		args = append(args, "--broker", p.vhost.On(node).URLAs(p.account), "--stream-addresses", streamAddress(node))
 	}
-	command := rig.StartCommand(p.t, append(args, "--management", p.vhost.Broker.ManagementURL)...)
+	args = append(args, "--management", p.vhost.Broker.ManagementURL)
+	command := rig.StartCommand(p.t, args...)
 	return func() {
-		// It may wait for a node's boot, and then for the backlog.
-		rig.Within(p.t, 3*rig.Patience, "shardproxy "+args[0]+" ends", command.Exited)
-		code := command.Wait(p.t)
-		p.journal.note("shardproxy %s exited with %d:\n%s", args[0], code, command.Log())
-		if code != 0 && !mayFail {
-			p.journal.breach("shardproxy %s failed with all nodes sound:\n%s", args[0], command.Log())
+		for tries := 1; ; tries++ {
+			// It may wait for a node's boot, and then for the backlog.
+			rig.Within(p.t, 3*rig.Patience, "shardproxy "+args[0]+" ends", command.Exited)
+			code := command.Wait(p.t)
+			p.journal.note("shardproxy %s exited with %d:\n%s", args[0], code, command.Log())
+			switch {
+			case code == 0, mayFail:
+				return
+			case tries == maxPlans, !strings.Contains(command.Log(), "run the command again"):
+				p.journal.breach("shardproxy %s failed with all nodes sound:\n%s", args[0], command.Log())
+				return
+			}
+			command = rig.StartCommand(p.t, args...)
 		}
 	}
 }
