@@ -62,7 +62,7 @@ func (r *reader) readFront() error {
 	if err := r.takeFront(); err != nil {
 		return err
 	}
-	for r.holdsTooMany() || !r.front.drained() {
+	for r.reviewFront() {
 		if !wait.Sleep(r.ctx, fencePoll) {
 			break
 		}
@@ -70,10 +70,11 @@ func (r *reader) readFront() error {
 	return nil
 }
 
-func (r *reader) holdsTooMany() bool {
+func (r *reader) reviewFront() (awaits bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.window.Len() > max(r.source.shards.Prefetch, r.ahead.wanted)
+	r.awaitsFront = !r.front.drained() || r.window.Len() > max(r.source.shards.Prefetch, r.ahead.wanted)
+	return r.awaitsFront
 }
 
 func (r *reader) takeFront() error {

@@ -4,5 +4,5 @@ package queue
 func (r *reader) Full() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.ahead.consumer != "" && r.ahead.credit <= 0 && r.nextResize().more == 0
+	return r.awaitsFront || r.ahead.consumer != "" && r.ahead.credit <= 0 && r.nextResize().more == 0
 }

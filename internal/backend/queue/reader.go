@@ -81,6 +81,8 @@ type reader struct {
 	withheld []wire.Settle
 	// cancelDue keeps them waiting until the consumer is cancelled.
 	cancelDue bool
+	// awaitsFront says that the shard is not read until some of the front queue's messages are settled.
+	awaitsFront bool
 
 	// These belong to the reader's own goroutine.
 	consuming bool

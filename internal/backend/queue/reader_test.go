@@ -286,6 +286,25 @@ func TestUnsettledMessagesPassThroughTheFrontQueueInOrder(t *testing.T) {
 	last.expect(span(6, 30))
 }
 
+// A stuck key is set aside only when its reader is full, and nothing else would make room here.
+func TestAReaderIsFullWhileItHoldsTooMuchOfTheFrontQueue(t *testing.T) {
+	t.Parallel()
+	g := generation(routing.Quorum, 1, 5)
+	g.ID = string(routing.MarkGuarded)
+	b := newBed(t, g, nil)
+	for n := range 6 {
+		rig.Check(t, "publish a copy", b.backend.Publisher.PublishAndWait(t.Context(), b.shards().Fronts[0], numbered(n, nil)))
+	}
+	b.fill(0, 6, 8, nil)
+	reader := b.member().open(0)
+	filler := reader.Reader.(backend.Filler)
+	reader.expect(span(0, 6))
+	rig.Eventually(t, "the reader is full", filler.Full)
+	reader.ackUpTo(8)
+	reader.expect(span(0, 8))
+	rig.Eventually(t, "the reader has room", func() bool { return !filler.Full() })
+}
+
 // leavingTap notes whether its reader vouches for what it hands back.
 type leavingTap struct {
 	*tap

@@ -58,5 +58,10 @@ func (p *pool) stickKey(through *member) (heal func()) {
 			return err
 		})
 		p.await(ctx, "other keys get past the stuck one", func() bool { return probe.Load() != nil && probe.Load().Missing() == 0 })
+		if p.t.Failed() {
+			// The release of the key clears away the evidence.
+			report, _ := through.Get("/status.json")
+			p.journal.note("before the stuck key is released: %s", report)
+		}
 	}
 }
