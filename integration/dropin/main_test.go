@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -149,11 +150,13 @@ func (c *client) publishMany(exchange, routingKey string, count int, more ...fun
 
 func checkOrder(t *testing.T, deliveries []delivery) {
 	t.Helper()
-	last := map[string]string{}
+	last := map[string]int{}
 	for _, d := range deliveries {
-		key, number, _ := strings.Cut(string(d.Body), "/")
-		if number <= last[key] {
-			t.Fatalf("%s came after number %s", d.Body, last[key])
+		key, digits, _ := strings.Cut(string(d.Body), "/")
+		number, err := strconv.Atoi(digits)
+		rig.Check(t, "read a message's number", err)
+		if before, seen := last[key]; seen && number <= before {
+			t.Fatalf("%s came after number %d", d.Body, before)
 		}
 		last[key] = number
 	}
