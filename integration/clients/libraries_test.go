@@ -33,6 +33,12 @@ func awaitPlacement(t *testing.T, sidecar *rig.Sidecar, orders int) {
 	for seq := range orders {
 		want[placement.Shard(strconv.FormatInt(customerOf(seq), 10))]++
 	}
+	defer func() {
+		if t.Failed() {
+			report, _ := sidecar.Get("/status.json")
+			t.Logf("the status is %s", report)
+		}
+	}()
 	rig.Eventually(t, fmt.Sprint("the shards have got ", want), func() bool { return slices.Equal(published(t, sidecar, "orders"), want) })
 }
 
@@ -64,12 +70,13 @@ func TestProgramsOutliveACrashOfTheSidecar(t *testing.T) {
 			sidecar := start(t, c.kind, "orders", c.key, c.backend)
 			received := newTranscript(t)
 			publisher := launch(t, newTranscript(t), command, "publish", sidecar.URL())
-			publisher.feed(t, 0, crashAt)
 			consumers := []*program{launch(t, received, command, "consume", sidecar.URL()), launch(t, received, command, "consume", sidecar.URL())}
-			rig.Eventually(t, "both consumers have started", func() bool {
+			// What is published while the real queue is still being taken over is read from there, and reaches no shard.
+			rig.Eventually(t, "both consumers have started, on the shards", func() bool {
 				queues := sidecar.Status(t).Queues
-				return len(queues) == 1 && queues[0].Consumers == len(consumers)
+				return len(queues) == 1 && queues[0].Consumers == len(consumers) && len(queues[0].Generations) == 1
 			})
+			publisher.feed(t, 0, crashAt)
 			awaitPlacement(t, sidecar, crashAt)
 			publisher.feed(t, crashAt, total)
 			received.await(t, "", crashAt+10)

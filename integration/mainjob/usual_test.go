@@ -32,7 +32,8 @@ func readmeFlags(t *testing.T) []string {
 type orderBook struct {
 	mu       sync.Mutex
 	finished map[string][]int
-	total    int
+	// flagged counts those of the total that came as redelivered.
+	total, flagged int
 }
 
 // work handles each delivery on a goroutine of its own, as async frameworks do, and rejects every tenth.
@@ -44,8 +45,11 @@ func (b *orderBook) work(deliveries <-chan amqp.Delivery) {
 			number, _ := strconv.Atoi(string(d.Body))
 			time.Sleep(time.Duration(number*7%5) * time.Millisecond)
 			b.mu.Lock()
-			key := fmt.Sprint(d.Headers["order-id"], d.Exchange, d.RoutingKey, d.Redelivered)
+			key := fmt.Sprint(d.Headers["order-id"], d.Exchange, d.RoutingKey)
 			b.finished[key], b.total = append(b.finished[key], number), b.total+1
+			if d.Redelivered {
+				b.flagged++
+			}
 			b.mu.Unlock()
 			if number%10 == 9 {
 				_ = d.Reject(false)
@@ -153,9 +157,13 @@ func TestTheREADMEsCommandRunsTheUsualSetUp(t *testing.T) {
 						want = append(want, number)
 					}
 				}
-				if got := book.finished[fmt.Sprint(int32(key), "events", "order.paid", false)]; !slices.Equal(got, want) {
+				if got := book.finished[fmt.Sprint(int32(key), "events", "order.paid")]; !slices.Equal(got, want) {
 					t.Fatalf("key %d was handled as %v", key, got)
 				}
+			}
+			// The pods start as the first messages come, so each shard's first can be on its way in a hand-over.
+			if book.flagged > 8 {
+				t.Errorf("%d came as redelivered", book.flagged)
 			}
 			if g := pool[0].Status(t).Queues[0].Generations; book.total != messages || len(g) != 1 || g[0].Backend != backend || len(g[0].Shards) != 8 {
 				t.Errorf("%d were handled, on %+v", book.total, g)
