@@ -173,10 +173,12 @@ func TestAKeyThatIsSetAsideOutlastsItsHolder(t *testing.T) {
 		s := newPool(t, backend, 1).setAside()
 		s.first.Kill()
 		next := s.start()
-		next.send(stuckKey, "other")
+		next.send(stuckKey)
 		var seen journal
 		again := next.consume(traffic.ConsumerOptions{Prefetch: 1, Paused: true, Decide: seen.ack})
 		s.awaitHeld(again, 1)
+		// Keys have no order among them, so an earlier one of these might go to the consumer that hangs.
+		next.send("other")
 		next.consume(traffic.ConsumerOptions{Prefetch: 1, Decide: seen.ack})
 		rig.Eventually(t, "another key flows", func() bool { return seen.count(func(d traffic.Delivery) bool { return d.Key == "other" }) == 1 })
 		if early := seen.count(func(d traffic.Delivery) bool { return d.Key == stuckKey }); early > 0 {
