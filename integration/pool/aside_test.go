@@ -173,11 +173,11 @@ func TestAKeyThatIsSetAsideOutlastsItsHolder(t *testing.T) {
 		s := newPool(t, backend, 1).setAside()
 		s.first.Kill()
 		next := s.start()
-		next.send(stuckKey)
+		next.send(stuckKey, "waiting")
 		var seen journal
-		again := next.consume(traffic.ConsumerOptions{Prefetch: 1, Paused: true, Decide: seen.ack})
-		s.awaitHeld(again, 1)
-		// Keys have no order among them, so an earlier one of these might go to the consumer that hangs.
+		// It has room for both keys, since they have no order among them.
+		again := next.consume(traffic.ConsumerOptions{Prefetch: 2, Paused: true, Decide: seen.ack})
+		s.awaitHeld(again, 2)
 		next.send("other")
 		next.consume(traffic.ConsumerOptions{Prefetch: 1, Decide: seen.ack})
 		rig.Eventually(t, "another key flows", func() bool { return seen.count(func(d traffic.Delivery) bool { return d.Key == "other" }) == 1 })
