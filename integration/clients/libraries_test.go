@@ -33,12 +33,6 @@ func awaitPlacement(t *testing.T, sidecar *rig.Sidecar, orders int) {
 	for seq := range orders {
 		want[placement.Shard(strconv.FormatInt(customerOf(seq), 10))]++
 	}
-	defer func() {
-		if t.Failed() {
-			report, _ := sidecar.Get("/status.json")
-			t.Logf("the status is %s", report)
-		}
-	}()
 	rig.Eventually(t, fmt.Sprint("the shards have got ", want), func() bool { return slices.Equal(published(t, sidecar, "orders"), want) })
 }
 

@@ -79,6 +79,8 @@ func StartSidecar(t T, vhost *VHost, options SidecarOptions) *Sidecar {
 	t.Cleanup(func() {
 		// A test that waited in vain may have met a stall that /healthz cannot see.
 		if t.Failed() && !s.Exited() {
+			report, err := s.Get("/status.json")
+			t.Logf("status of %s (%v):\n%s", s.Name, err, report)
 			t.Logf("goroutines of %s:\n%s", s.Name, s.quit(s.Process))
 		}
 		s.Kill()
