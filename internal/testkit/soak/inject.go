@@ -128,7 +128,7 @@ func (p *pool) changeLayout(f Fault, mayFail bool) (await func()) {
 			switch {
 			case code == 0, mayFail:
 				return
-			case tries == maxPlans, !strings.Contains(command.Log(), "run the command again"):
+			case tries == maxPlans, !strings.Contains(command.Log(), "so this one was not made; run the command again"):
 				p.journal.breach("shardproxy %s failed with all nodes sound:\n%s", args[0], command.Log())
 				return
 			}
