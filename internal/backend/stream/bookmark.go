@@ -44,8 +44,6 @@ type bookmark struct {
 	name   string
 	// note is the key of the offsets that are acked beyond next.
 	note string
-	// bias is added to the seen mark as it is stored.
-	bias uint64
 
 	// next is the first offset that is not acked.
 	next uint64
@@ -58,11 +56,18 @@ type bookmark struct {
 func newBookmark(s *backend.Shards, shard int, position string) bookmark {
 	name := cmp.Or(position, defaultGroup)
 	// A note whose key starts with the ID goes with its generation.
-	b := bookmark{stream: s.Names[shard], name: name, note: fmt.Sprintf("%s/acked/%[1]s/%d/%s", s.ID, shard, name)}
-	if !strings.HasPrefix(name, backend.PrivatePosition) {
-		b.bias = seenBias
+	return bookmark{stream: s.Names[shard], name: name, note: fmt.Sprintf("%s/acked/%[1]s/%d/%s", s.ID, shard, name)}
+}
+
+// hasGroup is false for a consumer that reads by itself, whose numbers retention should erase.
+func (b *bookmark) hasGroup() bool { return !strings.HasPrefix(b.name, backend.PrivatePosition) }
+
+// bias is added to the seen mark as it is stored.
+func (b *bookmark) bias() uint64 {
+	if b.hasGroup() {
+		return seenBias
 	}
-	return b
+	return 0
 }
 
 func (b *bookmark) load(ctx context.Context) error {
@@ -75,7 +80,7 @@ func (b *bookmark) load(ctx context.Context) error {
 	if hasLast {
 		b.next = last + 1
 	}
-	b.seen = max(seen, b.bias) - b.bias
+	b.seen = max(seen, b.bias()) - b.bias()
 	return err
 }
 
@@ -88,7 +93,7 @@ func (b *bookmark) storeNext(next uint64) {
 
 func (b *bookmark) storeSeen(seen uint64) {
 	b.seen = seen
-	b.link.StoreOffset(b.name+seenSuffix, b.stream, b.bias+seen)
+	b.link.StoreOffset(b.name+seenSuffix, b.stream, b.bias()+seen)
 }
 
 // verify returns once the number and all stores before it would survive the
@@ -119,7 +124,7 @@ func (b *bookmark) saveNext(ctx context.Context, next uint64) error {
 
 func (b *bookmark) saveSeen(ctx context.Context, seen uint64) error {
 	b.storeSeen(seen)
-	return b.verify(ctx, b.name+seenSuffix, b.bias+seen)
+	return b.verify(ctx, b.name+seenSuffix, b.bias()+seen)
 }
 
 // committed waits until what the stream holds now can be read. A chunk that

@@ -153,7 +153,7 @@ func (r *reader) overtaken() {
 // loadNote finds what was acked beyond the position. A group's reader must not start without it: those messages
 // would come again, and unflagged, since a hand-over lists only unsettled messages as seen.
 func (r *reader) loadNote() error {
-	ofGroup, timeout := r.bookmark.bias != 0, noteTimeout
+	ofGroup, timeout := r.bookmark.hasGroup(), noteTimeout
 	if ofGroup {
 		timeout = groupNoteTimeout
 	}

@@ -40,18 +40,24 @@ type relief struct {
 }
 
 // loadMark returns 0 when there is none. A consumer with no group keeps none, as retention would never erase it.
-func (r *reader) loadMark(ctx context.Context) (uint64, error) {
-	b := &r.bookmark
-	if b.bias == 0 {
+func (b *bookmark) loadMark(ctx context.Context) (uint64, error) {
+	if !b.hasGroup() {
 		return 0, nil
 	}
 	mark, _, err := b.link.QueryOffset(ctx, b.name+nodeSuffix, b.stream)
 	return mark, err
 }
 
+func (b *bookmark) storeMark(mark uint64) { b.link.StoreOffset(b.name+nodeSuffix, b.stream, mark) }
+
+func (b *bookmark) saveMark(ctx context.Context, mark uint64) error {
+	b.storeMark(mark)
+	return b.verify(ctx, b.name+nodeSuffix, mark)
+}
+
 // lostMark returns the mark if its reader is lost with its node, and otherwise 0.
 func (r *reader) lostMark(ctx context.Context) (uint64, error) {
-	mark, err := r.loadMark(ctx)
+	mark, err := r.bookmark.loadMark(ctx)
 	switch {
 	case err != nil, mark == 0, mark == nodeMark(r.link.Node):
 		return 0, err
@@ -65,23 +71,17 @@ func (r *reader) lostMark(ctx context.Context) (uint64, error) {
 	return mark, nil
 }
 
-func (r *reader) saveMark(ctx context.Context, mark uint64) error {
-	b := &r.bookmark
-	b.link.StoreOffset(b.name+nodeSuffix, b.stream, mark)
-	return b.verify(ctx, b.name+nodeSuffix, mark)
-}
-
 // claim makes the mark this reader's, and leaves the second group.
 func (r *reader) claim(ctx context.Context) error {
 	b, mark := &r.bookmark, nodeMark(r.link.Node)
-	if b.bias == 0 {
+	if !b.hasGroup() {
 		return nil
 	}
 	if r.relief == nil {
-		b.link.StoreOffset(b.name+nodeSuffix, b.stream, mark)
+		b.storeMark(mark)
 		return nil
 	}
-	if err := r.saveMark(ctx, mark); err != nil {
+	if err := b.saveMark(ctx, mark); err != nil {
 		return err
 	}
 	return r.leaveRelief()
@@ -89,7 +89,7 @@ func (r *reader) claim(ctx context.Context) error {
 
 // takeTurn follows a promotion in the group, and reports whether the reader may start at once.
 func (r *reader) takeTurn(ctx context.Context) (ready bool, err error) {
-	mark, err := r.loadMark(ctx)
+	mark, err := r.bookmark.loadMark(ctx)
 	switch {
 	case err != nil:
 		return false, err
@@ -113,15 +113,19 @@ func (r *reader) takeReliefTurn(ctx context.Context, promoted bool, waited time.
 		return false, cmp.Or(err, r.leaveRelief())
 	}
 	if now := time.Now(); !wasJustDown(mark, now) {
-		err = r.saveMark(ctx, seenDown(mark, now))
+		err = r.bookmark.saveMark(ctx, seenDown(mark, now))
 	}
-	// The lost reader has stopped two heartbeats after its node.
-	if err != nil || waited < 2*r.source.client.heartbeat() {
+	if err != nil || !r.outlastedLostReader(waited) {
 		return false, cmp.Or(err, r.leaveRelief())
 	}
 	r.source.client.options.Logger.Info("reading in place of a reader whose node is down", "stream", r.bookmark.stream, "group", r.bookmark.name)
 	r.readBeside()
 	return true, nil
+}
+
+// outlastedLostReader goes by the two heartbeats after which a reader that has lost its node stops.
+func (r *reader) outlastedLostReader(waited time.Duration) bool {
+	return waited >= 2*r.source.client.heartbeat()
 }
 
 // readBeside has the messages come by a subscription of their own, and answers the group's turn if it has come.
@@ -130,13 +134,14 @@ func (r *reader) readBeside() {
 	r.place.Begin(streamwire.Next)
 }
 
-// offerRelief joins the second group if the last active reader is lost. A sidecar of the first release would ignore a relief.
-func (r *reader) offerRelief(ctx context.Context) error {
+// offerRelief joins the second group to note that the last active reader is lost, or to read in its place.
+// A sidecar of the first release would ignore a relief.
+func (r *reader) offerRelief(ctx context.Context, waited time.Duration) error {
 	if r.source.OlderPeers != nil && r.source.OlderPeers() {
 		return nil
 	}
 	mark, err := r.lostMark(ctx)
-	if err != nil || mark == 0 {
+	if err != nil || mark == 0 || wasJustDown(mark, time.Now()) && !r.outlastedLostReader(waited) {
 		return err
 	}
 	return r.joinRelief(ctx, mark)

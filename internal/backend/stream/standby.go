@@ -62,7 +62,9 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 	r.sink.Subscribed()
 	watch, since := watchdog{lastChunk: -1}, time.Now()
 	pause := time.After(watchEvery)
-	var ready, promoted, rested, looked bool
+	// Every reader starts again when the leader changes. So this notes a lost node, which may be back before a backlog forms.
+	err = r.offerRelief(ctx, 0)
+	var ready, promoted, rested bool
 	for err == nil && !ready {
 		var look <-chan time.Time
 		if rested {
@@ -95,11 +97,9 @@ func (r *reader) awaitTurn(ctx context.Context) error {
 					err = r.join(ctx)
 				}
 			}
-			// The first look follows any change of leader, and notes a lost node that may be back before a backlog forms.
-			if err == nil && !promoted && (watch.backlog || !looked) {
-				err = r.offerRelief(ctx)
+			if err == nil && !promoted && watch.backlog {
+				err = r.offerRelief(ctx, time.Since(since))
 			}
-			looked = true
 		}
 	}
 	return err
