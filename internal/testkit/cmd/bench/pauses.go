@@ -12,7 +12,8 @@ import (
 )
 
 const (
-	probeKeys = 128
+	// With fewer keys one shard counts as hot, and the pool then shares the shards by load, not evenly.
+	probeKeys = 512
 	probeRate = 2000
 	// A round freezes one sidecar and kills two, since a worst case needs several samples.
 	trialsPerRound = 3
